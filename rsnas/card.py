@@ -1,0 +1,89 @@
+"""The model card: all that travels from a dataset, through a checkpoint, into an ONNX file."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, PositiveFloat, model_validator
+
+from rsnas.files import Document, Frozen
+
+Kind = Literal["buildings", "cover"]
+Colour = Annotated[str, Field(pattern=r"^#[0-9a-f]{6}$")]
+
+# In a label tile or a mask: ground that is unlabelled, or has no imagery.
+IGNORED = 255
+ONNX_CARD_KEY = "rsnas"
+
+
+class LabelClass(Frozen):
+    name: str
+    colour: Colour
+
+    @property
+    def rgb(self) -> tuple[int, int, int]:
+        red, green, blue = bytes.fromhex(self.colour[1:])
+        return red, green, blue
+
+
+BUILDING_CLASSES = (
+    LabelClass(name="background", colour="#000000"),
+    LabelClass(name="building", colour="#e6550d"),
+)
+
+
+class ValueRange(Frozen):
+    """What pixels hold: the bits in use (None for floats), and each band's 2nd and 98th percentile."""
+
+    bits: int | None
+    low: tuple[float, ...]
+    high: tuple[float, ...]
+
+
+class ImagerySpec(Frozen):
+    """The imagery that a dataset holds or a model expects."""
+
+    bands: tuple[str | None, ...]
+    values: ValueRange
+    pixel_size: tuple[PositiveFloat, PositiveFloat] | None  # finest and coarsest, in metres
+
+
+class Thresholds(Frozen):
+    """Probabilities from which a pixel is a building, and an outline that parts two buildings."""
+
+    building: float = Field(default=0.5, gt=0, lt=1)
+    outline: float = Field(default=0.5, gt=0, lt=1)
+
+
+class ModelCard(Document):
+    FORMAT = "rsnas model card"
+    VERSION = 1
+
+    task: Literal["segmentation"] = "segmentation"
+    kind: Kind
+    classes: tuple[LabelClass, ...] = Field(min_length=2, max_length=IGNORED)
+    imagery: ImagerySpec
+    # The graph normalises with these. Nodata is filled with the mean, so the net sees zero there.
+    mean: tuple[float, ...]
+    deviation: tuple[PositiveFloat, ...]
+    size_multiple: int = Field(ge=1, le=256)
+    halo: int | None = Field(default=None, ge=0, le=1024)  # pixels; measured at export
+    outputs: tuple[str, ...]  # what each output channel is the probability of
+    thresholds: Thresholds = Thresholds()
+    parameters: int
+    scores: dict[str, float] = Field(default_factory=dict)
+    provenance: dict[str, Any] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _counts_agree(self) -> Self:
+        values = self.imagery.values
+        per_band = (self.imagery.bands, self.mean, self.deviation, values.low, values.high)
+        if len({len(entries) for entries in per_band}) != 1:
+            raise ValueError("the lists with an entry per band differ in length")
+        if self.outputs != output_names(self.kind, self.classes):
+            raise ValueError("the outputs do not suit the kind and classes")
+        return self
+
+
+def output_names(kind: Kind, classes: tuple[LabelClass, ...]) -> tuple[str, ...]:
+    if kind == "buildings":
+        return ("building", "outline")
+    return tuple(label.name for label in classes)

@@ -1,0 +1,1 @@
+"""Labels, tiles and splits."""

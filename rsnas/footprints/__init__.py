@@ -1,0 +1,1 @@
+"""From predicted pixels to polygons: instances, tracing and squaring."""

@@ -1,0 +1,164 @@
+"""Any raster that GDAL reads, as a Scene: its band names and which pixels are valid."""
+
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import rasterio
+from numpy.typing import NDArray
+from pydantic import ValidationError
+from rasterio.enums import ColorInterp, MaskFlags
+from rasterio.errors import NotGeoreferencedWarning, RasterioError
+from rasterio.io import DatasetReader
+
+from rsnas.card import ValueRange
+from rsnas.errors import RsnasError, first_line
+from rsnas.files import require_file
+from rsnas.imagery.grid import Grid, Window
+from rsnas.imagery.scene import Patch, Scene
+
+RGB = ("red", "green", "blue")
+VALUES_TAG = "RSNAS_VALUES"
+MAX_SIDE = 1_000_000
+MAX_BANDS = 512
+
+_BAND_NAMES = {
+    "r": "red",
+    "g": "green",
+    "b": "blue",
+    "n": "nir",
+    "near infrared": "nir",
+    "near-infrared": "nir",
+    "panchromatic": "pan",
+} | {name: name for name in (*RGB, "nir", "pan", "coastal", "rededge", "swir1", "swir2")}
+_ALPHA_SAMPLE_SIDE = 512
+_ALPHA_TWO_VALUED_SHARE = 0.9
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turn GDAL's complaints about a file into one line for the user."""
+    try:
+        yield
+    except RasterioError as error:
+        cause = first_line(error.__cause__ or error)
+        raise RsnasError(
+            f"{path}: cannot be read as a raster ({cause}); check that it is a complete image"
+        ) from error
+
+
+def open_raster(path: Path) -> DatasetReader:
+    require_file(path)
+    with reading(path), warnings.catch_warnings():
+        warnings.simplefilter("ignore", NotGeoreferencedWarning)
+        # Absolute, so that no name is taken for a URL scheme.
+        dataset = rasterio.open(path.absolute())
+    if max(dataset.shape) > MAX_SIDE or not 0 < dataset.count <= MAX_BANDS:
+        dataset.close()
+        raise RsnasError(
+            f"{path}: {dataset.width} x {dataset.height} pixels in {dataset.count} bands, outside "
+            f"the limits of {MAX_SIDE:,} a side and 1 to {MAX_BANDS} bands; extract a part of it"
+        )
+    return dataset
+
+
+def grid_of(dataset: DatasetReader) -> Grid:
+    # A CRS without a transform places nothing.
+    crs = dataset.crs if dataset.crs and not dataset.transform.is_identity else None
+    return Grid(dataset.width, dataset.height, dataset.transform, crs)
+
+
+class RasterScene(Scene):
+    """A raster on its own pixel grid."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.notes = path, {}
+        self.dataset = dataset = open_raster(path)
+        self.grid = grid_of(dataset)
+        self.dtype = np.dtype(dataset.dtypes[0])
+        self._lock = threading.Lock()
+        with reading(path):
+            self._alpha = _alpha_band(dataset)
+        self._indexes = [index for index in dataset.indexes if index != self._alpha]
+        self._has_mask = dataset.mask_flag_enums[0] == [MaskFlags.per_dataset]
+        self._palette = _palette(dataset)
+        if self._palette is None:
+            self.bands = _band_names(dataset, self._indexes)
+        else:
+            self.bands, self.dtype = RGB, np.dtype(np.uint8)
+        self._values = _tagged_values(dataset, len(self.bands))
+
+    def read(self, window: Window) -> Patch:
+        region = window.for_rasterio()
+        valid = np.ones(window.shape, bool)
+        with self._lock, reading(self.path):
+            pixels = self.dataset.read(self._indexes, window=region)
+            if self._alpha:
+                valid &= self.dataset.read(self._alpha, window=region) > 0
+            if self._has_mask:
+                valid &= self.dataset.read_masks(1, window=region) > 0
+        if self.dataset.nodata is not None:
+            # One band at the nodata value is only a dark or a saturated pixel.
+            valid &= (pixels != self.dataset.nodata).any(axis=0)
+        if pixels.dtype.kind == "f":
+            valid &= np.isfinite(pixels).all(axis=0)
+            pixels[:, ~valid] = 0
+        if self._palette is not None:
+            colours = self._palette[:, pixels[0]]
+            pixels, valid = colours[:3], valid & (colours[3] > 0)
+        return Patch(pixels, valid)
+
+    def close(self) -> None:
+        with self._lock:
+            self.dataset.close()
+
+
+def band_name(text: str | None) -> str | None:
+    """The standard name of a band, if the text gives one."""
+    return _BAND_NAMES.get((text or "").strip().lower())
+
+
+def _band_names(dataset: DatasetReader, indexes: list[int]) -> tuple[str | None, ...]:
+    described = tuple(band_name(dataset.descriptions[index - 1]) for index in indexes)
+    if any(described):
+        return described
+    tagged = tuple(band_name(dataset.colorinterp[index - 1].name) for index in indexes)
+    return RGB if len(indexes) == 3 and not all(tagged) else tagged
+
+
+def _alpha_band(dataset: DatasetReader) -> int | None:
+    """The band that is a mask. Near infrared is often tagged alpha, so the values must agree."""
+    if dataset.count == 1 or ColorInterp.alpha not in dataset.colorinterp:
+        return None
+    index = dataset.colorinterp.index(ColorInterp.alpha) + 1
+    if band_name(dataset.descriptions[index - 1]):
+        return None
+    shape = [min(side, _ALPHA_SAMPLE_SIDE) for side in dataset.shape]
+    alpha = dataset.read(index, out_shape=shape)
+    shown = alpha[alpha > 0]
+    is_mask = not shown.size or (shown == shown.max()).mean() >= _ALPHA_TWO_VALUED_SHARE
+    return index if is_mask else None
+
+
+def _palette(dataset: DatasetReader) -> NDArray[Any] | None:
+    """Red, green, blue and alpha by pixel value."""
+    if dataset.count > 1 or dataset.colorinterp[0] != ColorInterp.palette:
+        return None
+    table = np.zeros((4, np.iinfo(dataset.dtypes[0]).max + 1), np.uint8)
+    for value, colour in dataset.colormap(1).items():
+        table[:, value] = colour
+    return table
+
+
+def _tagged_values(dataset: DatasetReader, bands: int) -> ValueRange | None:
+    try:
+        values = ValueRange.model_validate_json(dataset.tags().get(VALUES_TAG, ""))
+    except ValidationError:
+        return None
+    # Other tools copy tags even when they drop bands or convert to 8 bits.
+    is_stale = len(values.low) != bands or (dataset.dtypes[0] == "uint8" and values.bits != 8)
+    return None if is_stale else values

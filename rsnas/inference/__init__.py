@@ -1,0 +1,1 @@
+"""Run an ONNX model over a scene, window by window, without torch."""

@@ -1,0 +1,1 @@
+"""Operations, cells, genotypes and the named nets."""

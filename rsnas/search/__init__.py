@@ -1,0 +1,1 @@
+"""Architecture search: a gated supernet proposes, short trainings decide."""

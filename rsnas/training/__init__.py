@@ -1,0 +1,1 @@
+"""One training loop for every task, and the export to ONNX."""
