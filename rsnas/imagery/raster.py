@@ -137,7 +137,7 @@ def _alpha_band(dataset: DatasetReader) -> int | None:
     index = dataset.colorinterp.index(ColorInterp.alpha) + 1
     if band_name(dataset.descriptions[index - 1]):
         return None
-    shape = [min(side, _ALPHA_SAMPLE_SIDE) for side in dataset.shape]
+    shape = tuple(min(side, _ALPHA_SAMPLE_SIDE) for side in dataset.shape)
     alpha = dataset.read(index, out_shape=shape)
     shown = alpha[alpha > 0]
     is_mask = not shown.size or (shown == shown.max()).mean() >= _ALPHA_TWO_VALUED_SHARE
