@@ -1,0 +1,108 @@
+"""The formats that are written from Arrow batches: GeoParquet, and those that GDAL writes."""
+
+import json
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet
+import pyogrio.errors
+import pyogrio.raw
+import pyproj
+import shapely
+
+from rsnas.errors import RsnasError, first_line
+from rsnas.footprints.records import Features
+from rsnas.imagery.grid import Grid
+
+_SCHEMA = pa.schema(
+    {
+        "id": pa.int64(),
+        "class": pa.string(),
+        "area_m2": pa.float64(),
+        "confidence": pa.float64(),
+        "cut": pa.bool_(),
+        "geometry": pa.binary(),
+    }
+)
+_DRIVERS = {".geojson": "GeoJSON", ".fgb": "FlatGeobuf", ".shp": "ESRI Shapefile"}
+_ROW_GROUP_BYTES = 8 * 2**20
+# A hundredth of a millimetre. The usual seven decimals would bend the walls of a small house.
+_DEGREE_DECIMALS = "10"
+
+
+@contextmanager
+def parquet_sink(path: Path, grid: Grid) -> Iterator[Callable[[Features], None]]:
+    # An explicit null says that the CRS is unknown; leaving it out would claim WGS 84.
+    crs = pyproj.CRS(grid.crs.to_wkt()).to_json_dict() if grid.crs else None
+    column = {"encoding": "WKB", "geometry_types": ["Polygon"], "crs": crs}
+    geo = {"version": "1.1.0", "primary_column": "geometry", "columns": {"geometry": column}}
+    schema = _SCHEMA.with_metadata({"geo": json.dumps(geo)})
+    waiting: list[pa.RecordBatch] = []
+
+    def flush() -> None:
+        writer.write_table(pa.Table.from_batches(waiting, schema))
+        waiting.clear()
+
+    def write(features: Features) -> None:
+        waiting.append(_to_batch(features))
+        if sum(batch.nbytes for batch in waiting) >= _ROW_GROUP_BYTES:
+            flush()
+
+    with pyarrow.parquet.ParquetWriter(path, schema, compression="zstd") as writer:
+        yield write
+        if waiting:
+            flush()
+
+
+@contextmanager
+def gdal_sink(path: Path, grid: Grid) -> Iterator[Callable[[Features], None]]:
+    """GDAL pulls its batches and these formats append badly, so batches wait in a file."""
+    driver = _DRIVERS[path.suffix.lower()]
+    options = {}
+    if driver == "GeoJSON" and grid.crs:
+        if not (grid.crs.is_geographic or grid.crs.is_projected):
+            raise RsnasError(
+                f"{path.name}: GeoJSON is in WGS 84, but the scene has a local CRS; "
+                "choose another --format"
+            )
+        options = {"RFC7946": "YES", "COORDINATE_PRECISION": _DEGREE_DECIMALS}
+    spool = path.with_name(path.name + ".arrows")
+    with pa.OSFile(str(spool), "wb") as file, pa.ipc.new_stream(file, _SCHEMA) as writer:
+        yield lambda features: writer.write_batch(_to_batch(features))
+    with pa.OSFile(str(spool)) as file, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "'crs' was not provided")
+        try:
+            pyogrio.raw.write_arrow(
+                pa.ipc.open_stream(file),
+                str(path),
+                driver=driver,
+                geometry_name="geometry",
+                geometry_type="Polygon",
+                crs=grid.crs.to_wkt() if grid.crs else None,
+                layer_options=options,
+            )
+        except (pyogrio.errors.DataSourceError, pyogrio.errors.DataLayerError) as error:
+            raise RsnasError(
+                f"{path.name}: cannot be written ({first_line(error)}); "
+                "check the disk, or choose another --format"
+            ) from error
+    spool.unlink()
+
+
+def _to_batch(features: Features) -> pa.RecordBatch:
+    columns = (
+        features.id,
+        features.class_name,
+        features.area,
+        features.confidence,
+        features.cut,
+        shapely.to_wkb(features.geometry),
+    )
+    arrays = [
+        pa.array(column, kind, from_pandas=True)  # so that NaN becomes null
+        for column, kind in zip(columns, _SCHEMA.types, strict=True)
+    ]
+    return pa.record_batch(arrays, schema=_SCHEMA)

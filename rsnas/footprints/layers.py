@@ -1,0 +1,65 @@
+"""Writing footprints to a vector file, batch by batch."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import shapely
+
+from rsnas.errors import RsnasError
+from rsnas.files import atomic_file
+from rsnas.footprints.geopackage import geopackage_sink
+from rsnas.footprints.records import Features, Footprints
+from rsnas.footprints.style import FORMATS
+from rsnas.imagery.grid import Grid
+
+__all__ = ["FORMATS", "LayerWriter", "layer_writer"]
+
+# Files that describe an earlier layer of the same name, and would be believed of the new one.
+_STALE_SUFFIXES = {
+    ".shp": (".prj", ".qpj", ".qix", ".sbn", ".sbx"),
+    ".gpkg": (".gpkg-wal", ".gpkg-shm", ".gpkg-journal"),
+}
+
+
+class LayerWriter:
+    def __init__(self, sink: Callable[[Features], None], class_names: Sequence[str]) -> None:
+        self.count = 0
+        self._sink = sink
+        self._class_names = np.array(class_names, object)
+
+    def write(self, footprints: Footprints) -> None:
+        if not len(footprints):
+            return
+        self._sink(
+            Features(
+                np.arange(len(footprints)) + self.count + 1,
+                self._class_names[footprints.class_index],
+                footprints.area.round(2),
+                footprints.confidence.round(3),
+                footprints.cut,
+                shapely.orient_polygons(footprints.geometry),
+            )
+        )
+        self.count += len(footprints)
+
+
+@contextmanager
+def layer_writer(path: Path, grid: Grid, class_names: Sequence[str]) -> Iterator[LayerWriter]:
+    """Write a layer in the format that the suffix names. It appears only when complete."""
+    suffix = path.suffix.lower()
+    if suffix not in FORMATS.values():
+        raise RsnasError(f"{path}: not a vector format; use one of {', '.join(FORMATS.values())}")
+    if suffix == ".gpkg":
+        open_sink = geopackage_sink
+    else:
+        # These bring in pandas and a second GDAL, which the default format need not wait for.
+        from rsnas.footprints.arrow import gdal_sink, parquet_sink
+
+        open_sink = parquet_sink if suffix == ".parquet" else gdal_sink
+    with atomic_file(path) as draft:
+        with open_sink(draft, grid) as sink:
+            yield LayerWriter(sink, class_names)
+        for stale in _STALE_SUFFIXES.get(suffix, ()):
+            path.with_suffix(stale).unlink(missing_ok=True)

@@ -1,0 +1,177 @@
+"""Tracing the edges of numbered regions into rings that know their neighbours.
+
+Coordinates are pixel corners, with y down. A ring keeps its region on the right, so a shell has
+a positive area by the shoelace formula and a hole a negative one.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import shapely
+from numpy.typing import NDArray
+
+from rsnas.footprints.ragged import Flags, Floats, Ints, offsets, owners, ranges, successors
+from rsnas.footprints.records import Columns
+
+# In an image of labels: ground beyond the scene's edge, or without imagery.
+UNSEEN = -1
+
+
+@dataclass(frozen=True)
+class Corners(Columns):
+    """Places where a region's edge turns or meets a new neighbour.
+
+    Headings count east, south, west, north.
+    """
+
+    x: NDArray[np.int32]
+    y: NDArray[np.int32]
+    label: NDArray[np.int32]
+    other: NDArray[np.int32]  # the label across the edge that leaves the corner
+    arriving: NDArray[np.int8]
+    leaving: NDArray[np.int8]
+    is_saddle: Flags  # two equal pixels touch only at this point
+
+
+@dataclass(frozen=True)
+class Rings:
+    """Closed rings in order of label, each shell before its holes."""
+
+    points: Ints  # x and y of every corner, ring after ring
+    other: Ints  # the label across the edge that leaves each corner
+    is_saddle: Flags
+    lengths: Ints  # corners per ring
+    label: Ints  # per ring
+
+    @cached_property
+    def bounds(self) -> Ints:
+        return offsets(self.lengths)
+
+    @cached_property
+    def ring(self) -> Ints:
+        return owners(self.lengths)
+
+    @cached_property
+    def following(self) -> Ints:
+        return successors(self.bounds)
+
+    @cached_property
+    def areas(self) -> Floats:
+        x, y = self.points.T
+        return np.bincount(self.ring, x * (y[self.following] - y), len(self.lengths))
+
+    def only(self, chosen: Flags) -> "Rings":
+        corners = ranges(self.bounds[:-1][chosen], self.lengths[chosen])
+        return Rings(
+            self.points[corners],
+            self.other[corners],
+            self.is_saddle[corners],
+            self.lengths[chosen],
+            self.label[chosen],
+        )
+
+
+def find_corners(labels: NDArray[np.int32], renumber: NDArray[np.int32] | None = None) -> Corners:
+    """The corners of the positive labels, among points that have four pixels around them.
+
+    The point (0, 0) is the bottom right of the first pixel. `renumber` is a table to pass the
+    labels through, which is quicker than changing the image.
+    """
+    flat, width = labels.ravel(), labels.shape[1]
+    across, down = flat[1:] != flat[:-1], flat[width:] != flat[:-width]
+    first = np.flatnonzero((across[:-width] | across[width:]) & (down[:-1] | down[1:]))
+    first = first[first % width != width - 1]
+    # Clockwise from the top left, so that turning the list turns the heading.
+    around = flat[first[:, None] + [0, 1, width + 1, width]]
+    if renumber is not None:
+        around = renumber[around]
+    left, right, behind_right = (np.roll(around, -turns, axis=1) for turns in (1, 2, 3))
+    is_convex = behind_right != right
+    is_corner = (right > 0) & (right != left) & (is_convex | (around != left))
+    kept = np.flatnonzero(is_corner)
+    point, leaving = kept >> 2, (kept & 3).astype(np.int8)
+    label, other, behind_left, behind_right = (
+        pixels.ravel()[kept] for pixels in (right, left, around, behind_right)
+    )
+    is_convex = behind_right != label
+    turn = np.where(is_convex, -1, behind_left == label)
+    is_saddle = is_convex & (
+        (behind_left == label) | (behind_right == other) & (behind_left != other)
+    )
+    y, x = np.divmod(first[point], width)
+    arriving = ((leaving + turn) & 3).astype(np.int8)
+    return Corners(
+        x.astype(np.int32), y.astype(np.int32), label, other, arriving, leaving, is_saddle
+    )
+
+
+def link_rings(corners: Corners) -> Rings:
+    """Join all the corners of some 4-connected regions into rings that never touch themselves."""
+    x, y = corners.x.astype(np.intp), corners.y.astype(np.intp)
+    span = max(x.max(initial=0), y.max(initial=0)) + 1
+    by_row, by_column = y * span + x, x * span + y
+    order = np.argsort(by_row * 4 + corners.leaving, kind="stable")
+    corners, by_row, by_column = corners[order], by_row[order], by_column[order]
+
+    # Where a region meets itself at a point, each ring goes round the pixel that is not its own.
+    # That makes a shell and a hole that touch, which is valid, where one pinched ring is not.
+    arriving = corners.arriving.copy()
+    saddles = np.flatnonzero(corners.is_saddle)
+    for gap in (1, 2):
+        one, two = saddles[:-gap], saddles[gap:]
+        pinched = (by_row[one] == by_row[two]) & (corners.label[one] == corners.label[two])
+        arriving[one[pinched]] ^= 2
+        arriving[two[pinched]] ^= 2
+
+    # Along one line and heading, the n-th edge to start is the n-th to end.
+    def along_lines(heading: NDArray[np.int8]) -> Ints:
+        return np.argsort(np.where(heading & 1, by_column, by_row) + heading * span**2)
+
+    following = np.empty(len(corners), np.intp)
+    following[along_lines(corners.leaving)] = along_lines(arriving)
+    head, steps_to_head = _rank_cycles(following)
+
+    heads = np.flatnonzero(steps_to_head == 0)
+    heads = heads[np.argsort(corners.label[heads], kind="stable")]
+    lengths = steps_to_head[following[heads]] + 1
+    ends = np.empty(len(corners), np.intp)
+    ends[heads] = np.cumsum(lengths)
+    place = ends[head] - steps_to_head
+    place[heads] -= lengths
+    order[place] = np.arange(len(corners))
+    return Rings(
+        np.column_stack([corners.x[order], corners.y[order]]).astype(np.intp),
+        corners.other[order].astype(np.intp),
+        corners.is_saddle[order],
+        lengths,
+        corners.label[heads].astype(np.intp),
+    )
+
+
+def _rank_cycles(following: Ints) -> tuple[Ints, Ints]:
+    """Each item's lowest fellow in its cycle, and the steps to it, by doubling the stride."""
+    # The lowest item is kept in the high bits and the steps in the low, so one minimum does both.
+    best = np.arange(len(following)) << 32
+    stride = 1
+    while True:
+        ahead = best[following] + stride
+        if not (ahead < best).any():
+            return best >> 32, best & 0xFFFFFFFF
+        best = np.minimum(best, ahead)
+        following, stride = following[following], stride * 2
+
+
+def build_polygons(points: NDArray[Any], lengths: Ints, label: Ints) -> NDArray[np.object_]:
+    """A polygon per label, from open rings in order of label."""
+    if not len(lengths):
+        return np.empty(0, object)
+    starts = offsets(lengths)[:-1]
+    closed = ranges(starts, lengths + 1)
+    ring_bounds = offsets(lengths + 1)
+    closed[ring_bounds[1:] - 1] = starts
+    shells = np.append(np.flatnonzero(np.diff(label, prepend=label[0] - 1)), len(label))
+    return shapely.from_ragged_array(
+        shapely.GeometryType.POLYGON, points[closed].astype(float), (ring_bounds, shells)
+    )
