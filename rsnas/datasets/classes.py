@@ -1,0 +1,63 @@
+"""Class names and colours, as the user gives them."""
+
+import colorsys
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rsnas.card import BUILDING_CLASSES, IGNORED, Kind, LabelClass
+from rsnas.errors import UsageError
+
+_BUILT_IN = {
+    "gid5": "built-up=#ff0000,farmland=#00ff00,forest=#00ffff,meadow=#ffff00,water=#0000ff",
+    "gid15": (
+        "industrial=#c80000,urban residential=#fa0096,rural residential=#c89696,traffic=#fa9696,"
+        "paddy=#00c800,irrigated=#96fa00,dry cropland=#96c896,garden=#c800c8,"
+        "arbor woodland=#9600fa,shrub=#9696fa,natural grassland=#fac800,"
+        "artificial grassland=#c8c800,river=#0000c8,lake=#0096c8,pond=#00c8fa"
+    ),
+}
+_GOLDEN_TURN = 0.381966
+
+
+@dataclass(frozen=True)
+class LabelOptions:
+    """What the user says about labels. Whatever is None is worked out from the labels."""
+
+    kind: Kind | None = None
+    classes: tuple[LabelClass, ...] | None = None
+    by_colour: bool = False  # the classes' colours are those of the label images
+    field: str | None = None  # of a vector file, holding the class
+
+    @classmethod
+    def parse(
+        cls, kind: Kind | None = None, classes: str | None = None, field: str | None = None
+    ) -> "LabelOptions":
+        """`classes` is gid5, gid15, NAME,NAME,... or NAME=#RRGGBB,..."""
+        if kind == "buildings" and (classes or field):
+            raise UsageError("--kind buildings has one class; drop --classes and --label-field")
+        if not classes:
+            return cls(kind, field=field)
+        entries = [entry.split("=") for entry in _BUILT_IN.get(classes, classes).split(",")]
+        names = [entry[0].strip() for entry in entries]
+        colours = [entry[1].strip().lower() for entry in entries if len(entry) == 2]
+        if not 2 <= len(set(names)) == len(names) < IGNORED or not all(names):
+            raise UsageError("--classes takes gid5, gid15, or 2 to 254 different names with commas")
+        if not colours:
+            return cls("cover", coloured(names), field=field)
+        if len(set(colours)) != len(names) or not all(map(re.compile("#[0-9a-f]{6}").fullmatch, colours)):
+            raise UsageError("--classes needs a different colour for each name, as water=#0000ff")
+        given = (LabelClass(name=n, colour=c) for n, c in zip(names, colours, strict=True))
+        return cls("cover", tuple(given), by_colour=True, field=field)
+
+
+def coloured(names: Sequence[str]) -> tuple[LabelClass, ...]:
+    """Classes with hues that stay far apart however many there are."""
+
+    def colour(index: int) -> str:
+        if names[index] == BUILDING_CLASSES[0].name:
+            return BUILDING_CLASSES[0].colour
+        channels = colorsys.hsv_to_rgb(index * _GOLDEN_TURN % 1, 0.75, 0.9)
+        return "#" + bytes(round(255 * channel) for channel in channels).hex()
+
+    return tuple(LabelClass(name=name, colour=colour(index)) for index, name in enumerate(names))

@@ -1,0 +1,146 @@
+"""Work out which class each value or colour of a set of label images stands for."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rsnas.card import BUILDING_CLASSES, IGNORED, Kind, LabelClass
+from rsnas.datasets.classes import LabelOptions, coloured
+from rsnas.errors import RsnasError
+from rsnas.imagery.label_raster import (
+    COLOUR,
+    NOT_A_NUMBER,
+    LabelRaster,
+    colour_code,
+    describe_code,
+)
+
+_MAX_STRAY_SHARE = 0.02
+# A mask that was saved as JPEG, or resized, has many greys but nearly all at the two ends.
+_SMUDGE = 32
+_SMUDGED_SHARE = 0.9
+
+
+@dataclass(frozen=True)
+class Coding:
+    kind: Kind
+    classes: tuple[LabelClass, ...]
+    table: dict[int, int]  # code to class; every other code is ignored
+    by_colour: bool = False
+    has_instances: bool = False  # each building has a code of its own
+    stray_pixels: int = 0
+
+    @classmethod
+    def of_indices(cls, kind: Kind, classes: tuple[LabelClass, ...]) -> "Coding":
+        return cls(kind, classes, {index: index for index in range(len(classes))})
+
+    def decode(self, codes: NDArray[np.int64]) -> NDArray[np.uint8]:
+        known, classes = np.array(sorted(self.table.items())).T
+        places = np.searchsorted(known, codes).clip(max=len(known) - 1)
+        return np.where(known[places] == codes, classes[places], IGNORED).astype(np.uint8)
+
+
+def survey_coding(paths: Iterable[Path], options: LabelOptions, source: Path) -> Coding:
+    """Read every label image once. `source` names them all in messages."""
+    counts: Counter[int] = Counter()
+    nodata = {NOT_A_NUMBER}
+    for path in paths:
+        with LabelRaster(path, options.by_colour) as raster:
+            if raster.classes:
+                kind: Kind = "buildings" if raster.classes == BUILDING_CLASSES else "cover"
+                return _own_coding(Coding.of_indices(kind, raster.classes), options, path)
+            counts += raster.count_codes()
+            nodata |= {raster.nodata} if raster.nodata is not None else set()
+    mask = _mask_table(counts, nodata)
+    if options.classes:
+        if mask and len(options.classes) == 2 and not options.by_colour:
+            return Coding("cover", options.classes, mask)
+        return _named_coding(counts, nodata, options, source)
+    if mask:
+        return Coding(options.kind or "buildings", BUILDING_CLASSES, mask)
+    if options.kind == "buildings":
+        table = {code: int(code != 0) for code in counts.keys() - (nodata - {0})}
+        return Coding("buildings", BUILDING_CLASSES, table, has_instances=True)
+    return _unnamed_coding(counts, nodata, source)
+
+
+def _own_coding(coding: Coding, options: LabelOptions, path: Path) -> Coding:
+    """Labels that name their classes are matched to the wanted ones by name."""
+    if not options.classes:
+        return coding
+    wanted = [label.name for label in options.classes]
+    own = [label.name for label in coding.classes]
+    if not set(own) <= set(wanted):
+        raise RsnasError(
+            f"{path}: holds the classes {', '.join(own)}, not {', '.join(wanted)}; check the path"
+        )
+    return Coding("cover", options.classes, dict(enumerate(map(wanted.index, own))))
+
+
+def _mask_table(counts: Counter[int], nodata: set[int]) -> dict[int, int] | None:
+    """The table of labels that show one class on a background; None for any others."""
+    codes = set(counts)
+    if len(codes) <= 2 and (0 in codes or len(codes) < 2):
+        # Here 255 is the class, even when tagged as nodata.
+        return {0: 0} | {code: 1 for code in codes - (nodata - {255}) - {0}}
+    if len(codes) == 2 and codes & nodata:
+        return {code: int(code not in nodata) for code in codes}
+    if len(codes) == 3 and 0 in codes and len(marked := codes - nodata - {0}) == 1:
+        return {0: 0, marked.pop(): 1}
+    if codes == {0, 1, 255}:
+        # Either one set saved in two ways, or 255 marks ignored ground, as is usual.
+        return {0: 0, 1: 1}
+    if len(codes) > _SMUDGE // 4 and min(codes) >= 0 and max(codes) == 255:
+        dark = sum(count for code, count in counts.items() if code < _SMUDGE)
+        bright = sum(count for code, count in counts.items() if code > 255 - _SMUDGE)
+        if dark + bright > _SMUDGED_SHARE * counts.total() and {1, 254} <= codes:
+            return {code: int(code > 127) for code in range(256)}
+    return None
+
+
+def _named_coding(
+    counts: Counter[int], nodata: set[int], options: LabelOptions, source: Path
+) -> Coding:
+    classes = options.classes or ()
+    values = sorted(counts.keys() - nodata - {IGNORED})
+    if any(code >= COLOUR for code in counts):
+        codes = [int(colour_code(*label.rgb)) for label in classes]
+    elif all(label.name.removeprefix("class ").isdigit() for label in classes):
+        codes = [int(label.name.removeprefix("class ")) for label in classes]
+    elif len(values) == len(classes):
+        codes = values
+    else:
+        first = int(len(classes) in counts or 0 in nodata)  # from 1, with 0 for unlabelled
+        codes = list(range(first, first + len(classes)))
+    stray = Counter({code: counts[code] for code in set(values) - {0, *codes}})
+    if stray.total() > _MAX_STRAY_SHARE * counts.total():
+        raise RsnasError(
+            f"{source}: {stray.total() / counts.total():.0%} of the label pixels match no class "
+            f"({_commonest(stray)}); list every class in --classes, colours as water=#0000ff"
+        )
+    table = {code: index for index, code in enumerate(codes)}
+    return Coding("cover", classes, table, options.by_colour, stray_pixels=stray.total())
+
+
+def _unnamed_coding(counts: Counter[int], nodata: set[int], source: Path) -> Coding:
+    if any(code >= COLOUR for code in counts):
+        raise RsnasError(
+            f"{source}: the labels are colours ({_commonest(counts)}); name them with --classes, "
+            "as gid5, gid15 or water=#0000ff,forest=#00ff00"
+        )
+    values = sorted(counts.keys() - nodata - {IGNORED})
+    if not 2 <= len(values) < IGNORED:
+        raise RsnasError(
+            f"{source}: the labels hold {len(values)} different values, not 2 to 254 classes; "
+            "if each value is one building, pass --kind buildings"
+        )
+    classes = coloured([f"class {value}" for value in values])
+    return Coding("cover", classes, {value: index for index, value in enumerate(values)})
+
+
+def _commonest(counts: Counter[int]) -> str:
+    return ", ".join(describe_code(code) for code, _ in counts.most_common(8))

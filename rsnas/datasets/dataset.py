@@ -1,0 +1,172 @@
+"""Open a folder of labelled images: the output of `tile`, or plain images/ and labels/."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from rsnas.card import IGNORED, ImagerySpec
+from rsnas.datasets.classes import LabelOptions
+from rsnas.datasets.coding import Coding, survey_coding
+from rsnas.datasets.labels import RasterLabels
+from rsnas.datasets.manifest import MANIFEST_NAME, Manifest
+from rsnas.datasets.pairing import LabelFolder
+from rsnas.errors import RsnasError
+from rsnas.files import require_file
+from rsnas.imagery.fitting import fit_bands, fit_pixel_size, fit_values, is_same_type
+from rsnas.imagery.label_raster import LabelRaster
+from rsnas.imagery.opening import open_scene, scenes_in
+from rsnas.imagery.raster import RasterScene
+from rsnas.imagery.scene import Patch, Scene, measure_values
+
+# Larger images are handed out in pieces.
+EXAMPLE_SIZE = 1024
+_HELD_OUT_SHARE = 0.1
+_SURVEYED_IMAGES = 64
+_SPLIT_FOLDERS = {"train": ("train",), "val": ("val", "valid", "validation"), "test": ("test",)}
+
+
+class Pair(NamedTuple):
+    image: Path
+    label: Path
+    instances: Path | None
+
+
+class Example(NamedTuple):
+    patch: Patch
+    labels: NDArray[np.uint8]  # IGNORED where unlabelled or nodata
+    instances: NDArray[Any] | None
+
+    def building_numbers(self) -> NDArray[np.int32]:
+        """Buildings counted from 1. A plain mask cannot tell touching ones apart."""
+        is_building = self.labels == 1
+        if self.instances is None:
+            return cv2.connectedComponents(is_building.view(np.uint8), connectivity=4)[1].astype(np.int32, copy=False)
+        numbers = np.zeros(self.labels.shape, np.int32)
+        numbers[is_building] = np.unique(self.instances[is_building], return_inverse=True)[1] + 1
+        return numbers
+
+
+@dataclass(frozen=True)
+class Dataset:
+    path: Path
+    coding: Coding
+    imagery: ImagerySpec
+    splits: dict[str, list[Pair]]
+    is_tiled: bool  # written by `tile`, so each tile carries its scene's value range
+
+    def read(self, pair: Pair, imagery: ImagerySpec | None = None) -> Iterator[Example]:
+        """One labelled image, fitted to `imagery`, which is the dataset's own unless given."""
+        with open_scene(pair.image) as source:
+            scene = self.fit(source, imagery or self.imagery)
+            labels = RasterLabels(pair.label, self.coding)
+            with labels.place(pair.image, source.grid, scene.grid) as placed:
+                for window in scene.grid.window.blocks(EXAMPLE_SIZE):
+                    patch = scene.read(window)
+                    classes, instances = placed.read(window)
+                    classes[~patch.valid] = IGNORED
+                    if pair.instances:
+                        with LabelRaster(pair.instances) as raster:
+                            instances = raster.read(source.grid, scene.grid.cropped(window))
+                    yield Example(patch, classes, instances)
+
+    def fit(self, scene: Scene, imagery: ImagerySpec) -> Scene:
+        scene = fit_bands(scene, imagery.bands)
+        # One small image says little of the range: a dark one must stay dark.
+        if self.is_tiled or not is_same_type(self.imagery.values, imagery.values):
+            scene = fit_values(scene, imagery.values)
+        elif imagery.values.bits != 8 and scene.dtype == np.uint8:
+            raise RsnasError(
+                f"{scene.path}: is 8-bit, but other images of {self.path} are not; convert them "
+                "to one type, or cut them with rsnas tile"
+            )
+        if imagery is self.imagery:
+            return scene
+        return fit_pixel_size(scene, imagery.pixel_size)
+
+
+def is_dataset(path: Path) -> bool:
+    return (path / MANIFEST_NAME).is_file() or bool(split_folders(path))
+
+
+def split_folders(path: Path) -> dict[str, Path]:
+    """The folders that hold images/, by split. An undivided dataset is all "train"."""
+    found = {
+        split: path / name
+        for split, names in _SPLIT_FOLDERS.items()
+        for name in names
+        if (path / name / "images").is_dir()
+    }
+    return found or ({"train": path} if (path / "images").is_dir() else {})
+
+
+def open_dataset(
+    path: Path,
+    options: LabelOptions,
+    splits: Sequence[str] = ("train", "val"),
+    resolution: float | None = None,
+) -> Dataset:
+    """Only the named splits are read. `resolution` is that of images without georeferencing."""
+    require_file(path)
+    manifest = Manifest.load(path / MANIFEST_NAME) if (path / MANIFEST_NAME).exists() else None
+    if manifest and manifest.kind is None:
+        raise RsnasError(f"{path}: its tiles have no labels; run rsnas tile again with --labels")
+    folders = split_folders(path)
+    if splits[0] not in folders:
+        raise RsnasError(
+            f"{path}: has no {splits[0]}/images/ or images/ folder; give the output of rsnas tile, "
+            "or a folder with images/ and labels/"
+        )
+    pairs = {split: _pairs(folders[split]) for split in splits if split in folders}
+    everything = [pair for split in pairs.values() for pair in split]
+    coding = survey_coding((pair.label for pair in everything), options, path)
+    imagery = manifest.imagery if manifest else _survey_imagery(everything)
+    if manifest and manifest.kind and not options.classes:
+        coding = Coding.of_indices(options.kind or manifest.kind, manifest.classes)
+    if imagery.pixel_size is None and resolution:
+        imagery = imagery.model_copy(update={"pixel_size": (resolution, resolution)})
+    if "train" in pairs and "val" in splits and "val" not in pairs:
+        pairs["train"], pairs["val"] = _hold_out(pairs["train"], path)
+    return Dataset(path, coding, imagery, pairs, manifest is not None)
+
+
+def _pairs(folder: Path) -> list[Pair]:
+    label_folder = next((folder / n for n in ("labels", "masks") if (folder / n).is_dir()), None)
+    if label_folder is None:
+        raise RsnasError(f"{folder}: has images/ but no labels/; put the label images there")
+    labels, images = LabelFolder(label_folder), scenes_in(folder / "images")
+    if not images:
+        raise RsnasError(f"{folder / 'images'}: holds no images; check the path")
+    instances = LabelFolder(folder / "instances") if (folder / "instances").is_dir() else None
+    return [
+        Pair(image, labels.require(image), instances.find(image) if instances else None)
+        for image in images
+    ]
+
+
+def _hold_out(pairs: list[Pair], path: Path) -> tuple[list[Pair], list[Pair]]:
+    """By name, so that every run on a folder validates on the same images."""
+    if len(pairs) < 2:
+        raise RsnasError(f"{path}: one image cannot both train and validate; use rsnas tile on it")
+    shuffled = sorted(pairs, key=lambda pair: hashlib.sha256(bytes(Path(pair.image.stem))).digest())
+    count = max(1, round(_HELD_OUT_SHARE * len(pairs)))
+    return sorted(shuffled[count:]), sorted(shuffled[:count])
+
+
+def _survey_imagery(pairs: list[Pair]) -> ImagerySpec:
+    with RasterScene(pairs[0].image) as first:
+        bands = first.bands
+    samples, sizes = [], list[float]()
+    for pair in pairs[:: 1 + len(pairs) // _SURVEYED_IMAGES]:
+        with open_scene(pair.image) as scene:
+            sample = fit_bands(scene, bands).sample()
+            samples.append(sample[:, :: 1 + sample.shape[1] // 2**14])
+            sizes += scene.grid.pixel_size or ()
+    values = measure_values(np.concatenate(samples, axis=1))
+    pixel_size = (min(sizes), max(sizes)) if sizes else None
+    return ImagerySpec(bands=bands, values=values, pixel_size=pixel_size)

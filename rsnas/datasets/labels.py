@@ -1,0 +1,147 @@
+"""Vector and raster labels, laid on a scene's grid."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import shapely
+from numpy.typing import NDArray
+
+from rsnas.card import BUILDING_CLASSES, IGNORED, Kind, LabelClass
+from rsnas.datasets.classes import LabelOptions, coloured
+from rsnas.datasets.coding import Coding, survey_coding
+from rsnas.datasets.labelled_area import labelled_hull
+from rsnas.datasets.pairing import LabelFolder
+from rsnas.errors import RsnasError, UsageError
+from rsnas.files import require_file
+from rsnas.imagery.grid import Grid, Window
+from rsnas.imagery.label_raster import LabelRaster
+from rsnas.imagery.vectors import is_vector, read_polygons
+from rsnas.imagery.views import area_mask, burn
+
+
+class Labels(NamedTuple):
+    classes: NDArray[np.uint8]  # IGNORED where nobody labelled
+    instances: NDArray[Any] | None  # a number for each building, 0 elsewhere
+
+
+class PlacedLabels(ABC):
+    """Labels on one grid."""
+
+    area: shapely.Geometry | None = None  # the labelled ground in pixels; None for all of it
+    polygons: NDArray[Any] | None = None  # in pixels, where the labels are vectors
+
+    def read(self, window: Window) -> Labels:
+        labels = self._draw(window)
+        if self.area is not None:
+            labels.classes[~area_mask(self.area, window)] = IGNORED
+        return labels
+
+    @abstractmethod
+    def _draw(self, window: Window) -> Labels: ...
+
+
+class LabelSource(ABC):
+    """The labels of any number of scenes."""
+
+    path: Path
+    kind: Kind
+    classes: tuple[LabelClass, ...]
+    notes: dict[str, Any]
+
+    @abstractmethod
+    def place(self, image: Path, native: Grid, grid: Grid) -> AbstractContextManager[PlacedLabels]:
+        """The labels on `grid`, a resampled or cropped form of the image's `native` grid."""
+
+
+def open_labels(path: Path, options: LabelOptions, images: Sequence[Path] = ()) -> LabelSource:
+    """Open a vector file, a label image, or a folder of label images named like `images`."""
+    require_file(path)
+    if is_vector(path):
+        return VectorLabels(path, options)
+    if options.field:
+        raise UsageError(f"--label-field is for vector labels, and {path} is not a vector file")
+    if not path.is_dir():
+        return RasterLabels(path, survey_coding([path], options, path))
+    folder = LabelFolder(path)
+    paired = [label for image in images if (label := folder.find(image))]
+    return RasterLabels(path, survey_coding(paired, options, path), folder)
+
+
+class VectorLabels(LabelSource):
+    def __init__(self, path: Path, options: LabelOptions) -> None:
+        self.path = path
+        self._polygons = polygons = read_polygons(path, options.field)
+        self.notes = {"labels_repaired": polygons.repaired, "labels_skipped": polygons.skipped}
+        if polygons.values is None:
+            self.kind = options.kind or "buildings"
+            self.classes = options.classes or BUILDING_CLASSES
+            if len(self.classes) > 2:
+                raise UsageError(f"name the field of {path} that holds the class: --label-field")
+            self._indices = np.ones(len(polygons.geometry), np.uint8)
+            self._outside = 0
+            return
+        found = sorted(set(polygons.values), key=lambda text: (len(text) * text.isdigit(), text))
+        self.kind, self.classes = "cover", options.classes or coloured(found)
+        names = [label.name for label in self.classes]
+        if not set(found) <= set(names) or not 2 <= len(names) < IGNORED:
+            raise RsnasError(
+                f"{path}: the field '{options.field}' holds {', '.join(found[:12])}; it must hold "
+                "2 to 254 classes, all of them among --classes if that is given"
+            )
+        self._indices = np.array([names.index(value) for value in polygons.values], np.uint8)
+        self._outside = IGNORED
+
+    @contextmanager
+    def place(self, image: Path, native: Grid, grid: Grid) -> Iterator[PlacedLabels]:
+        polygons, places = self._polygons.on_grid(grid)
+        if not shapely.intersects(polygons, grid.window.box()).any():
+            raise self._polygons.misses(grid, image)
+        placed = _PlacedPolygons(polygons, self._indices[places], self._outside, self.kind)
+        placed.area = labelled_hull(polygons, grid)
+        yield placed
+
+
+class _PlacedPolygons(PlacedLabels):
+    polygons: NDArray[Any]
+
+    def __init__(
+        self, polygons: NDArray[Any], indices: NDArray[np.uint8], outside: int, kind: Kind
+    ) -> None:
+        # Large ones first, so that a polygon drawn inside another stays visible.
+        order = np.argsort(-shapely.area(polygons), kind="stable")
+        self.polygons, self._kind = polygons[order], kind
+        self._class_of = np.r_[outside, indices[order]].astype(np.uint8)
+        self._tree = shapely.STRtree(self.polygons)
+
+    def _draw(self, window: Window) -> Labels:
+        near = np.sort(self._tree.query(window.box()))
+        instances = burn(self.polygons[near], near + 1, window)
+        return Labels(self._class_of[instances], instances if self._kind == "buildings" else None)
+
+
+class RasterLabels(LabelSource):
+    def __init__(self, path: Path, coding: Coding, folder: LabelFolder | None = None) -> None:
+        self.path, self._coding, self._folder = path, coding, folder
+        self.kind, self.classes = coding.kind, coding.classes
+        self.notes = {"stray_label_pixels": coding.stray_pixels} if coding.stray_pixels else {}
+
+    @contextmanager
+    def place(self, image: Path, native: Grid, grid: Grid) -> Iterator[PlacedLabels]:
+        path = self._folder.require(image) if self._folder else self.path
+        with LabelRaster(path, self._coding.by_colour) as raster:
+            yield _PlacedRaster(raster, raster.placed_on(native, image), grid, self._coding)
+
+
+class _PlacedRaster(PlacedLabels):
+    def __init__(self, raster: LabelRaster, place: Grid, grid: Grid, coding: Coding) -> None:
+        self._raster, self._place, self._grid, self._coding = raster, place, grid, coding
+
+    def _draw(self, window: Window) -> Labels:
+        codes = self._raster.read(self._place, self._grid.cropped(window))
+        classes = self._coding.decode(codes)
+        has_instances = self._coding.has_instances
+        return Labels(classes, np.where(classes == 1, codes, 0) if has_instances else None)

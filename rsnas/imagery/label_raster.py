@@ -1,0 +1,140 @@
+"""Read a label image as whole-number codes, on its own grid or on a scene's."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from rasterio.enums import ColorInterp, MaskFlags, Resampling
+from rasterio.vrt import WarpedVRT
+
+from rsnas.card import LabelClass
+from rsnas.errors import RsnasError
+from rsnas.imagery.grid import Grid, Window
+from rsnas.imagery.raster import grid_of, open_raster, reading
+
+# A code is a pixel's value, or this flag plus 0xRRGGBB for a colour that is not a grey.
+COLOUR = 1 << 40
+NOT_COVERED = -(1 << 40)
+NOT_A_NUMBER = NOT_COVERED + 1
+_SURVEY_BLOCK = 2048
+
+
+def colour_code(red: Any, green: Any, blue: Any) -> Any:
+    is_grey = (red == green) & (green == blue)
+    return np.where(is_grey, red, COLOUR | red << 16 | green << 8 | blue)
+
+
+def describe_code(code: int) -> str:
+    return f"#{code - COLOUR:06x}" if code >= COLOUR else str(code)
+
+
+class LabelRaster:
+    """`by_colour` reads a palette image as the colours that it shows rather than as indices."""
+
+    def __init__(self, path: Path, by_colour: bool = False) -> None:
+        self.path = path
+        self._dataset = dataset = open_raster(path)
+        self.grid = grid_of(dataset)
+        self._bands = [1, 2, 3] if dataset.count >= 3 else [1]
+        self.nodata = None if dataset.nodata is None else int(_whole(np.array(dataset.nodata)))
+        palette = dataset.colormap(1) if dataset.colorinterp[0] == ColorInterp.palette else {}
+        # Masks and tiles that rsnas wrote name their own classes.
+        self.classes = _own_classes(dataset.tags(), palette)
+        # With one or two entries the order is arbitrary: a 1-bit TIFF may put white first.
+        self._palette = None
+        if palette and not self.classes and (by_colour or len(palette) <= 2):
+            self._palette = colour_code(*np.array(list(palette.values()))[:, :3].T)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._dataset.close()
+
+    def count_codes(self) -> Counter[int]:
+        counts: Counter[int] = Counter()
+        for window in self.grid.window.blocks(_SURVEY_BLOCK):
+            codes = self._read_own(window).ravel()
+            # Labels come in long runs, which are far quicker to count than pixels.
+            starts = np.flatnonzero(np.r_[True, codes[1:] != codes[:-1]])
+            found, places = np.unique(codes[starts], return_inverse=True)
+            totals = np.bincount(places, np.diff(starts, append=codes.size)).astype(int)
+            counts.update(dict(zip(found.tolist(), totals.tolist(), strict=True)))
+        del counts[NOT_COVERED]
+        return counts
+
+    def placed_on(self, image: Grid, image_path: Path) -> Grid:
+        """Where the labels lie: by their own CRS, or else pixel for pixel on the image."""
+        if self.grid.crs and image.crs:
+            return self.grid
+        if self.grid.window != image.window:
+            raise RsnasError(
+                f"{self.path}: is {self.grid.width} x {self.grid.height} pixels, but {image_path} "
+                f"is {image.width} x {image.height}; give both the same size, or georeference both"
+            )
+        return image
+
+    def read(self, place: Grid, target: Grid) -> NDArray[np.int64]:
+        """The codes on `target`, by nearest neighbour, when the labels lie at `place`."""
+        relative = ~place.transform @ target.transform
+        is_aligned = place.crs == target.crs and abs(relative.b) + abs(relative.d) < 1e-9
+        if not is_aligned:
+            return self._read_warped(place, target)
+        columns = np.floor(relative.c + relative.a * (np.arange(target.width) + 0.5)).astype(int)
+        rows = np.floor(relative.f + relative.e * (np.arange(target.height) + 0.5)).astype(int)
+        needed = Window.between(columns.min(), rows.min(), columns.max() + 1, rows.max() + 1)
+        inside = needed.clipped(place.window)
+        codes = np.full(needed.shape, NOT_COVERED)
+        if inside.width and inside.height:
+            codes[inside.within(needed)] = self._read_own(inside)
+        return codes[rows - needed.top][:, columns - needed.left]
+
+    def _read_own(self, window: Window) -> NDArray[np.int64]:
+        with reading(self.path):
+            codes = self._codes(self._dataset.read(self._bands, window=window.for_rasterio()))
+            if self._dataset.mask_flag_enums[0] == [MaskFlags.per_dataset]:
+                codes[self._dataset.read_masks(1, window=window.for_rasterio()) == 0] = NOT_COVERED
+        return codes
+
+    def _read_warped(self, place: Grid, target: Grid) -> NDArray[np.int64]:
+        has_alpha = ColorInterp.alpha in self._dataset.colorinterp
+        with (
+            reading(self.path),
+            WarpedVRT(
+                self._dataset,
+                src_crs=place.crs,
+                src_transform=place.transform,
+                src_nodata=None,
+                nodata=None,
+                crs=target.crs,
+                transform=target.transform,
+                width=target.width,
+                height=target.height,
+                resampling=Resampling.nearest,
+                add_alpha=not has_alpha,
+            ) as warped,
+        ):
+            bands = warped.read()
+        return np.where(bands[-1] > 0, self._codes(bands[: len(self._bands)]), NOT_COVERED)
+
+    def _codes(self, bands: NDArray[Any]) -> NDArray[np.int64]:
+        if self._palette is not None:
+            return self._palette[bands[0]]
+        values = _whole(bands)
+        return values[0] if len(values) == 1 else colour_code(*values)
+
+
+def _whole(values: NDArray[Any]) -> NDArray[np.int64]:
+    if values.dtype.kind == "f":
+        values = np.where(abs(values) < COLOUR, np.rint(values), np.float64(NOT_A_NUMBER))
+    return values.astype(np.int64)
+
+
+def _own_classes(tags: dict[str, str], palette: dict[int, Any]) -> tuple[LabelClass, ...]:
+    return tuple(
+        LabelClass(name=tags[f"CLASS_{index}"], colour=f"#{bytes(colour[:3]).hex()}")
+        for index, colour in palette.items()
+        if f"CLASS_{index}" in tags
+    )

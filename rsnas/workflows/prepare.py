@@ -1,0 +1,109 @@
+"""Make scenes ready for analysis, and write each as one Cloud Optimized GeoTIFF."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rsnas.batch import Record, run_batch
+from rsnas.card import ValueRange
+from rsnas.errors import RsnasError
+from rsnas.files import check_output, stem
+from rsnas.imagery.fitting import BandChoice, choose_bands, fit_bands
+from rsnas.imagery.grid import Window
+from rsnas.imagery.opening import open_scene
+from rsnas.imagery.options import SceneOptions
+from rsnas.imagery.raster import RGB
+from rsnas.imagery.resampling import with_pixel_size
+from rsnas.imagery.scene import Scene
+from rsnas.imagery.views import StretchedScene
+from rsnas.imagery.writers import cog_writer
+from rsnas.parallel import available_cores, map_ahead
+from rsnas.progress import Progress, silent
+from rsnas.workflows.scenes import find_scenes, limit_to_area, refuse_empty_folder
+
+_FULL_BYTE = ValueRange(bits=8, low=(0, 0, 0), high=(255, 255, 255))
+_WINDOW = 1024
+_MAX_ENLARGEMENT = 16
+
+
+@dataclass(frozen=True)
+class Preparation:
+    scene: SceneOptions = field(default_factory=SceneOptions)
+    bands: BandChoice | None = None
+    resolution: float | None = None  # resamples; for an image without georeferencing, declares
+    area: Path | None = None
+    rgb8: bool = False
+
+    def unpacking_in(self, folder: Path) -> Self:
+        return replace(self, scene=replace(self.scene, scratch=self.scene.scratch or folder))
+
+    def open(self, path: Path) -> Scene:
+        refuse_empty_folder(path)
+        return open_scene(path, self.scene)
+
+    def apply(self, scene: Scene) -> Scene:
+        scene = choose_bands(scene, self.bands)
+        if self.rgb8:
+            # Before the area is cut out, so that every part of a scene gets the same stretch.
+            scene = StretchedScene(fit_bands(scene, RGB), _FULL_BYTE, floor=1)
+        scene = limit_to_area(scene, self.area)
+        own = scene.grid.pixel_size
+        if not self.resolution or not own:
+            return scene
+        if min(own) > _MAX_ENLARGEMENT * self.resolution:
+            raise RsnasError(
+                f"{scene.path}: its pixels of {min(own):.3g} m would be enlarged over "
+                f"{_MAX_ENLARGEMENT} times; --resolution is in metres, whatever the CRS"
+            )
+        return with_pixel_size(scene, own, (self.resolution, self.resolution))
+
+    def pixel_size(self, scene: Scene) -> tuple[float, float] | None:
+        return (self.resolution, self.resolution) if self.resolution else scene.grid.pixel_size
+
+
+def write_whole(
+    inputs: Iterable[Path],
+    output: Path,
+    preparation: Preparation = Preparation(),
+    overwrite: bool = False,
+    progress: Progress = silent,
+) -> Iterator[Record]:
+    """Write `<output>/<stem>.tif` for each scene."""
+    paths = list(find_scenes(inputs, output))
+
+    def write_one(path: Path) -> Record:
+        target = output / f"{stem(path)}.tif"
+        check_output(target, overwrite, paths)
+        output.mkdir(parents=True, exist_ok=True)
+        with preparation.unpacking_in(output).open(path) as source:
+            scene = preparation.apply(source)
+            _copy(scene, target, progress)
+        size = {"width": scene.grid.width, "height": scene.grid.height}
+        described = {"pixel_size": scene.grid.pixel_size, "bands": scene.bands}
+        return {"output": str(target)} | size | described | source.notes | scene.notes
+
+    return run_batch(paths, write_one)
+
+
+def _copy(scene: Scene, target: Path, progress: Progress) -> None:
+    is_float, threads = scene.dtype.kind == "f", available_cores()
+    nodata = np.nan if is_float else np.iinfo(scene.dtype).min
+
+    def read(window: Window) -> NDArray[Any]:
+        pixels, valid = scene.read(window)
+        if not is_float:
+            # Black imagery must not turn into nodata.
+            pixels[:, valid & (pixels == nodata).all(axis=0)] += 1
+        if not valid.all():
+            np.copyto(pixels, nodata, where=~valid)
+        return pixels
+
+    windows = list(scene.grid.window.blocks(_WINDOW))
+    with cog_writer(target, scene.grid, scene.bands, scene.dtype, nodata, threads=threads) as write:
+        for done, pixels in enumerate(map_ahead(read, windows, threads)):
+            progress(f"writing {target.name}", done / len(windows))
+            write(windows[done], pixels)
