@@ -1,0 +1,93 @@
+"""Pan-sharpening: give each band the detail that PAN has and MSS lacks.
+
+The detail is PAN less a copy of it that has been blurred, sampled and enlarged just as MSS has, so
+the bands keep their colours at their own resolution. Detail is taken for light and shade, which
+leave the hue alone, except as far as the finest MSS detail nearby shows that hue follows it.
+"""
+
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+from scipy.optimize import nnls
+
+from rsnas.imagery.gaofen.matching import BLURS, USUAL_BLUR, Match, texture
+
+Pixels = NDArray[np.float32]  # rows, columns, bands
+
+# Gaussian filters on the MSS grid, as (radius, sigma).
+_FINEST = (2, 0.7)
+_NEARBY = (4, 2.0)
+FUSION_REACH = _FINEST[0] + _NEARBY[0]
+
+# At the usual blur, the finest MSS detail is strengthened by this share to undo part of the blur.
+_RESTORED = 0.8
+_MAX_GAIN = 4.0
+# Detail with less than this share of the scene's usual variance is too faint to fit a gain to.
+_FAINT = 0.1
+_NOISE_VARIANCE = 0.2
+# Bands whose second principal component is this much weaker than their first are all the same.
+_ALIKE = 1e-3
+
+
+class Fusion(NamedTuple):
+    """What is fitted once for a scene."""
+
+    weights: NDArray[np.float64]  # of the bands, in the intensity that imitates PAN
+    blur: float  # how much more blurred MSS is than PAN: a Gaussian's sigma, in MSS pixels
+    contrast: float  # the usual variance of the finest detail of PAN on the MSS grid
+    fallback: str | None = None  # why the weights are not fitted
+
+
+def fit_fusion(matches: list[Match], bands: int) -> Fusion:
+    equal = np.full(bands, 1 / bands)
+    if not matches:
+        return Fusion(equal, USUAL_BLUR, 0.0, "no texture to fit to")
+    mss = np.concatenate([texture(match.mss).reshape(-1, bands) for match in matches])
+    pan = np.concatenate([texture(match.pan).reshape(-1, len(BLURS)) for match in matches])
+    # The same least squares, on a few rows in place of every pixel.
+    reduced = np.linalg.qr(np.hstack([mss, pan]).astype(np.float64), mode="r")
+    bands_part, pan_part = reduced[:, :bands], reduced[:, bands:]
+    weights, misfits = zip(*(nnls(bands_part, view) for view in pan_part.T), strict=True)
+    best = int(np.argmin(misfits / np.linalg.norm(pan_part, axis=0)))
+    contrast = float(np.median([_finest(match.pan)[..., best].var() for match in matches]))
+    first, second, *_ = np.linalg.svd(bands_part, compute_uv=False)
+    if second < _ALIKE * first:
+        return Fusion(equal, BLURS[best], contrast, "the bands are identical")
+    return Fusion(weights[best], BLURS[best], contrast)
+
+
+def split_bands(mss: Pixels, pan: Pixels, fusion: Fusion) -> tuple[Pixels, Pixels]:
+    """Colour and gain on the MSS grid, such that a sharp band is colour + gain * sharp PAN.
+
+    `pan` is PAN as MSS would see it, on the same grid.
+    """
+    mss_detail, pan_detail = _finest(mss), _finest(pan)
+    restored = min(_RESTORED * (fusion.blur / USUAL_BLUR) ** 2, 1.0)
+    mss, pan = mss + restored * mss_detail, pan + restored * pan_detail
+    # Default weights say nothing of the cameras' relative sensitivity, but PAN itself does.
+    intensity = pan if fusion.fallback else cv2.transform(mss, fusion.weights[None])[..., None]
+    variance = _smooth(pan_detail**2, _NEARBY)
+    # Repeated, because NumPy broadcasts slowly along a short last axis.
+    pan, pan_detail, variance, intensity = (
+        cv2.merge([plane] * mss.shape[2])
+        for plane in (pan, pan_detail, variance, np.maximum(intensity, 1))
+    )
+
+    shading = mss / intensity
+    hue_detail = mss_detail - shading * pan_detail
+    covariance = _smooth(hue_detail * pan_detail, _NEARBY)
+    slope = covariance / (variance + (_FAINT * fusion.contrast + _NOISE_VARIANCE))
+    explained = covariance**2 / (_smooth(hue_detail**2, _NEARBY) * variance + 1e-3)
+    gain = np.clip(shading + explained * slope, -_MAX_GAIN, _MAX_GAIN)
+    return mss - gain * pan, gain
+
+
+def _finest(pixels: Pixels) -> Pixels:
+    return pixels - _smooth(pixels, _FINEST)
+
+
+def _smooth(pixels: Pixels, gaussian: tuple[int, float]) -> Pixels:
+    radius, sigma = gaussian
+    return cv2.GaussianBlur(pixels, (2 * radius + 1,) * 2, sigma).reshape(pixels.shape)
