@@ -23,23 +23,25 @@ def failed(source: Path | str, error: RsnasError | OSError) -> Record:
     return {"input": str(source), "status": "failed", "error": message}
 
 
-def run_batch(inputs: Iterable[Path], work: Callable[[Path], Record]) -> Iterator[Record]:
-    """One bad input does not stop the others. Outputs are named by stem, so stems must differ."""
+def run_batch(
+    inputs: Iterable[Path], work: Callable[[Path], Record], named_by_stem: bool = True
+) -> Iterator[Record]:
+    """One bad input does not stop the others. Outputs named by stem need different stems."""
     taken: dict[str, Path] = {}
     for path in inputs:
         try:
             # Some file systems ignore case.
             first = taken.get(stem(path).casefold())
-            if first is not None:
+            if named_by_stem and first is not None:
                 raise RsnasError(
                     f"{path}: its outputs would replace those of {first}, which has the same name; "
                     "rename it, or run it with another -o"
                 )
             fields = work(path)
             taken[stem(path).casefold()] = path
+        except UsageError:
+            raise
         except (RsnasError, OSError) as error:
-            if isinstance(error, UsageError):
-                raise
             yield failed(path, error)
         else:
             yield succeeded(path, fields)

@@ -7,6 +7,7 @@ from pydantic import Field, PositiveFloat, model_validator
 from rsnas.files import Document, Frozen
 
 Kind = Literal["buildings", "cover"]
+Precision = Literal["fp32", "fp16", "int8"]
 Colour = Annotated[str, Field(pattern=r"^#[0-9a-f]{6}$")]
 
 # In a label tile or a mask: ground that is unlabelled, or has no imagery.
@@ -31,7 +32,7 @@ BUILDING_CLASSES = (
 
 
 class ValueRange(Frozen):
-    """What pixels hold: the bits in use (None for floats), and each band's 2nd and 98th percentile."""
+    """The bits in use (None for floats), and each band's 2nd and 98th percentile."""
 
     bits: int | None
     low: tuple[float, ...]
@@ -65,12 +66,21 @@ class ModelCard(Document):
     mean: tuple[float, ...]
     deviation: tuple[PositiveFloat, ...]
     size_multiple: int = Field(ge=1, le=256)
-    halo: int | None = Field(default=None, ge=0, le=1024)  # pixels; measured at export
+    # Measured at export: the pixels of context that a window needs. A net that looks at its whole
+    # input, as through global pooling, gets the window that it was trained on instead.
+    halo: int = Field(default=0, ge=0, le=1024)
+    window: int | None = Field(default=None, ge=2, le=2048, multiple_of=2)
+    precision: Precision = "fp32"
     outputs: tuple[str, ...]  # what each output channel is the probability of
     thresholds: Thresholds = Thresholds()
     parameters: int
     scores: dict[str, float] = Field(default_factory=dict)
     provenance: dict[str, Any] = Field(default_factory=dict)
+
+    @property
+    def step(self) -> int:
+        """Windows whose edges lie on multiples of this see the ground as one whole pass would."""
+        return self.window // 2 if self.window else self.size_multiple
 
     @model_validator(mode="after")
     def _counts_agree(self) -> Self:

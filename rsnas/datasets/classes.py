@@ -45,7 +45,9 @@ class LabelOptions:
             raise UsageError("--classes takes gid5, gid15, or 2 to 254 different names with commas")
         if not colours:
             return cls("cover", coloured(names), field=field)
-        if len(set(colours)) != len(names) or not all(map(re.compile("#[0-9a-f]{6}").fullmatch, colours)):
+        if len(set(colours)) != len(names) or not all(
+            map(re.compile("#[0-9a-f]{6}").fullmatch, colours)
+        ):
             raise UsageError("--classes needs a different colour for each name, as water=#0000ff")
         given = (LabelClass(name=n, colour=c) for n, c in zip(names, colours, strict=True))
         return cls("cover", tuple(given), by_colour=True, field=field)

@@ -86,7 +86,7 @@ def _mask_table(counts: Counter[int], nodata: set[int]) -> dict[int, int] | None
     codes = set(counts)
     if len(codes) <= 2 and (0 in codes or len(codes) < 2):
         # Here 255 is the class, even when tagged as nodata.
-        return {0: 0} | {code: 1 for code in codes - (nodata - {255}) - {0}}
+        return {0: 0} | dict.fromkeys(codes - (nodata - {255}) - {0}, 1)
     if len(codes) == 2 and codes & nodata:
         return {code: int(code not in nodata) for code in codes}
     if len(codes) == 3 and 0 in codes and len(marked := codes - nodata - {0}) == 1:

@@ -46,7 +46,9 @@ class Example(NamedTuple):
         """Buildings counted from 1. A plain mask cannot tell touching ones apart."""
         is_building = self.labels == 1
         if self.instances is None:
-            return cv2.connectedComponents(is_building.view(np.uint8), connectivity=4)[1].astype(np.int32, copy=False)
+            return cv2.connectedComponents(is_building.view(np.uint8), connectivity=4)[1].astype(
+                np.int32, copy=False
+            )
         numbers = np.zeros(self.labels.shape, np.int32)
         numbers[is_building] = np.unique(self.instances[is_building], return_inverse=True)[1] + 1
         return numbers

@@ -100,12 +100,12 @@ class VectorLabels(LabelSource):
         polygons, places = self._polygons.on_grid(grid)
         if not shapely.intersects(polygons, grid.window.box()).any():
             raise self._polygons.misses(grid, image)
-        placed = _PlacedPolygons(polygons, self._indices[places], self._outside, self.kind)
+        placed = PlacedPolygons(polygons, self._indices[places], self._outside, self.kind)
         placed.area = labelled_hull(polygons, grid)
         yield placed
 
 
-class _PlacedPolygons(PlacedLabels):
+class PlacedPolygons(PlacedLabels):
     polygons: NDArray[Any]
 
     def __init__(

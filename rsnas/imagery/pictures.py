@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import cv2
 import numpy as np
+import shapely
 from numpy.typing import NDArray
 from PIL import Image
 
@@ -17,6 +19,7 @@ Picture = NDArray[np.uint8]  # rows, columns, red-green-blue
 
 _NODATA_GREY = 40
 _TINT = 0.35
+_SUBPIXEL_BITS = 4
 
 
 def true_colour(patch: Patch, bands: Sequence[str | None], values: ValueRange) -> Picture:
@@ -54,3 +57,24 @@ def draw_labels(
 def save_picture(image: Image.Image, path: Path) -> None:
     with atomic_file(path) as draft:
         image.save(draft)
+
+
+def draw_polygons(
+    picture: Picture,
+    polygons: NDArray[Any],
+    scale: float,
+    colour: tuple[int, int, int],
+    filled: bool = False,
+) -> None:
+    """Draw, in place, polygons whose coordinates times `scale` are the picture's pixels."""
+    for polygon in shapely.get_parts(polygons):
+        rings = [
+            np.rint((shapely.get_coordinates(ring) * scale - 0.5) * 2**_SUBPIXEL_BITS).astype(
+                np.int32
+            )
+            for ring in shapely.get_rings(polygon)
+        ]
+        if filled:
+            cv2.fillPoly(picture, rings, colour, shift=_SUBPIXEL_BITS)
+        else:
+            cv2.polylines(picture, rings, True, colour, shift=_SUBPIXEL_BITS)

@@ -35,6 +35,7 @@ _BAND_NAMES = {
     "near-infrared": "nir",
     "panchromatic": "pan",
 } | {name: name for name in (*RGB, "nir", "pan", "coastal", "rededge", "swir1", "swir2")}
+_CACHE_BYTES = 48 * 2**20
 _ALPHA_SAMPLE_SIDE = 512
 _ALPHA_TWO_VALUED_SHARE = 0.9
 
@@ -66,6 +67,13 @@ def open_raster(path: Path) -> DatasetReader:
     return dataset
 
 
+def bounded_cache(scene: Scene, rows: int) -> rasterio.Env:
+    """Hold GDAL's block cache, by default 5% of memory, to what windows `rows` high need."""
+    return rasterio.Env(
+        GDAL_CACHEMAX=_CACHE_BYTES + scene.strip_bytes * min(rows, scene.grid.height)
+    )
+
+
 def grid_of(dataset: DatasetReader) -> Grid:
     # A CRS without a transform places nothing.
     crs = dataset.crs if dataset.crs and not dataset.transform.is_identity else None
@@ -80,6 +88,8 @@ class RasterScene(Scene):
         self.dataset = dataset = open_raster(path)
         self.grid = grid_of(dataset)
         self.dtype = np.dtype(dataset.dtypes[0])
+        if dataset.block_shapes[0][1] >= dataset.width:
+            self.strip_bytes = dataset.width * (dataset.count * self.dtype.itemsize + 1)
         self._lock = threading.Lock()
         with reading(path):
             self._alpha = _alpha_band(dataset)

@@ -29,7 +29,7 @@ class Rescaling:
         return touched.grown(math.ceil(max(self.x, self.y))).clipped(self.source.window)
 
     def apply(self, plane: NDArray[Any], covered: Window, window: Window) -> NDArray[Any]:
-        """Resample a uint8 or float32 plane over the source's `covered` to the target's `window`."""
+        """Resample a uint8 or float32 plane from the source's `covered` to a target `window`."""
         left, top, right, bottom = self._edges(window)
         box = (
             left - covered.left,

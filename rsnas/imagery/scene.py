@@ -29,6 +29,7 @@ class Scene(ABC):
     bands: tuple[str | None, ...]  # "red", "green", "blue", "nir", "pan", ...; None if untagged
     dtype: np.dtype[Any]
     notes: dict[str, Any]  # what was done to the source, for the record
+    strip_bytes = 0  # of one row, if the file can only be decoded in whole rows
     _values: ValueRange | None = None
 
     @abstractmethod
@@ -89,7 +90,8 @@ class SceneView(Scene):
     def __init__(self, source: Scene) -> None:
         self.source = source
         self.path, self.grid, self.bands = source.path, source.grid, source.bands
-        self.dtype, self.notes = source.dtype, dict(source.notes)
+        self.dtype, self.strip_bytes = source.dtype, source.strip_bytes
+        self.notes = dict(source.notes)
 
     def close(self) -> None:
         self.source.close()

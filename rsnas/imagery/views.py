@@ -75,8 +75,9 @@ class AreaView(SceneView):
 
 def window_around(area: shapely.Geometry) -> Window:
     left, top, right, bottom = np.round(area.bounds, 6)
-    return Window.between(*np.floor([left, top]).astype(int).tolist(),
-                          *np.ceil([right, bottom]).astype(int).tolist())
+    return Window.between(
+        *np.floor([left, top]).astype(int).tolist(), *np.ceil([right, bottom]).astype(int).tolist()
+    )
 
 
 def area_mask(area: shapely.Geometry, window: Window) -> NDArray[np.bool_]:

@@ -14,16 +14,15 @@ from rsnas.errors import RsnasError
 from rsnas.files import check_output, stem
 from rsnas.imagery.fitting import BandChoice, choose_bands, fit_bands
 from rsnas.imagery.grid import Window
-from rsnas.imagery.opening import open_scene
 from rsnas.imagery.options import SceneOptions
-from rsnas.imagery.raster import RGB
+from rsnas.imagery.raster import RGB, bounded_cache
 from rsnas.imagery.resampling import with_pixel_size
 from rsnas.imagery.scene import Scene
 from rsnas.imagery.views import StretchedScene
 from rsnas.imagery.writers import cog_writer
 from rsnas.parallel import available_cores, map_ahead
 from rsnas.progress import Progress, silent
-from rsnas.workflows.scenes import find_scenes, limit_to_area, refuse_empty_folder
+from rsnas.workflows.scenes import find_scenes, limit_to_area, open_input
 
 _FULL_BYTE = ValueRange(bits=8, low=(0, 0, 0), high=(255, 255, 255))
 _WINDOW = 1024
@@ -42,8 +41,7 @@ class Preparation:
         return replace(self, scene=replace(self.scene, scratch=self.scene.scratch or folder))
 
     def open(self, path: Path) -> Scene:
-        refuse_empty_folder(path)
-        return open_scene(path, self.scene)
+        return open_input(path, self.scene)
 
     def apply(self, scene: Scene) -> Scene:
         scene = choose_bands(scene, self.bands)
@@ -81,7 +79,8 @@ def write_whole(
         output.mkdir(parents=True, exist_ok=True)
         with preparation.unpacking_in(output).open(path) as source:
             scene = preparation.apply(source)
-            _copy(scene, target, progress)
+            with bounded_cache(source, 2 * _WINDOW):
+                _copy(scene, target, progress)
         size = {"width": scene.grid.width, "height": scene.grid.height}
         described = {"pixel_size": scene.grid.pixel_size, "bands": scene.bands}
         return {"output": str(target)} | size | described | source.notes | scene.notes

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from rsnas.errors import RsnasError
-from rsnas.imagery.opening import is_scene, scenes_in
+from rsnas.imagery.opening import is_scene, open_scene, scenes_in
+from rsnas.imagery.options import SceneOptions
 from rsnas.imagery.scene import Scene
 from rsnas.imagery.views import AreaView
 
@@ -26,9 +27,10 @@ def find_scenes(inputs: Iterable[Path], output: Path) -> Iterator[Path]:
         yield from found or [path]
 
 
-def refuse_empty_folder(path: Path) -> None:
+def open_input(path: Path, options: SceneOptions) -> Scene:
     if path.is_dir() and not is_scene(path):
         raise RsnasError(f"{path}: the folder holds no images; check the path")
+    return open_scene(path, options)
 
 
 def limit_to_area(scene: Scene, area: Path | None) -> Scene:

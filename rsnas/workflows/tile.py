@@ -17,6 +17,7 @@ from rsnas.datasets.tiling import PARTS, Tile, cut_tiles, split_sizes, split_til
 from rsnas.errors import RsnasError, UsageError
 from rsnas.files import atomic_folder, scratch_folder
 from rsnas.imagery.fitting import fit_bands
+from rsnas.imagery.raster import bounded_cache
 from rsnas.imagery.scene import Scene
 from rsnas.imagery.vectors import read_polygons
 from rsnas.progress import Progress, silent
@@ -25,6 +26,7 @@ from rsnas.workflows.scenes import find_scenes
 
 CONTACT_SHEET = "contact-sheet.png"
 _UNLABELLED_TILE_SIZE = 512
+_CACHED_ROWS = 4096  # a row of tiles, even of imagery that is reduced several times
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,7 @@ class _Tiler:
     def add(self, path: Path) -> Record:
         with ExitStack() as stack:
             source = stack.enter_context(self._preparation.open(path))
+            stack.enter_context(bounded_cache(source, _CACHED_ROWS))
             scene = self._preparation.apply(source)
             if self._imagery:
                 scene = fit_bands(scene, self._imagery.bands)

@@ -1,0 +1,3 @@
+from rsnas.cli.main import main
+
+main()

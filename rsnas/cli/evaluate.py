@@ -1,0 +1,54 @@
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+from rsnas.batch import Record
+from rsnas.cli import options, parsing
+from rsnas.cli.report import report
+from rsnas.progress import Progress
+
+
+def evaluate(
+    results: Annotated[
+        list[Path],
+        Argument(
+            metavar="RESULT...", help="Masks, polygon files, ONNX models, or - for a list on stdin."
+        ),
+    ],
+    truth: Annotated[
+        Path, Option(metavar="PATH", help="Vector or raster labels; for a model, a dataset.")
+    ],
+    classes: options.Classes = None,
+    label_field: options.LabelField = None,
+    labelled_area: options.LabelledArea = None,
+    split: Annotated[
+        Literal["train", "val", "test"] | None,
+        Option(help="Of a dataset.  [default: test, else val, else all of it]"),
+    ] = None,
+    map_path: Annotated[
+        Path | None,
+        Option(
+            "--map", metavar="FILE", help="Write hits, misses and false finds, as .png or .gpkg."
+        ),
+    ] = None,
+    overwrite: options.Overwrite = False,
+) -> None:
+    """Score masks, polygons or a model against the truth.
+
+    \b
+    Examples:
+      rsnas evaluate out/town.gpkg --truth footprints.geojson --map errors.png
+      rsnas evaluate model.onnx --truth dataset/
+    """
+
+    def work(progress: Progress) -> Iterable[Record]:
+        from rsnas.datasets.classes import LabelOptions
+        from rsnas.workflows.evaluate import Scoring, evaluate
+
+        labels = LabelOptions.parse(None, classes, label_field)
+        scoring = Scoring(labels, labelled_area, split, map_path)
+        return evaluate(parsing.with_stdin(results), truth, scoring, overwrite, progress)
+
+    report(results[0], work)

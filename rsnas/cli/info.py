@@ -1,0 +1,45 @@
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from rsnas.batch import Record
+from rsnas.cli import options, parsing
+from rsnas.cli.report import report
+from rsnas.progress import Progress
+
+
+def info(
+    things: Annotated[
+        list[Path], Argument(metavar="THING...", help="Paths or names, or - for a list on stdin.")
+    ],
+    classes: Annotated[
+        int, Option(min=1, max=254, metavar="N", help="Size an architecture for this many classes.")
+    ] = 2,
+    bands: Annotated[
+        int, Option(min=1, max=512, metavar="N", help="Size an architecture for this many bands.")
+    ] = 3,
+    dem: options.Dem = None,
+    height: options.Height = None,
+    geoid: options.Geoid = None,
+    crs: options.Crs = None,
+    pansharpen: options.Pansharpen = True,
+    reflectance: options.Reflectance = False,
+    gains: options.Gains = None,
+) -> None:
+    """Describe a scene, dataset, run, model or architecture.
+
+    \b
+    Examples:
+      rsnas info town.tif tiles/ run/ model.onnx
+      rsnas info starter --classes 5
+    """
+
+    def work(progress: Progress) -> Iterable[Record]:
+        from rsnas.workflows.info import info
+
+        scene = options.scene_options(dem, height, geoid, crs, pansharpen, reflectance, gains)
+        return info(parsing.with_stdin(things), classes, bands, scene)
+
+    report(things[0], work)

@@ -1,0 +1,46 @@
+"""The rsnas command. Commands import their workflow when run, so that help is instant."""
+
+from typing import Annotated
+
+import typer
+
+from rsnas import __version__
+from rsnas.cli import evaluate, export, info, search, segment, tile, train
+
+app = typer.Typer(
+    help="Find, train and run very small nets that turn imagery into masks and footprints.\n\n"
+    "Example: rsnas segment town.tif -o out/",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+for command in (
+    tile.tile,
+    search.search,
+    train.train,
+    export.export,
+    segment.segment,
+    evaluate.evaluate,
+    info.info,
+):
+    app.command()(command)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"rsnas {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    app(prog_name="rsnas")

@@ -1,0 +1,67 @@
+"""Values as people type them."""
+
+import math
+import os
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import typer
+
+from rsnas.errors import UsageError
+
+_SECONDS = {"s": 1, "m": 60, "h": 3600}
+_MULTIPLES = {"": 1, "k": 1000, "m": 1_000_000}
+_NUMBER = r"\d+(?:\.\d+)?"
+
+
+def duration(text: str) -> float:
+    """90s, 10m, 1.5h or 1h30m, in seconds."""
+    if re.fullmatch(f"({_NUMBER}[smh])+", text):
+        parts = re.findall(f"({_NUMBER})([smh])", text)
+        if seconds := sum(float(number) * _SECONDS[unit] for number, unit in parts):
+            return seconds
+    raise typer.BadParameter("give a time with its unit, such as 90s, 10m or 1h30m")
+
+
+def count(text: str) -> int:
+    match = re.fullmatch(f"({_NUMBER})([km]?)", text.lower())
+    if not match:
+        raise typer.BadParameter("give a number such as 250000, 250k or 1.5M")
+    return round(float(match[1]) * _MULTIPLES[match[2]])
+
+
+def positive(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise typer.BadParameter("must be above zero")
+    return float(text)
+
+
+def numbers(text: str | None, option: str) -> tuple[float, ...] | None:
+    try:
+        return tuple(map(float, text.split(","))) if text else None
+    except ValueError:
+        raise UsageError(f"{option} takes numbers with commas between them") from None
+
+
+def band_choice(text: str | None) -> list[int] | list[str] | None:
+    if not text:
+        return None
+    entries = [entry.strip() for entry in text.split(",")]
+    if all(entry.isdecimal() for entry in entries):
+        return [int(entry) for entry in entries]
+    if any(entry.isdecimal() for entry in entries):
+        raise UsageError("--bands takes numbers, as 3,2,1, or names, as blue,green,red,nir")
+    return entries
+
+
+def with_stdin(inputs: list[Path]) -> Iterator[Path]:
+    """Replace - by the paths listed on stdin, one a line."""
+    for path in inputs:
+        if str(path) != "-":
+            yield path
+            continue
+        for line in sys.stdin.buffer:
+            if name := os.fsdecode(line).removeprefix("\ufeff").rstrip("\r\n"):
+                yield Path(name)

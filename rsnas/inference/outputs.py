@@ -1,0 +1,117 @@
+"""Turn a stream of predicted windows into a mask, polygons, probabilities and a preview."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+
+from rsnas.card import IGNORED, ModelCard
+from rsnas.footprints.layers import layer_writer
+from rsnas.footprints.stream import BuildingTracer, Footprints
+from rsnas.footprints.style import FootprintStyle
+from rsnas.imagery.grid import Grid
+from rsnas.imagery.writers import cog_writer
+from rsnas.inference.model import choose_classes
+from rsnas.inference.preview import Preview
+from rsnas.inference.windows import Prediction
+
+
+class Outputs:
+    """Rasters lie on the input's grid. Polygons are traced on the model's, which has the detail."""
+
+    def __init__(
+        self,
+        files: ExitStack,
+        targets: Mapping[str, Path],
+        native: Grid,
+        fitted: Grid,
+        card: ModelCard,
+        style: FootprintStyle,
+        threads: int,
+    ) -> None:
+        self._card, self._grid = card, native
+        self._pixels = np.zeros(256, np.int64)
+        self._write_mask = files.enter_context(
+            cog_writer(targets["mask"], native, [None], np.uint8, IGNORED, card.classes, threads)
+        )
+        self._write_chances = self._layer = None
+        if path := targets.get("probabilities"):
+            writer = cog_writer(path, native, card.outputs, np.float32, np.nan, threads=threads)
+            self._write_chances = files.enter_context(writer)
+        if path := targets.get("vectors"):
+            names = [label.name for label in card.classes]
+            self._layer = files.enter_context(layer_writer(path, fitted, names))
+            self._tracer = _tracer(fitted, card, style)
+        self.preview = Preview(fitted, card) if "preview" in targets else None
+
+    def add(self, prediction: Prediction) -> None:
+        plan, mask = prediction.plan, prediction.mask
+        self._write_mask(plan.native, mask)
+        self._pixels += cv2.calcHist([mask], [0], None, [256], [0, 256]).ravel().astype(np.int64)
+        if self._write_chances:
+            chances = prediction.native_chances / np.float32(255)
+            self._write_chances(plan.native, np.where(mask == IGNORED, np.float32("nan"), chances))
+        if self.preview:
+            self.preview.add(prediction)
+        if self._layer and plan.core.width and plan.core.height:
+            self._keep(self._trace(prediction))
+
+    def finish(self) -> None:
+        if self._layer:
+            self._keep(self._tracer.finish())
+
+    def summary(self) -> dict[str, Any]:
+        record: dict[str, Any] = {"polygons": self._layer.count} if self._layer else {}
+        pixel_area = self._grid.pixel_area
+        record["area_m2" if pixel_area else "area_px"] = {
+            label.name: round(int(count) * (pixel_area or 1), 1)
+            for label, count in zip(self._card.classes, self._pixels, strict=False)
+        }
+        record["nodata_share"] = float(self._pixels[IGNORED] / self._pixels.sum())
+        if self._grid.crs is None:
+            units = "pixels" if self._grid.transform.is_identity else "its world file's units"
+            record["warning"] = f"the image has no CRS, so coordinates are in {units}"
+        return record
+
+    def _trace(self, prediction: Prediction) -> Footprints:
+        core, chances, valid = prediction.plan.core, prediction.chances, prediction.patch.valid
+        if isinstance(self._tracer, BuildingTracer):
+            return self._tracer.add(core, chances[0], chances[1], valid)
+        classes = np.where(valid, choose_classes(self._card, chances), np.uint8(IGNORED))
+        return self._tracer.add(core, classes, chances.max(axis=0))
+
+    def _keep(self, footprints: Footprints) -> None:
+        if self._layer:
+            self._layer.write(footprints)
+        if self.preview:
+            self.preview.outline(footprints.geometry)
+
+
+@contextmanager
+def write_outputs(
+    targets: Mapping[str, Path],
+    native: Grid,
+    fitted: Grid,
+    card: ModelCard,
+    style: FootprintStyle,
+    threads: int,
+) -> Iterator[Outputs]:
+    """`targets` holds "mask", and any of "vectors", "probabilities" and "preview"."""
+    with ExitStack() as files:
+        outputs = Outputs(files, targets, native, fitted, card, style, threads)
+        yield outputs
+        outputs.finish()
+        if outputs.preview:
+            outputs.preview.save(targets["preview"])
+
+
+def _tracer(grid: Grid, card: ModelCard, style: FootprintStyle) -> "BuildingTracer | CoverTracer":
+    if card.kind == "buildings":
+        return BuildingTracer(grid, card.thresholds, style)
+    from rsnas.footprints.cover import CoverTracer
+
+    has_background = card.classes[0].name == "background"
+    return CoverTracer(grid, style, background=0 if has_background else None)

@@ -1,0 +1,51 @@
+"""ONNX graphs in narrower number types. Inputs and outputs stay float32."""
+
+import logging
+import tempfile
+import warnings
+from pathlib import Path
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnxruntime import quantization
+from onnxruntime.transformers.float16 import convert_float_to_float16
+
+from rsnas.inference.session import INPUT_NAME
+
+# Raw 16-bit values overflow fp16, so they are normalised first.
+_NORMALISATION = ["Sub", "Div"]
+
+
+def to_fp16(graph: onnx.ModelProto) -> onnx.ModelProto:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # one for each weight that rounds to zero
+        return convert_float_to_float16(
+            graph, keep_io_types=True, op_block_list=[*_NORMALISATION, "Resize"]
+        )
+
+
+def to_int8(graph: onnx.ModelProto, images: NDArray[np.float32]) -> onnx.ModelProto:
+    """Quantise statically, with ranges taken from real images."""
+    batches = iter({INPUT_NAME: image[None]} for image in images)
+
+    class Reader(quantization.CalibrationDataReader):  # type: ignore[misc]
+        def get_next(self) -> dict[str, NDArray[np.float32]] | None:
+            return next(batches, None)
+
+    logging.disable(logging.WARNING)  # the quantiser advises through the root logger
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            exact, quantised = Path(folder, "fp32.onnx"), Path(folder, "int8.onnx")
+            onnx.save(graph, exact)
+            quantization.quantize_static(
+                exact,
+                quantised,
+                Reader(),
+                per_channel=True,
+                activation_type=quantization.QuantType.QUInt8,
+                op_types_to_quantize=["Conv", "Add", "Relu", "Concat", "Resize"],
+            )
+            return onnx.load(quantised)
+    finally:
+        logging.disable(logging.NOTSET)

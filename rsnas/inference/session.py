@@ -1,0 +1,59 @@
+"""ONNX Runtime sessions, the devices that they run on, and their speed."""
+
+import contextlib
+import ctypes
+import sys
+import time
+
+import numpy as np
+import onnxruntime
+from numpy.typing import NDArray
+
+INPUT_NAME, OUTPUT_NAME = "image", "probabilities"
+_PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
+_FATAL_ONLY = 4
+_TIMED_SIDE, _TIMED_RUNS = 512, 8
+
+
+class Session:
+    """Each call uses one core, so callers run a window per thread."""
+
+    def __init__(self, graph: bytes, device: str = "cpu") -> None:
+        onnxruntime.set_default_logger_severity(_FATAL_ONLY)
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1
+        # Windows differ in shape, and a memory plan would be kept for each.
+        options.enable_mem_pattern = False
+        # ONNX Runtime reports with print, and stdout is for records.
+        with contextlib.redirect_stdout(sys.stderr):
+            if device == "cuda":
+                onnxruntime.preload_dlls()
+            self._session = onnxruntime.InferenceSession(
+                graph, options, [_PROVIDERS[device]], enable_fallback=0
+            )
+        # It lists CUDA as available, and falls back in silence, even where CUDA cannot load.
+        if _PROVIDERS[device] not in self._session.get_providers():
+            raise RuntimeError("ONNX Runtime could not load the CUDA libraries")
+        self.metadata: dict[str, str] = self._session.get_modelmeta().custom_metadata_map
+
+    def run(self, images: NDArray[np.float32]) -> NDArray[np.float32]:
+        return self._session.run([OUTPUT_NAME], {INPUT_NAME: images})[0]
+
+    def latency(self, bands: int) -> float:
+        """Milliseconds of one core per megapixel. Processor time, so other work matters less."""
+        image = np.zeros((1, bands, _TIMED_SIDE, _TIMED_SIDE), np.float32)
+        times = []
+        for _ in range(_TIMED_RUNS):
+            started = time.thread_time()
+            self.run(image)
+            times.append(time.thread_time() - started)
+        return min(times) * 1e9 / _TIMED_SIDE**2
+
+
+def has_nvidia_gpu() -> bool:
+    """Asks the driver, which is much quicker than loading CUDA to see it fail."""
+    try:
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return False
+    return driver.cuInit(0) == 0

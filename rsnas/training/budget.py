@@ -1,0 +1,45 @@
+"""How long to train: by the clock, or by a reproducible number of epochs."""
+
+import time
+from dataclasses import dataclass, field, replace
+
+from rsnas.errors import UsageError
+
+DEFAULT_SECONDS = 600.0
+
+
+@dataclass(frozen=True)
+class Budget:
+    seconds: float | None = None
+    epochs: float | None = None
+    started: float = field(default_factory=time.monotonic)
+
+    @classmethod
+    def starting_now(cls, seconds: float | None, epochs: float | None) -> "Budget":
+        if seconds is not None and epochs is not None:
+            raise UsageError("give --time or --epochs, not both")
+        return cls(None if epochs else seconds or DEFAULT_SECONDS, epochs)
+
+    def spent(self, epochs_done: float) -> float:
+        """The fraction used, on which schedules run."""
+        if self.epochs is not None:
+            return epochs_done / self.epochs
+        return self.elapsed() / max(self.seconds or 0, 1e-3)
+
+    def elapsed(self) -> float:
+        return time.monotonic() - self.started
+
+    def share_of_rest(self, share: float, spent: float = 0) -> "Budget":
+        """A budget that starts now, for a share of what is left.
+
+        The clock knows what is left. For epochs, `spent` gives the fraction already handed out.
+        """
+        if self.epochs is not None:
+            return Budget(epochs=self.epochs * (1 - spent) * share)
+        return Budget(seconds=max((self.seconds or 0) - self.elapsed(), 0) * share)
+
+    def less(self, seconds: float) -> "Budget":
+        """The same budget with some time kept back, but never more than a fifth."""
+        if self.seconds is None:
+            return self
+        return replace(self, seconds=max(self.seconds - seconds, 0.8 * self.seconds))

@@ -1,0 +1,23 @@
+"""Where to train, and in what precision."""
+
+import torch
+
+from rsnas.errors import RsnasError
+
+
+def choose_device(name: str) -> torch.device:
+    """`name` is auto, cpu or cuda."""
+    if name != "cpu" and torch.cuda.is_available():
+        torch.backends.cudnn.benchmark = True
+        return torch.device("cuda")
+    if name == "cuda":
+        raise RsnasError("--device cuda: torch finds no usable GPU; check the driver, or use cpu")
+    return torch.device("cpu")
+
+
+def fast_precision(device: torch.device) -> torch.dtype:
+    """The narrowest type that the hardware computes natively; emulated bf16 is slower than fp32."""
+    if device.type == "cuda":
+        has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.bfloat16 if has_bf16 else torch.float16
+    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32

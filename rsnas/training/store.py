@@ -1,0 +1,66 @@
+"""Decoded examples in a memory-mapped scratch file, so that a dataset need not fit in memory."""
+
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rsnas.card import IGNORED, Kind
+from rsnas.datasets.dataset import Example
+
+# Targets that mark no class: unlabelled imagery, and no imagery at all.
+UNLABELLED, NO_IMAGERY = 65534, 65535
+
+
+class Stored(NamedTuple):
+    pixels: NDArray[Any]  # rows, columns, bands
+    target: NDArray[np.uint16]  # the class, or for buildings 0 and a number for each building
+    labelled: int  # pixels
+
+
+def store_examples(examples: Iterable[Example], kind: Kind, folder: Path) -> list[Stored]:
+    """Keep the examples that hold labels. The file has no name, and goes with the last array."""
+    layouts, counts = [], []
+    with tempfile.TemporaryFile(dir=folder) as file:
+        for example in examples:
+            labelled = int(np.count_nonzero(example.labels != IGNORED))
+            if not labelled:
+                continue
+            pixels = example.patch.pixels.transpose(1, 2, 0)
+            if pixels.dtype not in (np.uint8, np.uint16, np.int16):
+                pixels = pixels.astype(np.float32)  # the only other type that OpenCV warps
+            counts.append(labelled)
+            for array in (pixels, _target(example, kind)):
+                layouts.append((array.shape, array.dtype, file.tell()))
+                file.write(array.tobytes() + bytes(-array.nbytes % 8))
+        if not counts:
+            return []
+        file.flush()
+        memory = np.memmap(file, mode="r")
+    arrays = [np.ndarray(shape, dtype, memory, offset) for shape, dtype, offset in layouts]
+    return list(map(Stored, arrays[::2], arrays[1::2], counts))
+
+
+def band_statistics(examples: list[Stored]) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """The mean and deviation of each band over the pixels that hold imagery."""
+    count, total, squares = 0, np.zeros(1), np.zeros(1)
+    for pixels, target, _ in examples:
+        values = pixels[::3, ::3][target[::3, ::3] != NO_IMAGERY].astype(np.float64)
+        count += len(values)
+        total, squares = total + values.sum(axis=0), squares + np.square(values).sum(axis=0)
+    mean = total / max(count, 1)
+    deviation = np.sqrt(np.maximum(squares / max(count, 1) - mean**2, 0))
+    deviation[deviation <= 1e-6 * abs(mean)] = 1  # a constant band
+    return tuple(mean.tolist()), tuple(deviation.tolist())
+
+
+def _target(example: Example, kind: Kind) -> NDArray[np.uint16]:
+    target = example.labels.astype(np.uint16)
+    if kind == "buildings":
+        target = (example.building_numbers() % UNLABELLED).astype(np.uint16)
+    target[example.labels == IGNORED] = UNLABELLED
+    target[~example.patch.valid] = NO_IMAGERY
+    return target

@@ -1,0 +1,90 @@
+"""Describe a scene, dataset, run, model or architecture."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from rsnas.batch import Record, run_batch
+from rsnas.datasets.classes import LabelOptions
+from rsnas.datasets.dataset import is_dataset, open_dataset, split_folders
+from rsnas.datasets.manifest import MANIFEST_NAME, Manifest
+from rsnas.errors import RsnasError
+from rsnas.imagery.opening import is_scene, open_scene
+from rsnas.imagery.options import SceneOptions
+from rsnas.inference.model import BUNDLED_MODEL, Model
+from rsnas.nets.named import NAMED, find_architecture
+
+
+def info(
+    things: Iterable[Path], classes: int = 2, bands: int = 3, options: SceneOptions = SceneOptions()
+) -> Iterator[Record]:
+    """`classes` and `bands` size an architecture. "buildings" names the bundled model."""
+
+    def describe(path: Path) -> Record:
+        suffix = path.suffix.lower()
+        if path.name == MANIFEST_NAME or is_dataset(path):
+            return _dataset(path if path.is_dir() else path.parent)
+        if str(path) in NAMED or suffix == ".json" or (path / "best.json").exists():
+            return _architecture(path, classes, bands)
+        if suffix == ".onnx" or (str(path) == BUNDLED_MODEL.stem and not is_scene(path)):
+            return _model(path if suffix else BUNDLED_MODEL)
+        if suffix == ".safetensors" or any(path.glob("*.safetensors")):
+            return _run(path)
+        if path.is_dir() and not is_scene(path):
+            raise RsnasError(f"{path}: is no dataset, run or search folder; name a file in it")
+        return _scene(path, options)
+
+    return run_batch(things, describe, named_by_stem=False)
+
+
+def _scene(path: Path, options: SceneOptions) -> Record:
+    with open_scene(path, options) as scene:
+        grid = scene.grid
+        record = {
+            "type": "scene",
+            "width": grid.width,
+            "height": grid.height,
+            "bands": scene.bands,
+            "dtype": scene.dtype.name,
+            "crs": grid.crs.to_string() if grid.crs else None,
+            "bounds": grid.to_map(grid.window.box()).bounds,
+            "pixel_size": grid.pixel_size,
+            "values": scene.values().model_dump(),
+        }
+        return record | scene.notes
+
+
+def _dataset(path: Path) -> Record:
+    if (path / MANIFEST_NAME).exists():
+        return {"type": "dataset"} | Manifest.load(path / MANIFEST_NAME).model_dump(mode="json")
+    splits = list(split_folders(path))
+    dataset = open_dataset(path, LabelOptions(), splits)
+    return {
+        "type": "dataset",
+        "kind": dataset.coding.kind,
+        "classes": [label.model_dump() for label in dataset.coding.classes],
+        "imagery": dataset.imagery.model_dump(),
+        "splits": {split: {"tiles": len(pairs)} for split, pairs in dataset.splits.items()},
+    }
+
+
+def _model(path: Path) -> Record:
+    card = Model(path).card
+    return {"type": "model", "bytes": path.stat().st_size} | card.model_dump(mode="json")
+
+
+def _run(path: Path) -> Record:
+    from rsnas.training.checkpoint import load_checkpoint
+
+    _, genotype, card = load_checkpoint(path)
+    described = card.model_dump(mode="json", exclude={"halo", "window", "precision"})
+    return {"type": "run"} | described | {"genotype": genotype.model_dump(mode="json")}
+
+
+def _architecture(path: Path, classes: int, bands: int) -> Record:
+    from rsnas.nets.costs import count_macs, count_parameters
+    from rsnas.nets.fast import FastNet
+
+    genotype = find_architecture(str(path))
+    net = FastNet(genotype, bands, classes)
+    costs = {"parameters": count_parameters(net), "macs_per_pixel": round(count_macs(net, bands))}
+    return {"type": "architecture"} | costs | genotype.model_dump(mode="json")
