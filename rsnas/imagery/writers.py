@@ -16,11 +16,23 @@ from rasterio.io import DatasetWriter
 from rsnas.card import IGNORED, LabelClass, ValueRange
 from rsnas.files import atomic_file, scratch_folder
 from rsnas.imagery.grid import Grid, Window
-from rsnas.imagery.raster import RGB, VALUES_TAG
+from rsnas.imagery.raster import RGB, VALUES_TAG, grid_of, open_raster
 from rsnas.imagery.scene import Patch
+from rsnas.parallel import map_ahead
 
 # Windows aligned to this are compressed once.
 BLOCK_SIZE = 512
+IMAGERY_DEFLATE_LEVEL = 1
+
+_PLAIN_LAYOUT: dict[str, Any] = {
+    "tiled": True,
+    "blockxsize": BLOCK_SIZE,
+    "blockysize": BLOCK_SIZE,
+    "interleave": "band",
+    "sparse_ok": True,
+    "bigtiff": "if_safer",
+    "photometric": "minisblack",
+}
 
 WriteWindow = Callable[[Window, NDArray[Any]], None]
 
@@ -59,24 +71,12 @@ def cog_writer(
     threads: int = 1,
 ) -> Iterator[WriteWindow]:
     """Yield a function that writes a window; what is never written is nodata."""
+    # Classes shrink a hundredfold; imagery hardly at all, and no further at higher DEFLATE levels.
+    layout = _PLAIN_LAYOUT | ({"compress": "zstd", "zstd_level": 1} if classes else {})
     with scratch_folder(path) as scratch:
         # The COG driver can only copy, so the windows go to a plain tiled file first.
         plain = scratch / "plain.tif"
-        with _create(
-            plain,
-            grid,
-            len(bands),
-            dtype,
-            nodata=nodata,
-            tiled=True,
-            blockxsize=BLOCK_SIZE,
-            blockysize=BLOCK_SIZE,
-            compress="zstd",
-            zstd_level=1,
-            sparse_ok=True,
-            bigtiff="if_safer",
-            photometric="minisblack",
-        ) as raster:
+        with _create(plain, grid, len(bands), dtype, nodata=nodata, **layout) as raster:
             raster.descriptions = tuple(bands)
             if classes:
                 _describe_classes(raster, classes)
@@ -85,18 +85,64 @@ def cog_writer(
                 raster.write(pixels.reshape(-1, *window.shape), window=window.for_rasterio())
 
             yield write
+        _write_overviews(plain, layout, bool(classes), threads)
         with atomic_file(path) as draft:
             rasterio.shutil.copy(
                 plain,
                 draft,
                 driver="COG",
                 compress="deflate",
+                level=6 if classes else IMAGERY_DEFLATE_LEVEL,
                 predictor="no" if classes else "yes",
                 overview_resampling="nearest" if classes else "average",
                 blocksize=BLOCK_SIZE,
                 bigtiff="if_safer",
                 num_threads=threads,
             )
+
+
+def _write_overviews(path: Path, layout: dict[str, Any], is_classes: bool, threads: int) -> None:
+    """Halve a raster into `.ovr`, that into `.ovr.ovr` and so on, where GDAL will find them.
+
+    GDAL's own resampling would take as long as the compression.
+    """
+    with open_raster(path) as fine:
+        if max(fine.shape) <= BLOCK_SIZE:
+            return
+        path, nodata = path.with_name(f"{path.name}.ovr"), fine.nodata
+        grid = Grid((fine.width + 1) // 2, (fine.height + 1) // 2)
+
+        def halve(pixels: NDArray[Any]) -> NDArray[Any]:
+            return pixels[:, ::2, ::2] if is_classes else _halved(pixels, nodata)
+
+        sources = grid_of(fine).window.blocks(2 * BLOCK_SIZE)
+        halves = map_ahead(halve, (fine.read(window=w.for_rasterio()) for w in sources), threads)
+        with _create(path, grid, fine.count, fine.dtypes[0], nodata=nodata, **layout) as coarse:
+            for window, pixels in zip(grid.window.blocks(BLOCK_SIZE), halves, strict=True):
+                coarse.write(pixels, window=window.for_rasterio())
+    _write_overviews(path, layout, is_classes, threads)
+
+
+def _halved(pixels: NDArray[Any], nodata: float | None) -> NDArray[Any]:
+    """The mean of the valid pixels in each square of four."""
+
+    def summed(values: NDArray[Any]) -> NDArray[Any]:
+        pairs = np.add(values[:, ::2], values[:, 1::2], dtype=np.result_type(values, np.float32))
+        return pairs[..., ::2] + pairs[..., 1::2]
+
+    _, height, width = pixels.shape
+    if height % 2 or width % 2:
+        pixels = np.pad(pixels, ((0, 0), (0, height % 2), (0, width % 2)), mode="edge")
+    blank = np.isnan(pixels) if nodata is None or np.isnan(nodata) else pixels == nodata
+    if blank.all():
+        return pixels[:, ::2, ::2]
+    if blank.any():
+        count = summed(~blank)
+        mean = summed(np.where(blank, 0, pixels)) / np.maximum(count, 1)
+        mean = np.where(count > 0, mean, pixels[:, ::2, ::2])
+    else:
+        mean = summed(pixels) / 4
+    return (mean if pixels.dtype.kind == "f" else np.rint(mean, out=mean)).astype(pixels.dtype)
 
 
 def _create(path: Path, grid: Grid, count: int, dtype: Any, **options: Any) -> DatasetWriter:
