@@ -1,5 +1,6 @@
 """Open whatever the user names as a Scene, and find the scenes in a folder."""
 
+from contextlib import ExitStack
 from pathlib import Path
 
 import rasterio
@@ -8,7 +9,7 @@ from rsnas.errors import RsnasError
 from rsnas.files import require_file, stem
 from rsnas.imagery.gaofen import members
 from rsnas.imagery.options import SceneOptions
-from rsnas.imagery.raster import RasterScene
+from rsnas.imagery.raster import RasterScene, grid_of, open_raster
 from rsnas.imagery.scene import Scene
 
 IMAGE_SUFFIXES = (".tif", ".tiff", ".png", ".jpg", ".jpeg", ".jp2", ".vrt", ".img", ".bmp", ".webp")
@@ -25,16 +26,11 @@ def is_scene(path: Path) -> bool:
     packages = members.packages_among(entries)
     if len(packages) != 1:
         return False
-    # A folder named for its package may also hold a DEM, or earlier results.
-    others = (entry for entry in entries if not packages[0].owns(entry))
-    is_named_for_it = stem(path) == packages[0].name or members.is_gaofen_name(stem(path))
-    has_more = any(
-        (entry.is_dir() and is_scene(entry)) or (members.is_archive(entry) and is_scene(entry))
-        if is_named_for_it
-        else is_scene(entry) or (entry.is_dir() and scenes_in(entry))
-        for entry in others
-    )
-    return not has_more
+    others = [entry for entry in entries if not packages[0].owns(entry)]
+    if members.is_gaofen_name(stem(path)):
+        # Named for its package, the folder may also hold a DEM or earlier results.
+        return not any(is_scene(entry) for entry in others if members.is_gaofen_name(entry.name))
+    return not any(scenes_in(entry) if entry.is_dir() else is_scene(entry) for entry in others)
 
 
 def scenes_in(folder: Path) -> list[Path]:
@@ -65,24 +61,20 @@ def open_scene(path: Path, options: SceneOptions = _DEFAULTS) -> Scene:
     """Open a raster on its own grid, or a raw image or package on a map grid."""
     # The raw kinds are imported on demand: they bring OpenCV and SciPy, which are slow to load.
     require_file(path)
-    is_sidecar = path.suffix.lower() in members.SIDECAR_SUFFIXES and (
-        members.is_gaofen_name(path.name) or members.member_name(path) is not None
-    )
-    if not (path.is_dir() or members.is_archive(path) or is_sidecar):
-        # A common cloud setting hides sidecars from GDAL, and with them a raw image's RPCs.
-        with rasterio.Env(GDAL_DISABLE_READDIR_ON_OPEN=False):
-            raster = RasterScene(path)
-        if not _is_raw_gaofen(raster):
-            try:
-                return _on_the_map(raster, options)
-            except BaseException:
-                raster.close()
-                raise
-        raster.close()
+    if (
+        path.is_dir()
+        or members.is_archive(path)
+        or members.is_sidecar(path)
+        or _is_raw_gaofen(path)
+    ):
+        from rsnas.imagery.gaofen.package import open_package
 
-    from rsnas.imagery.gaofen.package import open_package
-
-    return open_package(path, options)
+        return open_package(path, options)
+    # A common cloud setting hides sidecars from GDAL, and with them a raw image's RPCs.
+    with rasterio.Env(GDAL_DISABLE_READDIR_ON_OPEN=False), ExitStack() as opening:
+        scene = _on_the_map(opening.enter_context(RasterScene(path)), options)
+        opening.pop_all()
+    return scene
 
 
 def _on_the_map(raster: RasterScene, options: SceneOptions) -> Scene:
@@ -93,26 +85,27 @@ def _on_the_map(raster: RasterScene, options: SceneOptions) -> Scene:
         )
     if raster.grid.crs is not None:
         return raster
-    has_rpcs = bool(raster.dataset.tags(ns="RPC"))
     rpb = members.image_files(raster.path).rpb
-    if not has_rpcs and rpb.exists():
-        raise RsnasError(f"{rpb}: the RPCs are empty, cut short or damaged; get the file again")
+    has_rpcs = rpb.exists() or raster.dataset.tags(ns="RPC")
     if not has_rpcs and not raster.dataset.gcps[1]:
         return raster
 
-    from rsnas.imagery.ortho.scene import orthorectify
+    from rsnas.imagery.ortho.scene import place_by_control_points, place_by_rpcs
 
-    return orthorectify(raster, options)
+    if has_rpcs:
+        return place_by_rpcs(raster, rpb if rpb.exists() else raster.path, options)
+    return place_by_control_points(raster, options)
 
 
-def _is_raw_gaofen(raster: RasterScene) -> bool:
+def _is_raw_gaofen(path: Path) -> bool:
     """Public datasets and finished products keep the names of the packages they came from."""
-    if raster.grid.crs is not None or members.member_name(raster.path) is None:
+    if members.member_name(path) is None:
         return False
-    files = members.image_files(raster.path)
-    if files.rpb.exists() or (members.is_gaofen_name(raster.path.name) and files.xml.exists()):
-        return True
-    return members.has_delivered_name(raster.path) and raster.dtype == "uint16"
+    with open_raster(path) as dataset:
+        if grid_of(dataset).crs is not None:
+            return False
+        is_as_delivered = members.has_delivered_name(path) and dataset.dtypes[0] == "uint16"
+    return is_as_delivered or bool(members.packages_among([path]))
 
 
 def _visible(folder: Path) -> list[Path]:

@@ -42,7 +42,7 @@ def unpack(archive: Path, folder: Path) -> None:
                         )
                     _require_space(archive, folder, member.size)
                     with (folder / name).open("xb") as target:
-                        shutil.copyfileobj(tar.extractfile(member), target, _CHUNK_BYTES)  # type: ignore[misc]
+                        shutil.copyfileobj(tar.extractfile(member), target, _CHUNK_BYTES)  # type: ignore[arg-type]
             # gzip checks its sum only at the end of the stream.
             while stream.read(_CHUNK_BYTES):
                 if stream.tell() > MAX_UNPACKED_BYTES:

@@ -9,6 +9,7 @@ from pyproj import Transformer
 
 from rsnas.errors import RsnasError
 from rsnas.imagery.gaofen.metadata import Metadata, read_metadata, sun_at
+from rsnas.imagery.gaofen.notes import note_fallback
 from rsnas.imagery.grid import Window
 from rsnas.imagery.ortho.sensors import DEGREES
 from rsnas.imagery.scene import Patch, Scene, SceneView
@@ -107,7 +108,7 @@ class Reflectance(SceneView):
         if np.isnan(gain).any():
             raise RsnasError(f"{xml}: no gain is known for {' '.join(camera)} in {year}; {remedy}")
         if nearest != year:
-            self._fall_back(f"no gains are known for {year}: used those of {nearest}; see --gains")
+            note_fallback(self.notes, f"no gains are known for {year}: used those of {nearest}")
         offset = np.take(_OFFSETS.get((*camera, nearest), [0.0] * len(_BANDS)), columns)
         return gain, offset, f"table for {nearest}"
 
@@ -122,6 +123,3 @@ class Reflectance(SceneView):
         if not 0 <= zenith < 90:
             raise RsnasError(f"{xml}: the sun is not above the horizon; drop --reflectance")
         return zenith, distance
-
-    def _fall_back(self, reason: str) -> None:
-        self.notes["fallbacks"] = [*self.notes.get("fallbacks", []), reason]

@@ -5,7 +5,7 @@ the bands keep their colours at their own resolution. Detail is taken for light 
 leave the hue alone, except as far as the finest MSS detail nearby shows that hue follows it.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -14,7 +14,7 @@ from scipy.optimize import nnls
 
 from rsnas.imagery.gaofen.matching import BLURS, USUAL_BLUR, Match, texture
 
-Pixels = NDArray[np.float32]  # rows, columns, bands
+Pixels = NDArray[Any]  # float32: rows, columns, bands
 
 # Gaussian filters on the MSS grid, as (radius, sigma).
 _FINEST = (2, 0.7)
@@ -47,7 +47,7 @@ def fit_fusion(matches: list[Match], bands: int) -> Fusion:
     mss = np.concatenate([texture(match.mss).reshape(-1, bands) for match in matches])
     pan = np.concatenate([texture(match.pan).reshape(-1, len(BLURS)) for match in matches])
     # The same least squares, on a few rows in place of every pixel.
-    reduced = np.linalg.qr(np.hstack([mss, pan]).astype(np.float64), mode="r")
+    reduced: Any = np.linalg.qr(np.hstack([mss, pan]).astype(np.float64), mode="r")
     bands_part, pan_part = reduced[:, :bands], reduced[:, bands:]
     weights, misfits = zip(*(nnls(bands_part, view) for view in pan_part.T), strict=True)
     best = int(np.argmin(misfits / np.linalg.norm(pan_part, axis=0)))

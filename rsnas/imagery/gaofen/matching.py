@@ -6,6 +6,7 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 from numpy.typing import NDArray
+from scipy import ndimage
 from scipy.interpolate import RBFInterpolator
 from scipy.spatial import KDTree
 
@@ -30,7 +31,7 @@ _MIN_CORRELATION = 0.5
 _MIN_EXPLAINED = 0.6
 _MAX_UNCERTAINTY = 0.03
 _MAX_DISAGREEMENT = 0.5
-_NEIGHBOURS = 7
+_NEIGHBOURS = 21
 _STEPS = 8
 
 
@@ -50,9 +51,8 @@ def find_matches(mss: Scene, pan: Scene, in_pan: Field, ratio: float) -> list[Ma
     centres, shifts = _centres_and_shifts(matches)
     _, nearest = KDTree(centres).query(centres, min(_NEIGHBOURS, len(matches)))
     disagreement = np.linalg.norm(shifts - np.median(shifts[nearest], axis=1), axis=1)
-    return [
-        match for match, by in zip(matches, disagreement, strict=True) if by < _MAX_DISAGREEMENT
-    ]
+    limit = max(_MAX_DISAGREEMENT, 3 * np.median(disagreement))
+    return [matches[index] for index in np.flatnonzero(disagreement < limit)]
 
 
 def shift_field(matches: list[Match], image: Window) -> Field:
@@ -85,7 +85,7 @@ def _textured_patches(mss: Scene) -> Iterator[Chip]:
     """In each cell of the image, the patch with the most widespread texture and no nodata."""
     # Near the edges, the PAN image may have ended.
     image = mss.grid.window.grown(-min(MAX_SHIFT, min(mss.grid.window.shape) // 8))
-    size = min(_PATCH_SIZE, *(2 * side // 3 for side in image.shape))
+    size = min(_PATCH_SIZE, *(side // 2 for side in image.shape))
     if size < _MIN_PATCH_SIZE:
         return
     for top, bottom in _cells(image.top, image.height, size):
@@ -95,7 +95,7 @@ def _textured_patches(mss: Scene) -> Iterator[Chip]:
             pixels = np.moveaxis(bands, 0, -1).astype(np.float32, order="C")
             # The square root keeps one bright cloud edge from outweighing a town.
             roughness = np.sqrt(np.abs(texture(bands.mean(axis=0, dtype=np.float32))))
-            roughness[~valid] = -1e6
+            roughness[ndimage.maximum_filter(~valid, 2 * MAX_SHIFT + 1)] = -1e6
             scores = cv2.blur(roughness, (size, size), anchor=(0, 0))[: 1 - size, : 1 - size]
             _, best, _, (column, row) = cv2.minMaxLoc(scores)
             if best > 0.01:
@@ -136,7 +136,9 @@ def _match(patch: Chip, pan: Scene, in_pan: Field, ratio: float) -> Match | None
     if shift is None or not sharp.valid_at(moved(shift)).all():
         return None
     views = [blurred(sharp, blur * ratio).sample(moved(shift), cv2.INTER_LINEAR) for blur in BLURS]
-    centre = np.array(patch.window[:2]) + patch.window.width / 2
+    # The shift belongs where the texture is.
+    row, column = ndimage.center_of_mass((wanted**2).sum(axis=2))
+    centre = np.add(patch.window[:2], (column, row)) + 0.5
     return Match(centre, shift, patch.pixels.copy(), np.concatenate(views, axis=2))
 
 

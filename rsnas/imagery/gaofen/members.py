@@ -56,6 +56,11 @@ def is_gaofen_name(name: str) -> bool:
     return re.match(r"GF\d", name, re.IGNORECASE) is not None
 
 
+def is_sidecar(path: Path) -> bool:
+    is_named_so = is_gaofen_name(path.name) or member_name(path) is not None
+    return is_named_so and path.suffix.lower() in SIDECAR_SUFFIXES
+
+
 def has_delivered_name(path: Path) -> bool:
     """Whether a file is named as the ground segment names it, with its place and date."""
     name = member_name(path)

@@ -1,53 +1,37 @@
 """Open a package in any of its forms: an archive, a folder, a sidecar, or one TIFF."""
 
-import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-import rasterio
-
 from rsnas.errors import RsnasError
 from rsnas.imagery.gaofen.archive import unpack
 from rsnas.imagery.gaofen.calibration import Reflectance
+from rsnas.imagery.gaofen.images import open_image
 from rsnas.imagery.gaofen.members import (
     TIFF_SUFFIXES,
     Camera,
-    ImageFiles,
     Package,
     image_files,
     is_archive,
     member_name,
     packages_among,
 )
+from rsnas.imagery.gaofen.notes import note_fallback
 from rsnas.imagery.gaofen.scene import SENSOR_BITS, SharpenedScene, align
-from rsnas.imagery.grid import Window
 from rsnas.imagery.options import SceneOptions
-from rsnas.imagery.ortho.footprint import ground_pixel_size
 from rsnas.imagery.ortho.scene import OrthoScene, RawImage, project
-from rsnas.imagery.ortho.sensors import RpcModel
 from rsnas.imagery.ortho.terrain import terrain_under
-from rsnas.imagery.raster import RasterScene
-from rsnas.imagery.scene import Patch, Scene
+from rsnas.imagery.scene import Scene
 
-_BANDS: dict[Camera, tuple[str, ...]] = {"mss": ("blue", "green", "red", "nir"), "pan": ("pan",)}
 # Metres, by the start of the package's name.
 _NOMINAL_SIZES: dict[str, dict[Camera, float]] = {
     "GF2": {"mss": 3.2, "pan": 0.8},
     "GF1_WFV": {"mss": 16.0},
     "GF1": {"mss": 8.0, "pan": 2.0},
 }
-_TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-
-
-class _Counts(RasterScene):
-    """A package's TIFF. It declares no nodata, but holds zeros down its left edge."""
-
-    def read(self, window: Window) -> Patch:
-        pixels, valid = super().read(window)
-        return Patch(pixels, valid & pixels.any(axis=0))
 
 
 def open_package(path: Path, options: SceneOptions) -> Scene:
@@ -68,7 +52,8 @@ def open_package(path: Path, options: SceneOptions) -> Scene:
 def _scratch_folder(place: Path | None, resources: ExitStack) -> Path:
     if place is not None:
         # On the output's disk, but without making an output folder that a failure would leave.
-        place = next(filter(Path.is_dir, (place, *place.absolute().parents)))
+        place = place.absolute()
+        place = next(filter(Path.is_dir, (place, *place.parents)))
     try:
         return Path(resources.enter_context(tempfile.TemporaryDirectory("", ".rsnas-", place)))
     except OSError as error:
@@ -84,8 +69,7 @@ def _naming_members(folder: Path, archive: Path) -> Iterator[None]:
     try:
         yield
     except RsnasError as error:
-        message = str(error).replace(os.path.abspath(folder), str(archive))  # noqa: PTH100
-        raise type(error)(message.replace(str(folder), str(archive))) from error
+        raise type(error)(str(error).replace(str(folder), str(archive))) from error
 
 
 def _only_package(folder: Path) -> Package:
@@ -122,65 +106,36 @@ def _package_named_by(path: Path) -> Package:
     return Package(name.package, {name.camera: image_files(path)})
 
 
-def _open_image(files: ImageFiles, camera: Camera, resources: ExitStack) -> RawImage:
-    for file in (files.tiff, files.rpb):
-        if not file.is_file():
-            raise RsnasError(f"{file}: is missing from the package; get the whole package again")
-    with files.tiff.open("rb") as tiff:
-        # GDAL goes by content, and a VRT under this name could read any file on the computer.
-        if tiff.read(4) not in _TIFF_SIGNATURES:
-            raise RsnasError(f"{files.tiff}: is not a TIFF; get the package again")
-    # Direct reads take only a window's part of each strip, and spare GDAL's cache.
-    with rasterio.Env(GTIFF_DIRECT_IO=True, GDAL_DISABLE_READDIR_ON_OPEN=False):
-        pixels = resources.enter_context(_Counts(files.tiff))
-        model = RpcModel(pixels.dataset, files.rpb)
-    if len(pixels.bands) != len(_BANDS[camera]):
-        raise RsnasError(
-            f"{files.tiff}: has {len(pixels.bands)} bands where {camera.upper()} has "
-            f"{len(_BANDS[camera])}; rename it to have it read as a plain image with RPCs"
-        )
-    pixels.bands = _BANDS[camera]
-    pixels.read(Window(pixels.grid.width - 1, pixels.grid.height - 1, 1, 1))  # fails if cut off
-    return RawImage(pixels, model)
-
-
 def _assemble(package: Package, options: SceneOptions, resources: ExitStack) -> Scene:
-    images = {
-        camera: _open_image(files, camera, resources)
+    opened = {
+        camera: open_image(files, camera, resources)
         for camera, files in sorted(package.images.items())
     }
     # Where one RPB has a real mean height, the other often has zero.
-    height = max((image.model.height_offset for image in images.values()), key=abs)  # type: ignore[attr-defined]
-    sizes = {
-        camera: ground_pixel_size(
-            package.images[camera].rpb, image.model, image.pixels.grid.window, height
-        )
-        for camera, image in images.items()
-    }
-    camera: Camera = "pan" if "pan" in images and options.pansharpen else min(images)
-    terrain = terrain_under(
-        images[camera].model, images[camera].pixels.grid.window, options, height
-    )
+    height = max((model.height_offset for _, model in opened.values()), key=abs)
+    images = {camera: RawImage(*image) for camera, image in opened.items()}
+    bands_from: Camera = "mss" if "mss" in images else "pan"
+    grid_from: Camera = "pan" if "pan" in images and options.pansharpen else bands_from
+    model, window = images[grid_from].model, images[grid_from].pixels.grid.window
+    terrain = terrain_under(model, window, options, height)
     notes: dict[str, Any] = {"package": package.name, "placed_by": "RPCs"} | terrain.notes
 
-    pair = None
-    if len(images) == 2:
-        pair = align(images["mss"], images["pan"], terrain, sizes["mss"] / sizes["pan"])
+    pair = align(images["mss"], images["pan"], terrain) if len(images) == 2 else None
+    if pair is not None:
         images["mss"] = pair.mss
         notes |= pair.notes
-    projection = project(images[camera], terrain, options.crs, _nominal_size(package, camera))
+    projection = project(images[grid_from], terrain, options.crs, _nominal_size(package, grid_from))
     scene: Scene
     if pair is not None and options.pansharpen:
         scene = SharpenedScene(pair, projection, resources)
         notes |= {"weights": pair.fusion.weights.round(4).tolist(), "blur_mss_px": pair.fusion.blur}
         if pair.fusion.fallback:
-            reason = f"{pair.fusion.fallback}: sharpened with default weights"
-            notes["fallbacks"] = [*notes.get("fallbacks", []), reason]
+            note_fallback(notes, f"{pair.fusion.fallback}: sharpened with default weights")
     else:
-        scene = OrthoScene(images[camera], projection, SENSOR_BITS, resources)
-    scene.notes = notes | {"pansharpened": isinstance(scene, SharpenedScene)}
+        scene = OrthoScene(images[grid_from], projection, SENSOR_BITS, resources)
+    scene.notes = notes | {"pansharpened": grid_from != bands_from}
     if options.reflectance:
-        return Reflectance(scene, package.images[min(images)].xml, options.gains)
+        return Reflectance(scene, package.images[bands_from].xml, options.gains)
     return scene
 
 

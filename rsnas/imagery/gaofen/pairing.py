@@ -17,7 +17,7 @@ from rsnas.imagery.ortho.terrain import Terrain
 
 # The cameras look the same way, so relief moves one against the other by only a PAN pixel in 500 m.
 _STEP = 32  # MSS pixels between nodes
-MARGIN = 64  # MSS pixels around the image in which positions are known
+_MARGIN = 64  # MSS pixels around the image in which positions are known
 
 
 class Field(NamedTuple):
@@ -28,7 +28,7 @@ class Field(NamedTuple):
 
     @classmethod
     def tabulate(cls, image: Window, function: Callable[[Points], Points]) -> "Field":
-        nodes = nodes_around(image.grown(MARGIN), _STEP)
+        nodes = nodes_around(image.grown(_MARGIN), _STEP)
         return cls(nodes, function(node_positions(nodes, _STEP)))
 
     def over(self, window: Window) -> Positions:
@@ -66,6 +66,12 @@ def positions_in_pan(mss: RawImage, pan: RawImage, terrain: Terrain) -> Field:
         return pan.model.to_image(*terrain.intersect(mss.model, pixels)) - 0.5
 
     return Field.tabulate(mss.pixels.grid.window, in_pan)
+
+
+def pixel_ratio(in_pan: Field) -> float:
+    """PAN pixels to an MSS pixel, along a side."""
+    steps = np.moveaxis(np.array(np.gradient(in_pan.values, _STEP, axis=(0, 1))), 0, -1)
+    return float(np.sqrt(np.median(np.abs(np.linalg.det(steps)))))
 
 
 def shifted(in_pan: Field, shift: Field) -> Field:

@@ -22,10 +22,10 @@ class Chip(NamedTuple):
     valid: NDArray[np.bool_]
 
     def sample(self, positions: Positions, method: int = cv2.INTER_CUBIC) -> NDArray[np.float32]:
+        """Rows by columns by bands; zero beyond the chip."""
         return remap(self.pixels, self.local(positions), method)
 
     def valid_at(self, positions: Positions) -> NDArray[np.bool_]:
-        """Positions must lie within the chip."""
         if self.valid.all():
             return np.ones(positions.shape[:2], bool)
         flags = self.valid.view(np.uint8)[..., None]
@@ -36,26 +36,27 @@ class Chip(NamedTuple):
         return local
 
 
-def remap(pixels: NDArray[Any], positions: Positions, method: int) -> NDArray[Any]:
-    """Sample rows by columns by bands, repeating the edge."""
+def remap(
+    pixels: NDArray[Any], positions: Positions, method: int, border: int = cv2.BORDER_CONSTANT
+) -> NDArray[Any]:
+    """Sample an array of rows by columns by bands."""
     parts = [
-        cv2.remap(  # type: ignore[call-overload]
+        cv2.remap(
             pixels[..., first : first + _CHANNELS_AT_ONCE],
             positions,
             None,
             method,
-            borderMode=cv2.BORDER_REPLICATE,
+            borderMode=border,
         ).reshape(*positions.shape[:2], -1)
         for first in range(0, pixels.shape[2], _CHANNELS_AT_ONCE)
     ]
     return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=2)
 
 
-def extent(*position_sets: Positions) -> Window:
+def extent(positions: Positions) -> Window:
     """The pixels that the positions fall in."""
-    boxes = np.array([cv2.boundingRect(part.reshape(-1, 2)) for part in position_sets])
-    (left, top), (right, bottom) = boxes[:, :2].min(0), (boxes[:, :2] + boxes[:, 2:]).max(0) + 1
-    return Window.between(int(left), int(top), int(right), int(bottom))
+    left, top, width, height = cv2.boundingRect(positions.reshape(-1, 2))
+    return Window(left, top, width + 1, height + 1)
 
 
 def read_chip(image: Scene, window: Window, reach: int) -> Chip:

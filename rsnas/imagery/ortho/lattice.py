@@ -36,4 +36,4 @@ def interpolate(values: NDArray[Any], window: Window, step: int) -> NDArray[np.f
     """Values at `nodes_around(window, step)`, as values at the window's pixels."""
     covered = Window(*(side * step for side in nodes_around(window, step)))
     dense: Any = cv2.resize(values.astype(np.float32, copy=False), (covered.width, covered.height))
-    return dense[window.within(covered)]
+    return np.ascontiguousarray(dense[window.within(covered)])

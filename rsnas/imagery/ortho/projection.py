@@ -10,7 +10,7 @@ from pyproj import Transformer
 from rsnas.imagery.grid import Grid, Window
 from rsnas.imagery.ortho.chips import Positions, remap
 from rsnas.imagery.ortho.lattice import interpolate, node_positions, nodes_around
-from rsnas.imagery.ortho.sensors import DEGREES, SensorModel, reproject
+from rsnas.imagery.ortho.sensors import DEGREES, SensorModel, apply_affine, reproject
 from rsnas.imagery.ortho.terrain import Terrain
 
 # Projections and sensor models are linear to a thousandth of a pixel over this many pixels.
@@ -36,14 +36,13 @@ class Projection:
         fine_step = 1 if dem is None else self._relief_step
         fine, step = nodes_around(window, fine_step), _MODEL_STEP // fine_step
         nodes = node_positions(nodes_around(fine, step), _MODEL_STEP)
-        places = np.stack(self.grid.transform @ (nodes[..., 0], nodes[..., 1]), axis=-1)
-        ground = reproject(self._to_degrees, places)
+        ground = reproject(self._to_degrees, apply_affine(self.grid.transform, nodes))
         base = self._terrain.base(ground)
         if dem is None:
             return [interpolate(m.to_image(ground, base) - 0.5, window, step) for m in models]
 
         cells = interpolate(dem.cells(ground), fine, step)
-        relief = remap(dem.heights[..., None], cells, cv2.INTER_LINEAR)
+        relief = remap(dem.heights[..., None], cells, cv2.INTER_LINEAR, cv2.BORDER_REPLICATE)
         relief = np.repeat((relief - self._middle) / self._half_range, 2, axis=2)
         located = []
         for model in models:

@@ -1,8 +1,11 @@
 """A raw image as a Scene on a map grid, orthorectified window by window as it is read."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import cv2
 import numpy as np
 from numpy.typing import NDArray
 
@@ -16,8 +19,10 @@ from rsnas.imagery.ortho.terrain import Terrain, terrain_under
 from rsnas.imagery.raster import RasterScene
 from rsnas.imagery.scene import Patch, Scene
 
-# Larger windows are rendered in parts, which bounds memory and keeps the work in the CPU's cache.
+# Raw pixels are read for blocks of this size, which bounds memory, and resampled a few rows at a
+# time, which keeps the work in the CPU's cache.
 _BLOCK_SIZE = 1024
+_ROWS_AT_ONCE = 64
 
 
 class RawImage(NamedTuple):
@@ -26,7 +31,7 @@ class RawImage(NamedTuple):
 
 
 class Rendering(NamedTuple):
-    pixels: NDArray[np.float32]  # rows, columns, bands
+    resample: Callable[[slice], NDArray[np.float32]]  # these rows, by columns, by bands
     valid: NDArray[np.bool_]
     brightest: float  # of the raw pixels that it was made from
 
@@ -40,6 +45,7 @@ class OrthoScene(Scene):
         """`bits` is the sensor's depth, None for floats; closing the scene closes `resources`."""
         self.path, self.grid, self.notes = image.pixels.path, projection.grid, {}
         self.bands, self.dtype = image.pixels.bands, image.pixels.dtype
+        self.strip_bytes = image.pixels.strip_bytes
         self._image, self._projection = image, projection
         self._bits, self._resources = bits, resources
 
@@ -59,22 +65,29 @@ class OrthoScene(Scene):
         chip = read_chip(self._image.pixels, extent(positions), CUBIC_REACH)
         if not chip.valid.any():
             return None
-        return Rendering(chip.sample(positions), chip.valid_at(positions), chip.pixels.max())
+        valid = chip.valid_at(positions)
+        return Rendering(lambda rows: chip.sample(positions[rows]), valid, chip.pixels.max())
 
     def close(self) -> None:
         self._resources.close()
 
     def _store(self, rendering: Rendering, bands: NDArray[Any]) -> None:
-        pixels = rendering.pixels
-        if self.dtype.kind != "f":
+        is_whole = self.dtype.kind != "f"
+        if is_whole:
             # Overshoot at bright edges must not make 10-bit imagery pass for 11-bit.
             bits = max(self._bits or 0, int(rendering.brightest).bit_length())
-            limits = np.iinfo(self.dtype)
-            np.clip(pixels, limits.min, min(2**bits - 1, limits.max), out=pixels)
-            np.rint(pixels, out=pixels)
-        bands[:] = np.moveaxis(pixels, -1, 0)
-        if self.dtype.kind != "f" and not bands[0].all():
-            bands[:, ~bands.any(axis=0)] = 1  # 0 in every band is nodata
+            low, high = np.iinfo(self.dtype).min, min(2**bits - 1, np.iinfo(self.dtype).max)
+        for top in range(0, bands.shape[1], _ROWS_AT_ONCE):
+            rows = slice(top, top + _ROWS_AT_ONCE)
+            if not rendering.valid[rows].any():
+                continue
+            pixels = rendering.resample(rows)
+            if is_whole:
+                np.rint(pixels.clip(low, high, out=pixels), out=pixels)
+            for band, plane in zip(bands, cv2.split(pixels), strict=True):
+                band[rows] = plane
+        if is_whole and not bands[0].all():
+            bands[:, rendering.valid & ~bands.any(axis=0)] = 1  # 0 in every band is nodata
         if not rendering.valid.all():
             bands *= rendering.valid
 
@@ -89,23 +102,29 @@ def project(
     return Projection(map_grid(path, image.model, window, terrain, crs, size), terrain, size)
 
 
-def orthorectify(raster: RasterScene, options: SceneOptions) -> Scene:
-    """Place a raster by its RPCs, or else its control points. The result owns the raster."""
-    model: SensorModel
-    if raster.dataset.tags(ns="RPC"):
-        model = RpcModel(raster.dataset, raster.path)
-        ground_pixel_size(raster.path, model, raster.grid.window, model.height_offset)
-        terrain = terrain_under(model, raster.grid.window, options, model.height_offset)
-        notes = {"placed_by": "RPCs"} | terrain.notes
-    else:
-        model, terrain = GcpModel(raster.dataset, raster.path), Terrain()
-        notes = {
-            "placed_by": f"{model.count} control points",
-            "control_error_px": round(model.rms_error, 2),
-            "height_source": "none: control points take no heights",
-        }
-    image, resources = RawImage(raster, model), ExitStack()
-    scene = OrthoScene(image, project(image, terrain, options.crs), raster.values().bits, resources)
+def place_by_rpcs(raster: RasterScene, source: Path, options: SceneOptions) -> Scene:
+    """`source` is the file that holds the RPCs. The result owns the raster."""
+    model = RpcModel(raster.dataset, source)
+    terrain = terrain_under(model, raster.grid.window, options, model.height_offset)
+    return _placed(RawImage(raster, model), terrain, options, {"placed_by": "RPCs"} | terrain.notes)
+
+
+def place_by_control_points(raster: RasterScene, options: SceneOptions) -> Scene:
+    """The result owns the raster."""
+    model = GcpModel(raster.dataset, raster.path)
+    notes = {
+        "placed_by": f"{model.count} control points",
+        "control_error_px": round(model.rms_error, 2),
+        "height_source": "none: control points take no heights",
+    }
+    return _placed(RawImage(raster, model), Terrain(), options, notes)
+
+
+def _placed(
+    image: RawImage, terrain: Terrain, options: SceneOptions, notes: dict[str, Any]
+) -> Scene:
+    projection, resources = project(image, terrain, options.crs), ExitStack()
+    scene = OrthoScene(image, projection, image.pixels.values().bits, resources)
     scene.notes = notes
-    resources.enter_context(raster)
+    resources.enter_context(image.pixels)
     return scene

@@ -1,14 +1,17 @@
 """Sensor models: which pixel of a raw image shows a point on the ground."""
 
 import threading
+import warnings
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
+from affine import Affine
 from numpy.typing import ArrayLike, NDArray
 from pyproj import CRS, Transformer
 from rasterio._err import CPLE_BaseError
 from rasterio.control import GroundControlPoint
+from rasterio.errors import TransformWarning
 from rasterio.io import DatasetReader
 from rasterio.transform import GCPTransformer, RPCTransformer
 
@@ -31,6 +34,11 @@ class SensorModel(Protocol):
 
 def reproject(transformer: Transformer, points: Points) -> Points:
     return np.stack(transformer.transform(points[..., 0], points[..., 1]), axis=-1)
+
+
+def apply_affine(transform: Affine, points: Points) -> Points:
+    a, b, c, d, e, f = transform[:6]
+    return points[..., :1] * (a, d) + points[..., 1:] * (b, e) + (c, f)
 
 
 def near_meridian(ground: Points, longitude: float) -> Points:
@@ -71,6 +79,13 @@ class RpcModel(_GdalModel):
         super().__init__(
             RPCTransformer(rpcs, RPC_PIXEL_ERROR_THRESHOLD=0.001, RPC_MAX_ITERATIONS=40)
         )
+        corners = np.array([(0, 0), (dataset.width, dataset.height)], np.float64)
+        with warnings.catch_warnings(action="ignore", category=TransformWarning):
+            ground = self.to_ground(corners, self.height_offset)
+        if not (np.isfinite(ground).all() and np.abs(ground[:, 1]).max() <= 90):
+            raise RsnasError(
+                f"{source}: the RPCs do not place the image on the Earth; get the file again"
+            )
 
 
 class GcpModel:

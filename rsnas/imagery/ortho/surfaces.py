@@ -14,7 +14,7 @@ from scipy import ndimage
 from rsnas.errors import RsnasError
 from rsnas.imagery.grid import Window
 from rsnas.imagery.options import HEIGHT_RANGE
-from rsnas.imagery.ortho.sensors import DEGREES, Points, near_meridian, reproject
+from rsnas.imagery.ortho.sensors import DEGREES, Points, apply_affine, near_meridian, reproject
 from rsnas.imagery.raster import grid_of, open_raster, reading
 
 # A finer raster is averaged down to this many cells a side, so that memory stays bounded.
@@ -64,7 +64,7 @@ class Surface:
         places = reproject(self._from_degrees, ground)
         if self._meridian is not None:
             places = near_meridian(places, self._meridian)
-        return np.stack(~self._grid.transform @ (places[..., 0], places[..., 1]), axis=-1) - 0.5
+        return apply_affine(~self._grid.transform, places) - 0.5
 
     def at(self, ground: Points) -> NDArray[np.float64]:
         indices = np.moveaxis(self.cells(ground), -1, 0)[::-1]

@@ -1,0 +1,19 @@
+import shutil
+
+import pytest
+
+from tests import gaofen_standins as standins
+
+
+@pytest.fixture(scope="session")
+def intact(tmp_path_factory):
+    """A small package that no test changes."""
+    folder = tmp_path_factory.mktemp("intact") / standins.NAME
+    cameras, ground = standins.Cameras.synthetic(384), standins.invented_ground(192)
+    return standins.imagery_package(folder, cameras, standins.flat(64), ground)
+
+
+@pytest.fixture
+def package(intact, tmp_path):
+    """A copy to break."""
+    return shutil.copytree(intact, tmp_path / "in" / intact.name)

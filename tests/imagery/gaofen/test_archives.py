@@ -1,0 +1,156 @@
+"""An archive is unpacked safely, or refused in one line, and leaves nothing behind."""
+
+import gzip
+import io
+import shutil
+import tarfile
+from collections import namedtuple
+
+import numpy as np
+import pytest
+
+from rsnas.errors import RsnasError
+from rsnas.imagery.gaofen import archive as unpacking
+from rsnas.imagery.opening import open_scene
+from rsnas.imagery.options import SceneOptions
+from tests.gaofen_standins import NAME, pack
+
+
+@pytest.fixture
+def archive(package):
+    return package.with_name(f"{NAME}.tar.gz")
+
+
+@pytest.fixture
+def refusal(archive, tmp_path):
+    """The error on opening the archive, once it is checked that nothing was left anywhere."""
+
+    def attempt():
+        before = set(tmp_path.rglob("*"))
+        with pytest.raises(RsnasError) as caught:
+            open_scene(archive, SceneOptions(scratch=tmp_path / "out" / "deep"))
+        assert set(tmp_path.rglob("*")) == before
+        message = str(caught.value)
+        assert message.startswith(str(archive))
+        assert "\n" not in message
+        return message
+
+    return attempt
+
+
+def pack_with(package, archive, name, **fields):
+    with tarfile.open(archive, "w:gz", compresslevel=1) as tar:
+        extra = tarfile.TarInfo(name)
+        for field, value in fields.items():
+            setattr(extra, field, value)
+        tar.addfile(extra, io.BytesIO(bytes(extra.size)))
+        for file in sorted(package.iterdir()):
+            if file.name != name:
+                tar.add(file, file.name)
+
+
+@pytest.mark.parametrize("prefix", ["", "./", "GF2PMS1/"])
+def test_an_archive_reads_as_its_folder_does(package, archive, tmp_path, prefix):
+    pack(package, archive, prefix)
+    before = set(tmp_path.rglob("*"))
+    with (
+        open_scene(archive, SceneOptions(scratch=tmp_path)) as packed,
+        open_scene(package) as plain,
+    ):
+        assert (packed.path, packed.grid) == (archive, plain.grid)
+        window = plain.grid.window
+        assert np.array_equal(packed.read(window).pixels, plain.read(window).pixels)
+    assert set(tmp_path.rglob("*")) == before
+
+
+def test_a_cut_off_archive_names_the_member(package, archive, refusal):
+    archive.write_bytes(pack(package, archive).read_bytes()[:-20_000])
+    assert f"cut off or damaged in '{NAME}-PAN1.tiff'" in refusal()
+
+
+def test_a_wrong_checksum(package, archive, refusal):
+    content = bytearray(pack(package, archive).read_bytes())
+    content[-6] ^= 1
+    archive.write_bytes(content)
+    assert "CRC" in refusal()
+
+
+@pytest.mark.parametrize("content", [b"", b"<html>Not found</html>", gzip.compress(b"text" * 999)])
+def test_not_an_archive(archive, refusal, content):
+    archive.write_bytes(content)
+    assert "damaged at its start" in refusal()
+
+
+def test_a_missing_member_is_named_within_the_archive(package, archive, refusal):
+    (package / f"{NAME}-PAN1.rpb").unlink()
+    pack(package, archive)
+    assert refusal().startswith(f"{archive / NAME}-PAN1.rpb: is missing")
+
+
+def test_an_archive_of_something_else(archive, refusal, tmp_path):
+    (tmp_path / "notes").mkdir()
+    (tmp_path / "notes" / "readme.txt").write_text("hello")
+    pack(tmp_path / "notes", archive)
+    assert "holds no Gaofen image" in refusal()
+
+
+@pytest.mark.parametrize("folder", ["..", "a/../..", "..\\", "{tmp}"])
+def test_members_cannot_leave(package, archive, refusal, tmp_path, folder):
+    pack_with(package, archive, f"{folder.format(tmp=tmp_path)}/escaped-MSS1.xml", size=3)
+    assert "escaped-MSS1.xml' points outside" in refusal()
+
+
+@pytest.mark.parametrize("kind", [tarfile.SYMTYPE, tarfile.LNKTYPE, tarfile.FIFOTYPE])
+def test_links_are_not_followed(package, archive, refusal, kind):
+    name = f"{NAME}-MSS1.rpb"
+    pack_with(package, archive, name, type=kind, linkname=str(package / name))
+    assert f"'{name}' is a link" in refusal()
+
+
+def test_a_linked_folder_is_not_written_through(package, archive, tmp_path):
+    (tmp_path / "elsewhere").mkdir()
+    with tarfile.open(archive, "w:gz") as tar:
+        link = tarfile.TarInfo("inner")
+        link.type, link.linkname = tarfile.SYMTYPE, str(tmp_path / "elsewhere")
+        tar.addfile(link)
+        for file in package.iterdir():
+            tar.add(file, f"inner/{file.name}")
+    with open_scene(archive):
+        assert not any((tmp_path / "elsewhere").iterdir())
+
+
+def test_a_member_twice(package, archive, refusal):
+    pack_with(package, archive, f"copy/{NAME}-MSS1.rpb", size=3)
+    assert "twice" in refusal()
+
+
+def test_a_vrt_in_disguise_is_not_opened(package, archive, refusal):
+    (package / f"{NAME}-MSS1.tiff").write_text('<VRTDataset rasterXSize="9" rasterYSize="9"/>')
+    pack(package, archive)
+    assert "MSS1.tiff: is not a TIFF" in refusal()
+
+
+def test_the_size_limit_applies_before_unpacking(archive, refusal):
+    huge = tarfile.TarInfo(f"{NAME}-PAN1.tiff")
+    huge.size = 17 * 10**9
+    archive.write_bytes(gzip.compress(huge.tobuf(tarfile.GNU_FORMAT)))
+    assert f"at '{huge.name}' it passes the limit of 16 GB" in refusal()
+
+
+def test_the_member_limit(archive, refusal):
+    archive.write_bytes(gzip.compress(tarfile.TarInfo("empty").tobuf() * 1001))
+    assert "1000 members" in refusal()
+
+
+def test_a_huge_header_is_not_read(archive, refusal):
+    header = tarfile.TarInfo("name")
+    header.type, header.size = tarfile.GNUTYPE_LONGNAME, 2**32
+    archive.write_bytes(gzip.compress(header.tobuf(tarfile.GNU_FORMAT)))
+    assert "header is too large" in refusal()
+
+
+def test_free_space_is_checked_first(package, archive, refusal, monkeypatch):
+    pack(package, archive)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(1000))
+    monkeypatch.setattr(unpacking.tarfile, "open", None)
+    assert "0 MB free" in refusal()

@@ -1,0 +1,130 @@
+"""Imagery degraded into a PAN and an MSS image must come back, in its own colours."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import rasterio
+from scipy import ndimage
+
+from rsnas.imagery.opening import open_scene
+from rsnas.imagery.options import SceneOptions
+from tests import gaofen_standins as standins
+from tests.gaofen_standins import Cameras, ergas, flat, hills, imagery_package, spectral_angle
+
+
+def read_whole(path, **options):
+    with open_scene(path, SceneOptions(**options)) as scene:
+        return *scene.read(scene.grid.window), scene
+
+
+def assert_beats_brovey_and_cubic(folder, cameras, ground):
+    """Ours also has a planted shift to remove."""
+    dem = standins.write_dem(folder / "dem.tif", cameras, hills)
+    shifted = imagery_package(folder / "shifted", cameras, hills, ground, (5, -6))
+    ours, valid, scene = read_whole(shifted, dem=dem)
+    assert scene.notes["shift_pan_px"] == pytest.approx((5, -6), abs=0.1)
+
+    inner = ndimage.binary_erosion(valid, iterations=16)
+    aligned = imagery_package(folder / "aligned", cameras, hills, ground)
+
+    def warped(pattern, rpc):
+        with rasterio.open(next(aligned.glob(pattern))) as raw:
+            return standins.warped_by_gdal(raw.read(), rpc, scene.grid, dem)[:, inner]
+
+    cubic, pan = warped("*MSS1.tiff", cameras.mss), warped("*PAN1.tiff", cameras.pan)
+    truth = standins.true_image(cameras, ground)
+    truth = standins.warped_by_gdal(truth, cameras.pan, scene.grid, dem)[:, inner]
+    for rival in (cubic, cubic * pan / cubic.mean(axis=0)):
+        assert ergas(ours[:, inner], truth) < 0.9 * ergas(rival, truth)
+        assert spectral_angle(ours[:, inner], truth) < spectral_angle(rival, truth)
+    assert ours[:, inner].mean(axis=1) == pytest.approx(truth.mean(axis=1), rel=0.005)
+    return scene
+
+
+def test_invented_ground(tmp_path):
+    cameras, ground = Cameras.synthetic(512), standins.invented_ground()
+    scene = assert_beats_brovey_and_cubic(tmp_path, cameras, ground)
+    assert scene.notes["weights"] == pytest.approx(standins.PAN_WEIGHTS, abs=0.01)
+    assert scene.notes["blur_mss_px"] == standins.MSS_BLUR / standins.RATIO
+    assert json.loads(json.dumps(scene.notes)) == scene.notes
+
+
+@pytest.mark.parametrize("image", ["rasters/4band_test.tif", "buildings/banepa/train.tif"])
+def test_real_ground_on_real_rpcs(data, tmp_path, image):
+    cameras = Cameras.real(data / standins.GF2_FOLDER, 512)
+    assert_beats_brovey_and_cubic(tmp_path, cameras, standins.real_ground(data / image))
+
+
+@pytest.mark.parametrize("noise", [0, 3])
+def test_open_sea_keeps_the_rpc_alignment_and_its_colour(tmp_path, noise):
+    sea = np.tile(np.float32([220, 170, 110, 45]), (64, 64, 1))
+    imagery_package(tmp_path, Cameras.synthetic(512), flat(64), sea, noise=noise)
+    pixels, valid, scene = read_whole(tmp_path)
+    assert scene.notes["shift_pan_px"] is None
+    assert scene.notes["weights"] == [0.25] * 4
+    alignment, weights = scene.notes["fallbacks"]
+    assert "kept the RPC alignment" in alignment
+    assert "default weights" in weights
+    assert pixels[:, valid].mean(axis=1) == pytest.approx(sea[0, 0], abs=0.5)
+    # No dark fringe along the black edge or the image's border.
+    assert np.abs(pixels[:, valid] - sea[0, 0][:, None]).max() <= 15 * noise
+
+
+def test_identical_bands_are_aligned_but_get_default_weights(tmp_path):
+    grey = np.repeat(standins.invented_ground(256)[..., :1], 4, axis=2)
+    imagery_package(tmp_path, Cameras.synthetic(512), flat(64), grey, (4, 3), noise=0)
+    pixels, _, scene = read_whole(tmp_path)
+    assert scene.notes["shift_pan_px"] == pytest.approx((4, 3), abs=0.1)
+    assert scene.notes["fallbacks"] == ["the bands are identical: sharpened with default weights"]
+    assert (pixels == pixels[0]).all()
+
+
+def test_a_straight_coast_alone_gives_no_shift(tmp_path):
+    ground = np.full((1024, 1024, 4), 100, np.float32)
+    ground[:, 300:] = 400, 420, 450, 500
+    imagery_package(tmp_path, Cameras.synthetic(512), flat(64), ground, (0, 0))
+    assert read_whole(tmp_path)[2].notes["shift_pan_px"] is None
+
+
+def test_a_small_cloud_does_not_drag_the_ground(tmp_path):
+    def parallax(across, down):
+        in_cloud = (abs(across - 0.5) < 0.11) & (abs(down - 0.5) < 0.11)
+        return 2 + 9 * in_cloud, -1 + 0 * across
+
+    cameras = Cameras.synthetic(1280)
+    imagery_package(tmp_path, cameras, flat(64), standins.invented_ground(), parallax)
+    with open_scene(tmp_path) as scene:
+        assert scene.notes["largest_shift_pan_px"] < 4  # the cloud is at 11
+
+
+def test_depth_and_black_edge(tmp_path):
+    ground = standins.invented_ground(256) * 3 - 500  # saturated and black in parts
+    imagery_package(tmp_path, Cameras.synthetic(512), flat(64), ground)
+    pixels, valid, scene = read_whole(tmp_path)
+    assert scene.bands == ("blue", "green", "red", "nir")
+    assert (pixels.dtype, pixels.max()) == (np.uint16, 1023)
+    assert (pixels.any(axis=0) == valid).all()
+    edge = standins.BLACK_EDGE * standins.RATIO
+    assert valid.sum() == pytest.approx((512 - edge) * 512, rel=0.03)
+
+
+def test_windows_on_threads_agree_with_one_read(tmp_path):
+    cameras = Cameras.synthetic(512)
+    dem = standins.write_dem(tmp_path / "dem.tif", cameras, hills)
+    folder = imagery_package(tmp_path / "package", cameras, hills, standins.invented_ground(256))
+    with open_scene(folder, SceneOptions(dem=dem)) as scene, ThreadPoolExecutor(4) as pool:
+        whole = scene.read(scene.grid.window)
+        windows = list(scene.grid.window.blocks(77))
+        for window, part in zip(windows, pool.map(scene.read, windows), strict=True):
+            rows, columns = window.within(scene.grid.window)
+            assert (part.valid == whole.valid[rows, columns]).all()
+            assert np.abs(part.pixels.astype(int) - whole.pixels[:, rows, columns]).max() <= 1
+
+
+@pytest.mark.parametrize("size", [128, 200])
+def test_a_tiny_crop_is_valid(tmp_path, size):
+    imagery_package(tmp_path, Cameras.synthetic(size), flat(64), standins.invented_ground(128))
+    _, valid, _ = read_whole(tmp_path)
+    assert valid.sum() == pytest.approx((size - 72) * size, rel=0.25)
