@@ -48,10 +48,11 @@ class ImagerySpec(Frozen):
 
 
 class Thresholds(Frozen):
-    """Probabilities from which a pixel is a building, and an outline that parts two buildings."""
+    """Chosen on validation data. The first two are probabilities."""
 
     building: float = Field(default=0.5, gt=0, lt=1)
     outline: float = Field(default=0.5, gt=0, lt=1)
+    seed_pixels: int = Field(default=12, ge=1)  # an outline around fewer parts off no building
 
 
 class ModelCard(Document):
@@ -59,6 +60,7 @@ class ModelCard(Document):
     VERSION = 1
 
     task: Literal["segmentation"] = "segmentation"
+    description: str = ""
     kind: Kind
     classes: tuple[LabelClass, ...] = Field(min_length=2, max_length=IGNORED)
     imagery: ImagerySpec

@@ -20,6 +20,9 @@ def export(
         Literal["fp32", "fp16", "int8"],
         Option(help="The record gives the measured change in speed and score."),
     ] = "fp32",
+    description: Annotated[
+        str, Option(metavar="TEXT", help="For the card: the data, its credit, the model's limits.")
+    ] = "",
     overwrite: options.Overwrite = False,
 ) -> None:
     """Write a trained net as one self-contained ONNX file.
@@ -35,6 +38,6 @@ def export(
 
         from rsnas.workflows.export import export
 
-        return [export(run, output, precision, overwrite)]
+        return [export(run, output, precision, description, overwrite)]
 
     report(run, work)

@@ -47,15 +47,27 @@ class Coding:
 def survey_coding(paths: Iterable[Path], options: LabelOptions, source: Path) -> Coding:
     """Read every label image once. `source` names them all in messages."""
     counts: Counter[int] = Counter()
-    nodata = {NOT_A_NUMBER}
+    nodata, has_both = {NOT_A_NUMBER}, False
+    self_described: dict[tuple[LabelClass, ...], Path] = {}
     for path in paths:
         with LabelRaster(path, options.by_colour) as raster:
-            if raster.classes:
-                kind: Kind = "buildings" if raster.classes == BUILDING_CLASSES else "cover"
-                return _own_coding(Coding.of_indices(kind, raster.classes), options, path)
-            counts += raster.count_codes()
-            nodata |= {raster.nodata} if raster.nodata is not None else set()
-    mask = _mask_table(counts, nodata)
+            self_described.setdefault(raster.classes, path)
+            if not raster.classes:
+                own = raster.count_codes()
+                counts += own
+                has_both |= 1 in own and 255 in own
+                nodata |= {raster.nodata} if raster.nodata is not None else set()
+    if len(self_described) > 1:
+        one, other, *_ = self_described.values()
+        raise RsnasError(
+            f"{one}: codes its classes differently from {other}; cut all the scenes with one "
+            "rsnas tile command"
+        )
+    for classes, path in self_described.items():
+        if classes:
+            kind: Kind = "buildings" if classes == BUILDING_CLASSES else "cover"
+            return _own_coding(Coding.of_indices(kind, classes), options, path)
+    mask = _mask_table(counts, nodata, has_both)
     if options.classes:
         if mask and len(options.classes) == 2 and not options.by_colour:
             return Coding("cover", options.classes, mask)
@@ -81,7 +93,7 @@ def _own_coding(coding: Coding, options: LabelOptions, path: Path) -> Coding:
     return Coding("cover", options.classes, dict(enumerate(map(wanted.index, own))))
 
 
-def _mask_table(counts: Counter[int], nodata: set[int]) -> dict[int, int] | None:
+def _mask_table(counts: Counter[int], nodata: set[int], has_both: bool) -> dict[int, int] | None:
     """The table of labels that show one class on a background; None for any others."""
     codes = set(counts)
     if len(codes) <= 2 and (0 in codes or len(codes) < 2):
@@ -92,8 +104,8 @@ def _mask_table(counts: Counter[int], nodata: set[int]) -> dict[int, int] | None
     if len(codes) == 3 and 0 in codes and len(marked := codes - nodata - {0}) == 1:
         return {0: 0, marked.pop(): 1}
     if codes == {0, 1, 255}:
-        # Either one set saved in two ways, or 255 marks ignored ground, as is usual.
-        return {0: 0, 1: 1}
+        # Where no one image holds both 1 and 255, the masks were simply saved in two ways.
+        return {0: 0, 1: 1} if has_both else {0: 0, 1: 1, 255: 1}
     if len(codes) > _SMUDGE // 4 and min(codes) >= 0 and max(codes) == 255:
         dark = sum(count for code, count in counts.items() if code < _SMUDGE)
         bright = sum(count for code, count in counts.items() if code > 255 - _SMUDGE)

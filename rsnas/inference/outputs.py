@@ -9,6 +9,7 @@ import cv2
 import numpy as np
 
 from rsnas.card import IGNORED, ModelCard
+from rsnas.footprints.cover import CoverTracer
 from rsnas.footprints.layers import layer_writer
 from rsnas.footprints.stream import BuildingTracer, Footprints
 from rsnas.footprints.style import FootprintStyle
@@ -108,10 +109,9 @@ def write_outputs(
             outputs.preview.save(targets["preview"])
 
 
-def _tracer(grid: Grid, card: ModelCard, style: FootprintStyle) -> "BuildingTracer | CoverTracer":
+def _tracer(grid: Grid, card: ModelCard, style: FootprintStyle) -> BuildingTracer | CoverTracer:
     if card.kind == "buildings":
         return BuildingTracer(grid, card.thresholds, style)
-    from rsnas.footprints.cover import CoverTracer
 
     has_background = card.classes[0].name == "background"
     return CoverTracer(grid, style, background=0 if has_background else None)

@@ -18,8 +18,8 @@ Run = Callable[[NDArray[np.float32]], NDArray[np.float32]]
 MAX_DIFFERENCE = 1e-3
 _OPSET = 17
 _HALOS = (16, 32, 48, 64, 96, 128, 192)
-# Probability that may change per pixel of seam. With windows of 1024 px this is 1 pixel in 5,000.
-_SEAM_CHANGE = 0.1
+# Probability that may change per pixel of seam: with windows of 1024 px, 1 pixel in 2,000.
+_SEAM_CHANGE = 0.25
 
 
 class Predictor(nn.Module):

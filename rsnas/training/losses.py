@@ -37,8 +37,10 @@ def building_targets(numbers: NDArray[np.uint16]) -> NDArray[np.float32]:
 def building_loss(logits: Tensor, planes: Tensor) -> Tensor:
     """Cross-entropy, heavier where buildings meet, plus Dice, for both outputs."""
     truth, weight = planes[:, :2], planes[:, 2:]
-    entropy = F.binary_cross_entropy_with_logits(logits, truth, weight, reduction="sum")
-    predicted, truth = logits.sigmoid() * weight, truth
+    # Written out because binary_cross_entropy_with_logits takes a tenth of a whole CPU step.
+    chance_of_truth = (logits * (2 * truth - 1)).sigmoid()
+    entropy = -((chance_of_truth + 1e-30).log() * weight).sum()
+    predicted = logits.sigmoid() * weight
     common = (predicted * truth).sum((0, 2, 3))
     total = predicted.sum((0, 2, 3)) + (truth * weight).sum((0, 2, 3))
     dice = 1 - (2 * common + 1) / (total + 1)

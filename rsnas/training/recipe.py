@@ -19,7 +19,7 @@ class Augmentation:
 class Recipe:
     batch_size: int = 8
     crop_size: int = 128
-    learning_rate: float = 6e-3
+    learning_rate: float = 0.015
     weight_decay: float = 0.05
     augmentation: Augmentation = field(default_factory=Augmentation)
 

@@ -31,7 +31,11 @@ from rsnas.training.store import UNLABELLED
 
 
 def export(
-    run: Path, output: Path, precision: Precision = "fp32", overwrite: bool = False
+    run: Path,
+    output: Path,
+    precision: Precision = "fp32",
+    description: str = "",
+    overwrite: bool = False,
 ) -> Record:
     """Writes nothing unless ONNX Runtime agrees with torch on the run's real tiles."""
     check_output(output, overwrite, [run, run / CHECKPOINT_NAME, run / CHECK_TILES_NAME])
@@ -59,7 +63,7 @@ def export(
         record["cpu_speed_against_fp32"] = record["latency_ms_per_mpx"] / latency
         record["latency_ms_per_mpx"] = latency
         record["score_change"] = {name: after[name] - before[name] for name in before}
-    card = card.model_copy(update=reach | {"precision": precision})
+    card = card.model_copy(update=reach | {"precision": precision, "description": description})
     with atomic_file(output) as draft:
         size = draft.write_bytes(with_card(graph, card))
     described = card.model_dump(include={"parameters", "precision", "size_multiple", "halo"})

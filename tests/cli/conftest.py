@@ -1,10 +1,19 @@
 import json
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
 from typer.testing import CliRunner
 
 from rsnas.cli.main import app
+from tests.builders import (
+    draw_houses,
+    ground_box,
+    street_plan,
+    stub_model,
+    write_polygons,
+    write_raster,
+)
 
 
 @dataclass
@@ -40,3 +49,44 @@ def rsnas():
         return Outcome(result.exit_code, records, result.stderr)
 
     return run
+
+
+@pytest.fixture(autouse=True)
+def _in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def stub(tmp_path_factory):
+    return stub_model(tmp_path_factory.mktemp("stub") / "stub.onnx")
+
+
+@pytest.fixture(scope="session")
+def town(tmp_path_factory):
+    """A folder with town.tif, its houses.gpkg, and nothing else."""
+    folder, boxes = tmp_path_factory.mktemp("town"), street_plan(384, 384)
+    noise = np.random.default_rng(0).integers(0, 20, (3, 384, 384), np.uint8)
+    write_raster(folder / "town.tif", draw_houses(384, 384, boxes) + noise)
+    write_polygons(folder / "houses.gpkg", [ground_box(*box) for box in boxes])
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiles(rsnas, town, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiles")
+    assert rsnas("tile", town / "town.tif", "--labels", town / "houses.gpkg", "-o", folder).record
+    return folder
+
+
+@pytest.fixture(scope="session")
+def run(rsnas, tiles, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    assert rsnas("train", tiles, "--epochs", 40, "--crop-size", 64, "-o", folder).record
+    return folder
+
+
+@pytest.fixture(scope="session")
+def model(rsnas, run, tmp_path_factory):
+    path = tmp_path_factory.mktemp("model") / "model.onnx"
+    assert rsnas("export", run, "-o", path).record
+    return path

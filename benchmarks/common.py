@@ -1,0 +1,73 @@
+"""What the benchmarks share: the data, the yardstick net, and timing a command."""
+
+import json
+import os
+import runpy
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+RSNAS = (sys.executable, "-m", "rsnas")
+_YARDSTICK_SIDE, _ROUNDS, _RUNS = 512, 7, 30
+
+
+def data_folder() -> Path:
+    if "RSNAS_DATA" not in os.environ:
+        sys.exit("set RSNAS_DATA to the folder of real imagery")
+    return Path(os.environ["RSNAS_DATA"]).resolve()
+
+
+@dataclass(frozen=True)
+class Timed:
+    seconds: float
+    peak_megabytes: float
+    stdout: str
+
+    @property
+    def record(self) -> dict[str, Any]:
+        return json.loads(self.stdout.splitlines()[-1])
+
+
+def timed(*command: object) -> Timed:
+    """Run a whole command, start-up included."""
+    # A child inherits this process's peak memory, so a small go-between starts and measures it.
+    go_between = (
+        "import resource, subprocess, sys, time; started = time.perf_counter(); "
+        "subprocess.run(sys.argv[1:], check=True); "
+        "print(time.perf_counter() - started, resource.getrusage(resource.RUSAGE_CHILDREN)[2])"
+    )
+    arguments = [sys.executable, "-c", go_between, *map(str, command)]
+    output = subprocess.run(arguments, check=True, stdout=subprocess.PIPE, text=True).stdout
+    *lines, figures = output.splitlines()
+    seconds, kilobytes = map(float, figures.split())
+    return Timed(seconds, kilobytes * 1024 / 1e6, "\n".join(lines))
+
+
+def plain_net_graph() -> bytes:
+    """The hand-made reference net, which is kept beside the data."""
+    from rsnas.training.export import to_onnx
+
+    net = runpy.run_path(str(data_folder().parent / "plain_net.py"))["Plain"]().eval()
+    return to_onnx(net, 3).SerializeToString()
+
+
+def bare_rates(*graphs: bytes) -> list[float]:
+    """Megapixels a second in ONNX Runtime alone, on all cores. The graphs take turns."""
+    import numpy as np
+    import onnxruntime
+
+    image = {"image": np.zeros((1, 3, _YARDSTICK_SIDE, _YARDSTICK_SIDE), np.float32)}
+
+    def rate(graph: bytes) -> float:
+        session = onnxruntime.InferenceSession(graph, providers=["CPUExecutionProvider"])
+        for _ in range(3):
+            session.run(None, image)
+        started = time.perf_counter()
+        for _ in range(_RUNS):
+            session.run(None, image)
+        return _RUNS * _YARDSTICK_SIDE**2 / 1e6 / (time.perf_counter() - started)
+
+    return np.median([list(map(rate, graphs)) for _ in range(_ROUNDS)], axis=0).tolist()

@@ -1,0 +1,132 @@
+"""Small files with known contents."""
+
+import geopandas
+import numpy as np
+import onnx
+import rasterio
+import shapely
+from affine import Affine
+from onnx import helper, numpy_helper
+
+from rsnas.card import BUILDING_CLASSES, ImagerySpec, ModelCard, ValueRange, output_names
+
+UTM = "EPSG:32633"
+LEFT, TOP = 500_000, 5_000_000
+RGB = ("red", "green", "blue")
+
+
+def north_up(pixel=0.5, left=LEFT, top=TOP):
+    return Affine(pixel, 0, left, 0, -pixel, top)
+
+
+def write_raster(path, pixels, crs=UTM, transform=None, names=None, mask=None, **profile):
+    pixels = pixels[None] if pixels.ndim == 2 else pixels
+    if crs:
+        profile |= {"crs": crs, "transform": transform or north_up()}
+    count, height, width = pixels.shape
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with rasterio.open(
+        path, "w", width=width, height=height, count=count, dtype=pixels.dtype, **profile
+    ) as raster:
+        raster.write(pixels)
+        if names:
+            raster.descriptions = names
+        if mask is not None:
+            raster.write_mask(mask)
+    return path
+
+
+def read_band(path, band=1):
+    with rasterio.open(path) as raster:
+        return raster.read(band)
+
+
+def ground_box(left, top, right, bottom, pixel=0.5):
+    """A box given in the pixels of `north_up`."""
+    (x0, y0), (x1, y1) = north_up(pixel) @ (left, bottom), north_up(pixel) @ (right, top)
+    return shapely.box(x0, y0, x1, y1)
+
+
+def write_polygons(path, polygons, crs=UTM, to_crs=None, **fields):
+    frame = geopandas.GeoDataFrame(fields, geometry=list(polygons), crs=crs)
+    (frame.to_crs(to_crs) if to_crs else frame).to_file(path)
+    return path
+
+
+def draw_houses(height, width, boxes, outlines=False):
+    """Red marks a house and green its outline, which is how `stub_model` reads them."""
+    pixels = np.full((3, height, width), 20, np.uint8)
+    for left, top, right, bottom in boxes:
+        pixels[0, top:bottom, left:right] = 220
+        if outlines:
+            pixels[1, top:bottom, left:right] = 220
+            pixels[1, top + 2 : bottom - 2, left + 2 : right - 2] = 20
+    return pixels
+
+
+def street_plan(height, width, step=32):
+    """Houses of 20 by 16 pixels in rows, out to the edges."""
+    return [
+        (left, top, left + 20, top + 16)
+        for top in range(6, height - 16, step)
+        for left in range(6, width - 20, step)
+    ]
+
+
+def stub_model(path, edge=0, pooled=False, kind="buildings", classes=BUILDING_CLASSES, **fields):
+    """Output k is whether band k is above 120.
+
+    With `edge`, it says yes throughout that many outer pixels of its input. With `pooled`, the
+    limit is the input's own mean rather than 120.
+    """
+    values = ValueRange(bits=8, low=(20,) * 3, high=(220,) * 3)
+    imagery = ImagerySpec(bands=RGB, values=values, pixel_size=fields.pop("pixel_size", (0.4, 0.6)))
+    outputs = output_names(kind, classes)
+    card = ModelCard(
+        kind=kind,
+        classes=classes,
+        imagery=imagery,
+        mean=(20,) * 3,
+        deviation=(1,) * 3,
+        size_multiple=16,
+        outputs=outputs,
+        parameters=0,
+        **{"halo": 16} | fields,
+    )
+    side = 2 * edge + 1
+    constants = {"pick": np.eye(len(outputs), 3)[..., None, None], "level": 120, "zero": 0}
+    constants |= {"one": 1, "shout": 1e5}
+    node = helper.make_node
+    nodes = [
+        node("Conv", ["image", "pick"], ["bands"]),
+        node("GlobalAveragePool", ["bands"], ["mean"]),
+        node("Sub", ["bands", "mean" if pooled else "level"], ["above"]),
+        node("Mul", ["bands", "zero"], ["zeros"]),
+        node("Add", ["zeros", "one"], ["ones"]),
+        node(
+            "AveragePool",
+            ["ones"],
+            ["inside"],
+            kernel_shape=[side, side],
+            pads=[edge] * 4,
+            count_include_pad=1,
+        ),
+        node("Sub", ["one", "inside"], ["outside"]),
+        node("Mul", ["outside", "shout"], ["error"]),
+        node("Add", ["above", "error"], ["logits"]),
+        node("Sigmoid", ["logits"], ["probabilities"]),
+    ]
+
+    def tensor(name, channels):
+        return helper.make_tensor_value_info(
+            name, onnx.TensorProto.FLOAT, ["n", channels, "h", "w"]
+        )
+
+    weights = [numpy_helper.from_array(np.array(v, np.float32), k) for k, v in constants.items()]
+    graph = helper.make_graph(
+        nodes, "stub", [tensor("image", 3)], [tensor("probabilities", len(outputs))], weights
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    helper.set_model_props(model, {"rsnas": card.to_json()})
+    onnx.save(model, path)
+    return path

@@ -1,0 +1,99 @@
+from pathlib import Path
+
+import geopandas
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.builders import draw_houses, ground_box, north_up, write_polygons, write_raster
+
+# One exact hit, one hit shifted by a quarter, one miss, one false find; each 20 x 20 pixels.
+TRUE = [(10, 10, 30, 30), (50, 10, 70, 30), (10, 60, 30, 80)]
+FOUND = [(10, 10, 30, 30), (55, 10, 75, 30), (50, 60, 70, 80)]
+IOU = (400 + 300) / (1200 + 1200 - 700)
+
+
+@pytest.fixture
+def segmented(rsnas, stub, tmp_path):
+    scene = write_raster(tmp_path / "a.tif", draw_houses(100, 100, FOUND))
+    assert rsnas("segment", scene, "-m", stub, "--shape", "raw", "-o", "out").record
+    write_polygons(tmp_path / "all.gpkg", [ground_box(0, 0, 100, 100)])
+    # The last footprint lies off the scene, so nobody could have found it.
+    boxes = [*TRUE, (105, 10, 125, 30)]
+    write_polygons(tmp_path / "truth.geojson", [ground_box(*box) for box in boxes], to_crs=4326)
+    write_raster(tmp_path / "truth.tif", (draw_houses(100, 100, TRUE)[0] > 120) * np.uint8(255))
+
+
+@pytest.mark.parametrize("result", ["out/a.gpkg", "out/a.mask.tif"])
+@pytest.mark.parametrize("truth", ["truth.geojson", "truth.tif"])
+def test_scores_match_those_worked_out_by_hand(rsnas, segmented, result, truth):
+    record = rsnas("evaluate", result, "--truth", truth, "--labelled-area", "all.gpkg").record
+    assert record["pixel_accuracy"] == 0.9
+    assert record["iou"] == pytest.approx({"background": 8300 / 9300, "building": IOU}, 1e-5)
+    assert record["mean_iou"] == pytest.approx((8300 / 9300 + IOU) / 2, 1e-5)
+    assert record["f1"]["building"] == pytest.approx(1400 / 2400, 1e-5)
+    counts = {"hits": 2, "predicted": 3, "truth": 3}
+    shares = dict.fromkeys(("precision", "recall", "f1"), 2 / 3)
+    assert record["objects"] == pytest.approx(counts | shares, 1e-5)
+    # In the shifted pair, half of the corners lie 2.5 m from the other outline.
+    assert record["polis_m"] == pytest.approx(1.25 / 2, abs=0.001)
+    assert record["corner_ratio"] == 1
+
+
+def test_nodata_is_not_scored(rsnas, stub, segmented, tmp_path):
+    pixels = draw_houses(100, 100, FOUND)
+    pixels[:, 50:] = 0
+    scene = write_raster(tmp_path / "b.tif", pixels, nodata=0)
+    assert rsnas("segment", scene, "-m", stub, "--shape", "raw", "-o", "out").record
+    record = rsnas("evaluate", "out/b.gpkg", "--truth", "truth.geojson").record
+    assert record["iou"]["building"] == pytest.approx(700 / 900, 1e-5)
+    assert record["objects"]["f1"] == 1
+
+
+def test_polygons_without_their_mask_are_scored_within_their_bounds(rsnas, segmented):
+    Path("out/a.mask.tif").unlink()
+    record = rsnas("evaluate", "out/a.gpkg", "--truth", "truth.geojson").record
+    assert "bounding box" in record["extent"]
+    assert record["iou"]["building"] == pytest.approx(IOU, 1e-3)
+    assert record["objects"]["truth"] == 3
+
+
+def test_map_shows_hits_misses_and_false_finds(rsnas, segmented):
+    for name in ("map.gpkg", "map.png"):
+        assert rsnas("evaluate", "out/a.gpkg", "--truth", "truth.tif", "--map", name).record
+    drawn = geopandas.read_file("map.gpkg").set_index("class").geometry
+    assert sorted(drawn.index) == ["false find", "hit", "hit", "miss"]
+    assert drawn["miss"].equals(ground_box(*TRUE[2]))
+    picture = Image.open("map.png")
+    assert len({picture.getpixel(p) for p in [(20, 20), (20, 70), (60, 70), (90, 90)]}) == 4
+
+
+def test_truth_from_elsewhere_is_an_error(rsnas, segmented, tmp_path):
+    far = write_raster(tmp_path / "far.tif", np.eye(9, dtype=np.uint8), transform=north_up(1, 9e5))
+    assert "far.tif" in rsnas("evaluate", "out/a.gpkg", "--truth", far).error
+
+
+def test_a_model_is_scored_on_the_test_split_with_one_pooled_matrix(rsnas, stub, tmp_path):
+    for split, name, found, true in [
+        ("test", "a", FOUND, TRUE),
+        ("test", "b", TRUE[:1], TRUE[:1]),
+        ("train", "c", [], TRUE),
+    ]:
+        write_raster(
+            tmp_path / f"set/{split}/images/{name}.png", draw_houses(100, 100, found), None
+        )
+        mask = (draw_houses(100, 100, true)[0] > 120) * np.uint8(255)
+        write_raster(tmp_path / f"set/{split}/labels/{name}.png", mask, None)
+    record = rsnas("evaluate", stub, "--truth", "set").record
+    assert (record["split"], record["images"]) == ("test", 2)
+    assert record["iou"]["building"] == pytest.approx(1100 / 2100, 1e-5)
+    assert record["objects"]["f1"] == 0.75
+
+
+def test_whu_one_bit_labels_are_not_inverted(rsnas, data):
+    site = data / "buildings/whu"
+    labels = site / "labels/2_102.tif"
+    assert rsnas("tile", site / "images/2_102.tif", "--labels", labels, "-o", "tiles").record
+    splits = rsnas("info", "tiles").record["splits"].values()
+    white = np.array(Image.open(labels).convert("L")) == 255
+    assert sum(split["pixels"]["building"] for split in splits) == white.sum()

@@ -1,0 +1,56 @@
+import json
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+
+from rsnas.training.checkpoint import load_checkpoint
+
+
+@pytest.mark.parametrize("shape", [(1, 3, 16, 16), (3, 3, 48, 160), (8, 3, 96, 32)])
+def test_the_file_alone_runs_raw_pixels_at_any_size(run, model, shape):
+    session = onnxruntime.InferenceSession(model.read_bytes(), providers=["CPUExecutionProvider"])
+    card = json.loads(session.get_modelmeta().custom_metadata_map["rsnas"])
+    raw = np.random.default_rng(0).uniform(0, 255, shape).astype(np.float32)
+    mean, deviation = (torch.tensor(card[key])[:, None, None] for key in ("mean", "deviation"))
+    with torch.no_grad():
+        expected = load_checkpoint(run)[0]((torch.from_numpy(raw) - mean) / deviation).sigmoid()
+    np.testing.assert_allclose(session.run(None, {"image": raw})[0], expected, atol=1e-3)
+    assert (card["size_multiple"], card["outputs"]) == (16, ["building", "outline"])
+
+
+def test_the_model_names_no_local_path(model, tiles):
+    assert bytes(tiles.parent) not in model.read_bytes()
+    assert os.fsencode(sys.prefix) not in model.read_bytes()
+
+
+def test_a_graph_that_differs_from_torch_is_not_written(rsnas, run, monkeypatch):
+    true_export = torch.onnx.export
+
+    def export_without_normalising(predictor, *arguments, **keywords):
+        true_export(
+            torch.nn.Sequential(predictor.net, torch.nn.Sigmoid()).eval(), *arguments, **keywords
+        )
+
+    monkeypatch.setattr(torch.onnx, "export", export_without_normalising)
+    assert "differs from torch" in rsnas("export", run, "-o", "m.onnx").error
+    assert not Path("m.onnx").exists()
+
+
+@pytest.mark.parametrize("precision", ["fp16", "int8"])
+def test_narrow_precisions_report_what_they_change(rsnas, tiles, run, model, precision):
+    record = rsnas("export", run, "--precision", precision, "-o", "m.onnx").record
+    assert record["bytes"] < 0.6 * model.stat().st_size
+    assert record["cpu_speed_against_fp32"] > 0
+    assert abs(record["score_change"]["building_iou"]) < 0.05
+    assert rsnas("evaluate", "m.onnx", "--truth", tiles).record["iou"]["building"] > 0.8
+
+
+def test_a_pickle_is_never_loaded(rsnas):
+    Path("run").mkdir()
+    torch.save({"weights": torch.zeros(1)}, "run/checkpoint.safetensors")
+    assert "not an rsnas checkpoint" in rsnas("export", "run", "-o", "m.onnx").error

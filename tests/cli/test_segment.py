@@ -1,0 +1,259 @@
+import shutil
+from pathlib import Path
+
+import geopandas
+import numpy as np
+import onnx
+import pytest
+import rasterio
+import shapely
+from PIL import Image
+
+from rsnas.card import LabelClass
+from tests.builders import (
+    LEFT,
+    TOP,
+    UTM,
+    draw_houses,
+    ground_box,
+    north_up,
+    read_band,
+    street_plan,
+    stub_model,
+    write_polygons,
+    write_raster,
+)
+
+HOUSES = street_plan(200, 300)
+PIXELS = draw_houses(200, 300, HOUSES)
+TRUTH = PIXELS[0] > 120
+
+
+@pytest.fixture
+def segment(rsnas, stub):
+    def run(*arguments, model=stub):
+        return rsnas("segment", *arguments, "-m", model, "-o", "out")
+
+    return run
+
+
+def test_mask_is_a_coloured_cog_on_the_input_grid(segment, tmp_path):
+    jpeg = {"compress": "jpeg", "photometric": "ycbcr", "jpeg_quality": 100, "tiled": True}
+    record = segment(write_raster(tmp_path / "a.b.tif", PIXELS, **jpeg)).record
+    with rasterio.open("out/a.b.mask.tif") as mask:
+        assert (mask.crs, mask.transform, mask.nodata) == (UTM, north_up(), 255)
+        assert mask.tags(ns="IMAGE_STRUCTURE")["LAYOUT"] == "COG"
+        assert mask.colormap(1)[1] != mask.colormap(1)[0]
+        assert (mask.read(1) == TRUTH).all()
+    assert record["area_m2"]["building"] == len(HOUSES) * 80
+    found = geopandas.read_file("out/a.b.gpkg")
+    assert (found.crs, len(found), record["polygons"]) == (UTM, len(HOUSES), len(HOUSES))
+    true = shapely.union_all([ground_box(*box) for box in HOUSES])
+    assert found.union_all().symmetric_difference(true).area < 0.02 * true.area
+
+
+@pytest.mark.parametrize("shape", [(56, 67), (1, 1), (600, 600), (1100, 2100)])
+def test_every_pixel_is_predicted(segment, tmp_path, shape):
+    pixels = np.random.default_rng(0).choice(np.array([20, 220], np.uint8), (3, *shape))
+    assert segment(write_raster(tmp_path / "a.tif", pixels), "--no-polygons").record
+    assert (read_band("out/a.mask.tif") == (pixels[0] > 120)).all()
+
+
+def test_window_edges_leave_no_grid(segment, tmp_path):
+    scene = write_raster(tmp_path / "a.tif", draw_houses(2100, 2100, []))
+    assert segment(scene, model=stub_model(tmp_path / "edgy.onnx", edge=8)).record
+    mask = read_band("out/a.mask.tif")
+    assert mask[:8].all()
+    assert not mask[8:-8, 8:-8].any()
+
+
+def test_a_courtyard_over_four_windows_is_one_polygon_with_its_hole(segment, tmp_path):
+    pixels = draw_houses(2200, 2200, [(980, 980, 2100, 2100)])
+    pixels[0, 1000:2060, 1000:2060] = 20
+    assert segment(write_raster(tmp_path / "a.tif", pixels)).record
+    (polygon,) = geopandas.read_file("out/a.gpkg").geometry
+    assert len(polygon.interiors) == 1
+    assert polygon.area == pytest.approx((1120**2 - 1060**2) / 4, rel=0.01)
+
+
+def test_a_terrace_is_split_along_its_outlines(segment, tmp_path):
+    terrace = [(left, 30, left + 24, 60) for left in (20, 44, 68)]
+    assert segment(write_raster(tmp_path / "a.tif", draw_houses(99, 128, terrace, True))).record
+    houses = geopandas.read_file("out/a.gpkg")
+    assert houses.area_m2.tolist() == pytest.approx([180] * 3, rel=0.02)
+    assert houses.union_all().geom_type == "Polygon"
+    assert not houses.cut.any()
+
+
+def _with_collar(path, how):
+    valid = np.ones((200, 300), bool)
+    valid[:, :112] = False
+    # Bright, so that a collar taken for imagery would turn into a building.
+    pixels = np.where(valid, PIXELS, np.uint8(255))
+    if how == "value":
+        write_raster(path, pixels, nodata=255)
+    elif how == "nan":
+        write_raster(path, np.where(valid, PIXELS, np.float32("nan")))
+    elif how == "alpha":
+        write_raster(path, np.concatenate([pixels, valid[None] * np.uint8(255)]))
+    else:
+        write_raster(path, pixels, mask=valid)
+    return valid
+
+
+@pytest.mark.parametrize("how", ["value", "nan", "alpha", "mask"])
+def test_nodata_stays_nodata(segment, tmp_path, how):
+    valid = _with_collar(tmp_path / "a.tif", how)
+    assert segment("a.tif", "--probabilities").record
+    assert (read_band("out/a.mask.tif") == np.where(valid, TRUTH, 255)).all()
+    chances = read_band("out/a.probability.tif")
+    np.testing.assert_array_equal(chances, np.where(valid, TRUTH, np.nan))
+    found = geopandas.read_file("out/a.gpkg")
+    assert found.total_bounds[0] == pytest.approx(LEFT + 56, abs=0.01)
+    assert found.cut.sum() == 6
+
+
+@pytest.mark.parametrize(
+    ("pixels", "profile", "arguments", "note"),
+    [
+        (PIXELS[::-1], {"names": ("Blue", "Green", "Red")}, [], "bands_used"),
+        (PIXELS[[2, 1, 0, 0]], {"photometric": "minisblack"}, ["--bands", "3,2,1"], None),
+        (
+            PIXELS[[0, 0, 1, 2]],
+            {"photometric": "minisblack"},
+            ["--bands", "nir,red,green,blue"],
+            "bands_used",
+        ),
+        (PIXELS.astype(np.uint16), {}, [], None),
+        (PIXELS.astype(np.uint16) * 40, {}, [], "stretched"),
+        (PIXELS / np.float32(255), {}, [], "stretched"),
+    ],
+)
+def test_bands_and_values_are_fitted(segment, tmp_path, pixels, profile, arguments, note):
+    record = segment(write_raster(tmp_path / "a.tif", pixels, **profile), *arguments).record
+    assert (read_band("out/a.mask.tif") == TRUTH).all()
+    assert {"bands_used", "stretched", "resampled"} & record.keys() == {note} - {None}
+
+
+def test_four_untagged_bands_are_not_guessed(segment, tmp_path):
+    scene = write_raster(tmp_path / "a.tif", PIXELS[[0, 1, 2, 2]], photometric="minisblack")
+    error = segment(scene).error
+    assert all(part in error for part in ("a.tif", "4 bands", "3 bands", "--bands"))
+
+
+def test_finer_imagery_is_resampled_and_the_mask_comes_back_on_its_grid(segment, tmp_path):
+    fine = np.kron(PIXELS, np.ones((5, 5), np.uint8))
+    record = segment(write_raster(tmp_path / "a.tif", fine, transform=north_up(0.1))).record
+    assert (record["resampled"], record["polygons"]) == ("0.1 m to 0.4 m", len(HOUSES))
+    assert (read_band("out/a.mask.tif") == (fine[0] > 120)).mean() > 0.975
+
+
+def test_far_too_coarse_imagery_is_refused(segment, tmp_path):
+    scene = write_raster(tmp_path / "a.tif", PIXELS, transform=north_up(10))
+    assert "too coarse" in segment(scene).error
+
+
+def test_a_plain_picture_gets_pixel_coordinates_and_no_crs(segment):
+    Image.fromarray(PIXELS.transpose(1, 2, 0)).save("a.png")
+    record = segment("a.png", "--shape", "raw").record
+    found = geopandas.read_file("out/a.gpkg")
+    assert found.crs is None
+    assert found.total_bounds.tolist() == [6, 6, 282, 182]
+    assert "no CRS" in record["warning"]
+    assert "unknown" in record["pixel_size"]
+
+
+@pytest.mark.parametrize("name", ["gpkg", "geojson", "fgb", "shp", "parquet"])
+def test_formats_hold_the_same_buildings_or_none(segment, tmp_path, name):
+    write_raster(tmp_path / "in/full.tif", PIXELS)
+    write_raster(tmp_path / "in/empty.tif", draw_houses(64, 64, []))
+    assert [r["polygons"] for r in segment("in", "--format", name).records] == [0, len(HOUSES)]
+    read = geopandas.read_parquet if name == "parquet" else geopandas.read_file
+    assert len(read(f"out/empty.{name}")) == 0
+    found = read(f"out/full.{name}")
+    assert found.crs.to_epsg() == (4326 if name == "geojson" else 32633)
+    assert found.to_crs(UTM).area.tolist() == pytest.approx([80] * len(HOUSES), rel=0.02)
+
+
+def test_mosaic_joins_buildings_across_sheets(segment, tmp_path):
+    write_raster(tmp_path / "in/east.tif", PIXELS[:, :, 112:], transform=north_up(0.5, LEFT + 56))
+    write_raster(tmp_path / "in/west.tif", PIXELS[:, :, :112])
+    assert segment("in", "--mosaic").record["polygons"] == len(HOUSES)
+    with rasterio.open("out/mosaic.mask.tif") as mask:
+        assert mask.transform == north_up()
+        assert (mask.read(1) == TRUTH).all()
+    write_raster(tmp_path / "in/other.tif", PIXELS, transform=north_up(0.6))
+    assert "other.tif" in segment("in", "--mosaic", "--overwrite").error
+
+
+def test_aoi_limits_the_result(segment, tmp_path):
+    area = write_polygons(tmp_path / "aoi.geojson", [ground_box(32, 32, 96, 128)])
+    assert segment(write_raster(tmp_path / "a.tif", PIXELS), "--aoi", area).record["polygons"] == 6
+    with rasterio.open("out/a.mask.tif") as mask:
+        assert mask.transform == north_up(0.5, LEFT + 16, TOP - 16)
+        assert (mask.read(1) == TRUTH[32:128, 32:96]).all()
+
+
+def test_averaged_turns_are_turned_back(segment, tmp_path):
+    assert segment(write_raster(tmp_path / "a.tif", PIXELS), "--tta", "--probabilities").record
+    assert (read_band("out/a.probability.tif") == TRUTH).all()
+
+
+def test_preview_shows_buildings_over_the_image(segment, tmp_path):
+    assert segment(write_raster(tmp_path / "a.tif", PIXELS), "--preview").record
+    picture = np.array(Image.open("out/a.preview.png"))
+    assert picture.shape == (200, 300, 3)
+    assert picture[30, 30].tolist() == [0, 0, 0]
+    assert picture[14, 16, 0] > 200
+    assert (picture[14, 4:8] == (255, 255, 0)).all(axis=1).any()
+
+
+def test_land_cover_gives_areas_and_polygons_on_request(segment, tmp_path):
+    classes = tuple(LabelClass(name=n, colour="#00ff00") for n in ("rock", "wood", "lake"))
+    model = stub_model(tmp_path / "cover.onnx", kind="cover", classes=classes)
+    pixels = np.full((3, 100, 2500), 20, np.uint8)
+    pixels[0, :40], pixels[1, 40:70], pixels[2, 70:] = 220, 220, 220
+    scene = write_raster(tmp_path / "a.tif", pixels)
+    areas = {"rock": 25_000, "wood": 18_750, "lake": 18_750}
+    assert segment(scene, model=model).record["area_m2"] == areas
+    assert not Path("out/a.gpkg").exists()
+    assert segment(scene, "--polygons", "--overwrite", model=model).record["polygons"] == 3
+    assert geopandas.read_file("out/a.gpkg").set_index("class").area.to_dict() == areas
+
+
+def test_outputs_are_never_replaced_unasked(segment, tmp_path):
+    write_raster(tmp_path / "a.tif", PIXELS)
+    write_raster(tmp_path / "b/a.tif", draw_houses(64, 64, []))
+    assert "same name" in segment("a.tif", "b/a.tif", "--overwrite").error
+    assert "--overwrite" in segment("b/a.tif").error
+    assert (read_band("out/a.mask.tif") == TRUTH).all()
+
+
+def test_a_scene_that_breaks_half_way_leaves_nothing(segment, tmp_path):
+    scene = write_raster(tmp_path / "a.tif", draw_houses(3000, 300, []))
+    scene.write_bytes(scene.read_bytes()[:2_000_000])
+    assert "a.tif" in segment(scene).error
+    assert not list(Path("out").iterdir())
+
+
+def test_cuda_without_a_gpu_fails_before_any_work(segment, tmp_path):
+    if shutil.which("nvidia-smi"):
+        pytest.skip("this machine has a GPU")
+    scene = write_raster(tmp_path / "a.tif", PIXELS)
+    assert "--device cuda" in segment(scene, "--device", "cuda").error
+    assert not Path("out").exists()
+    assert segment(scene).record["device"] == "cpu"
+
+
+def test_foreign_and_newer_models_are_refused_by_name(segment, stub, tmp_path):
+    scene, graph = write_raster(tmp_path / "a.tif", PIXELS), onnx.load(stub)
+    Path("junk.onnx").write_text("junk")
+    assert "junk.onnx: not an ONNX model" in segment(scene, model="junk.onnx").error
+    graph.metadata_props[0].value = graph.metadata_props[0].value.replace(
+        '"version": 1', '"version": 9'
+    )
+    onnx.save(graph, "newer.onnx")
+    assert "version 9" in segment(scene, model="newer.onnx").error
+    del graph.metadata_props[:]
+    onnx.save(graph, "foreign.onnx")
+    assert "foreign.onnx: has no rsnas model card" in segment(scene, model="foreign.onnx").error

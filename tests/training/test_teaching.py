@@ -1,0 +1,53 @@
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional as F
+
+from rsnas.training.export import measure_halo
+from rsnas.training.losses import building_loss, building_targets, cover_loss, cover_targets
+from rsnas.training.recipe import Augmentation
+from rsnas.training.sampling import CropSampler
+from rsnas.training.store import NO_IMAGERY, UNLABELLED, Stored
+
+
+def test_outlines_part_neighbours_but_do_not_follow_the_edge_of_the_labels():
+    row = np.array([0] * 4 + [1] * 8 + [2] * 8 + [UNLABELLED] * 4, np.uint16)
+    building, outline, weight = building_targets(np.tile(row, (1, 12, 1)))[0, :, 6]
+    assert np.flatnonzero(building).tolist() == list(range(4, 20))
+    assert np.flatnonzero(outline).tolist() == [4, 5, 10, 11, 12, 13]
+    assert np.flatnonzero(weight == 0).tolist() == [20, 21, 22, 23]
+
+
+@pytest.mark.parametrize(
+    ("targets", "loss"), [(building_targets, building_loss), (cover_targets, cover_loss)]
+)
+def test_unlabelled_pixels_and_nodata_get_no_gradient(targets, loss):
+    crop = np.zeros((1, 16, 16), np.uint16)
+    crop[:, 4:12], crop[:, :, :3], crop[:, :, 13:] = 1, UNLABELLED, NO_IMAGERY
+    logits = torch.randn(1, 2, 16, 16, requires_grad=True)
+    loss(logits, torch.from_numpy(targets(crop))).backward()
+    assert (logits.grad != 0).all(dim=2)[0, 0].tolist() == [False] * 3 + [True] * 10 + [False] * 3
+    assert not logits.grad[..., :3].any()
+
+
+def test_augmented_labels_stay_on_their_pixels():
+    target = (np.indices((96, 128)) // 16).sum(axis=0).astype(np.uint16) % 2
+    example = Stored(target[..., None].astype(np.uint8) * 200, target, target.size)
+    geometry_only = Augmentation(contrast=0, brightness=0, colour=0, blurred_share=0)
+    images, targets = CropSampler([example], ((100,), (1,)), 64, geometry_only).draw(32, 0, 0)
+    inside = targets != NO_IMAGERY
+    assert ((images[..., 0] > 0) == targets)[inside].mean() > 0.995
+    assert not images[~inside].any()
+
+
+def test_the_halo_is_the_reach_of_the_net():
+    tiles = list(np.random.default_rng(0).random((2, 1, 256, 256), np.float32))
+
+    def looks_40_away(images):
+        return F.pad(torch.from_numpy(images), (40, 0))[..., :-40].numpy()
+
+    def looks_everywhere(images):
+        return np.full_like(images, images.shape[3] / 1000)
+
+    assert measure_halo(looks_40_away, tiles, 16) == 48
+    assert measure_halo(looks_everywhere, tiles, 16) is None
