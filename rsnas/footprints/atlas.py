@@ -2,14 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rsnas.card import Thresholds
 from rsnas.footprints.groups import Group
 from rsnas.footprints.instances import split_buildings
+from rsnas.footprints.labelling import grow, label_groups, small_group_pixels
 from rsnas.footprints.ragged import Flags, Floats, Ints, row_runs
 from rsnas.footprints.rings import UNSEEN, Rings, find_corners, link_rings
+from rsnas.footprints.style import FootprintStyle
 from rsnas.imagery.grid import Window
 
 _SHELF_WIDTH = 1024
@@ -24,9 +28,26 @@ class Traced:
     confidence: Floats
     cut: Flags
 
+    @cached_property
+    def neighbours(self) -> tuple[Ints, Ints]:
+        """The rows of each pair that shares a wall, the lower first."""
+        own, other = self.rings.label[self.rings.ring], self.rings.other
+        pairs = np.unique(((own - 1 << 32) + other - 1)[other > own])
+        return pairs >> 32, pairs & 0xFFFFFFFF
 
-def trace_groups(groups: Sequence[Group], thresholds: Thresholds, min_pixels: float) -> Traced:
-    """Split and trace the groups, leaving out buildings and holes under `min_pixels`."""
+
+def in_batches(groups: Sequence[Group]) -> list[list[Group]]:
+    """Groups that pack well together. A very long one goes alone, or the image would be vast."""
+    usual = [group for group in groups if max(group.box.shape) < _SHELF_WIDTH]
+    alone = [[group] for group in groups if max(group.box.shape) >= _SHELF_WIDTH]
+    return [usual, *alone] if usual else alone
+
+
+def trace_groups(
+    groups: Sequence[Group], thresholds: Thresholds, style: FootprintStyle, pixel_area: float
+) -> Traced:
+    """Split and trace the groups, leaving out buildings and holes under the least area."""
+    min_pixels = style.min_area / pixel_area
     cells, shape = _pack([group.box.grown(1) for group in groups])
     shifts = np.array([group.box[:2] for group in groups]) - 1 - cells
     building = np.zeros(shape, np.uint8)
@@ -38,7 +59,7 @@ def trace_groups(groups: Sequence[Group], thresholds: Thresholds, min_pixels: fl
             building[place] |= patch.building
             if outline is not None and patch.outline is not None:
                 outline[place] |= patch.outline
-    labels = np.ascontiguousarray(split_buildings(building, outline, thresholds))
+    labels = np.ascontiguousarray(split_buildings(building, outline, thresholds, pixel_area))
 
     starts, lengths = row_runs(labels)
     run_labels = labels.ravel()[starts]
@@ -53,6 +74,8 @@ def trace_groups(groups: Sequence[Group], thresholds: Thresholds, min_pixels: fl
         if group.rim:
             x, y = (np.concatenate(group.rim) - shift).T
             labels[y, x] = UNSEEN
+    if style.shape != "raw":
+        _fill_pockets(labels, min_pixels)
     rings = link_rings(find_corners(labels, renumber))
     rings = rings.only(np.abs(rings.areas) >= min_pixels)
 
@@ -65,6 +88,17 @@ def trace_groups(groups: Sequence[Group], thresholds: Thresholds, min_pixels: fl
     points = rings.points + np.repeat(shifts[ring_group] + 1, rings.lengths, axis=0)
     confidence = sums[is_kept] / pixels[is_kept] / 255
     return Traced(replace(rings, points=points), group_of, confidence, cut)
+
+
+def _fill_pockets(labels: NDArray[np.int32], min_pixels: float) -> None:
+    """Share out the small gaps that buildings enclose, which would each put a notch in a wall."""
+    is_outside = labels <= 0
+    _, pockets = label_groups(is_outside)
+    pixels = small_group_pixels(is_outside, pockets, min_pixels)
+    pocket = pockets.ravel()[pixels]
+    # The first pixel of the image lies in the space around the groups, however small that is.
+    is_open = np.isin(pocket, np.append(pocket[labels.ravel()[pixels] == UNSEEN], pockets[0, 0]))
+    grow(labels, pixels[~is_open])
 
 
 def _pack(boxes: Sequence[Window]) -> tuple[Ints, tuple[int, int]]:

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from rsnas.footprints.instances import label_groups
-from rsnas.footprints.ragged import Flags, Ints, row_runs
+from rsnas.footprints.labelling import label_groups
+from rsnas.footprints.ragged import Flags, Ints, row_runs, run_boxes
 from rsnas.footprints.rings import UNSEEN
 from rsnas.imagery.grid import Grid, Window
 
@@ -110,7 +110,8 @@ class GroupCollector:
         if not mask.any():
             return np.zeros(mask.shape, np.int32)
         count, labels = label_groups(mask)
-        for label, (left, top, right, bottom) in enumerate(_boxes(mask, labels, count), 1):
+        boxes = run_boxes(labels, *row_runs(mask), count)
+        for label, (left, top, right, bottom) in enumerate(boxes[1:].tolist(), 1):
             crop = np.s_[top:bottom, left:right]
             box = Window(window.left + left, window.top + top, right - left, bottom - top)
             is_own = labels[crop] == label
@@ -168,17 +169,3 @@ class GroupCollector:
                 del self._open[id_]
             closed.append(group)
         return closed
-
-
-def _boxes(mask: Flags, labels: NDArray[np.int32], count: int) -> list[list[int]]:
-    """Left, top, right and bottom of each group. Runs give them faster than OpenCV's statistics."""
-    starts, lengths = row_runs(mask)
-    label = labels.ravel()[starts]
-    y, x = np.divmod(starts, mask.shape[1])
-    boxes = np.zeros((4, count + 1), np.intp)
-    boxes[:2] = mask.size
-    np.minimum.at(boxes[0], label, x)
-    np.minimum.at(boxes[1], label, y)
-    np.maximum.at(boxes[2], label, x + lengths)
-    np.maximum.at(boxes[3], label, y + 1)
-    return boxes.T[1:].tolist()

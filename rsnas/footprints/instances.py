@@ -1,71 +1,114 @@
-"""Parting touching buildings along their predicted outlines."""
+"""Parting touching buildings along their predicted outlines.
+
+A faint outline is enough to propose a wall, so that one weak spot does not join two houses. A
+wall then stands only if its outline is strong on average, and stronger still if it cuts off a
+small piece, which is more often a stairhead or a shadow than a house.
+"""
 
 import math
 
-import cv2
 import numpy as np
 from numpy.typing import NDArray
 
 from rsnas.card import Thresholds
-from rsnas.footprints.ragged import ranges, row_runs
+from rsnas.footprints.labelling import grow, label_groups, small_group_pixels
+from rsnas.footprints.merging import cheapest_pairs
+from rsnas.footprints.ragged import Flags, Ints, ranges, row_runs, sums
+from rsnas.footprints.style import ASSUMED_PIXEL_SIZE
 
-MIN_SEED_PIXELS = 12
-_UNCLAIMED = -1
+_FAINT = 0.7  # times the outline threshold
+_MIN_SEED_PIXELS = 12
+_SMALL_PIECE = 15.0  # square metres
+_MAX_DOUBT = 0.85  # so that a wall of which the net is sure stands, however small the piece
 
 
 def split_buildings(
-    building: NDArray[np.uint8], outline: NDArray[np.uint8] | None, thresholds: Thresholds
+    building: NDArray[np.uint8],
+    outline: NDArray[np.uint8] | None,
+    thresholds: Thresholds,
+    pixel_area: float | None = None,
 ) -> NDArray[np.int32]:
-    """Number the buildings from 1, given probabilities times 255. Background is 0.
+    """Give each building a number above 0, from probabilities times 255. Numbers may be skipped.
 
-    What the outlines enclose are seeds, which grow until they fill the building mask. Each
-    building is 4-connected, and the result for a group of touching buildings depends on
-    nothing outside that group.
+    The buildings fill the mask and are 4-connected. The result for a group of touching buildings
+    depends on nothing outside that group. `pixel_area` is in square metres.
     """
+    mask = reaches(building, thresholds.building)
     if outline is None:
-        return label_groups(reaches(building, thresholds.building))[1]
+        return label_groups(mask)[1]
     # A border of background lets neighbours be found by flat index, with no bounds check.
-    mask = np.pad(reaches(building, thresholds.building), 1)
-    seeds = mask.copy()
-    seeds[1:-1, 1:-1] &= ~reaches(outline, thresholds.outline)
-    count, labels = label_groups(seeds)
-    flat = labels.ravel()
-
-    starts, lengths = row_runs(seeds)
-    is_tiny = np.bincount(flat[starts], lengths, count + 1) < MIN_SEED_PIXELS
-    dropped = is_tiny[flat[starts]] & seeds.ravel()[starts]
-    seeds.ravel()[ranges(starts[dropped], lengths[dropped])] = False
-
-    unclaimed = mask & ~seeds
-    waiting = np.flatnonzero(unclaimed)
-    flat[waiting] = _UNCLAIMED
-    beside = cv2.dilate(
-        unclaimed.view(np.uint8), cv2.getStructuringElement(cv2.MORPH_CROSS, (3, 3))
-    )
-    _grow(flat, np.flatnonzero(beside.view(bool) & seeds), labels.shape[1])
-
-    seedless = waiting[flat[waiting] == _UNCLAIMED]
-    if len(seedless):
-        flat[seedless] = count + label_groups(labels == _UNCLAIMED)[1].ravel()[seedless]
+    mask, outline = np.pad(mask, 1), np.pad(outline, 1)
+    labels = _propose_pieces(mask, outline, thresholds.outline)
+    small_pixels = _SMALL_PIECE / (pixel_area or ASSUMED_PIXEL_SIZE**2)
+    _remove_weak_walls(labels, mask, outline, thresholds.outline, small_pixels)
     return labels[1:-1, 1:-1]
 
 
-def reaches(probability: NDArray[np.uint8], threshold: float) -> NDArray[np.bool_]:
+def reaches(probability: NDArray[np.uint8], threshold: float) -> Flags:
     return probability >= math.ceil(threshold * 255)
 
 
-def label_groups(mask: NDArray[np.bool_]) -> tuple[int, NDArray[np.int32]]:
-    """Count and number the 4-connected groups of a mask."""
-    count, labels = cv2.connectedComponents(mask.view(np.uint8), connectivity=4, ltype=cv2.CV_32S)
-    return count - 1, np.asarray(labels, np.int32)
+def _propose_pieces(mask: Flags, outline: NDArray[np.uint8], threshold: float) -> NDArray[np.int32]:
+    """What the outlines enclose are seeds, which grow until they fill the mask."""
+    is_outline = reaches(outline, _FAINT * threshold)
+    seeds = mask & ~is_outline
+    count, labels = label_groups(seeds)
+    tiny = small_group_pixels(seeds, labels, _MIN_SEED_PIXELS)
+    labels.ravel()[tiny] = 0
+
+    # The strongest outline is flooded last, so that seeds meet along its crest.
+    pixels = np.flatnonzero(mask & is_outline)
+    is_crest = reaches(outline.ravel()[pixels], threshold + (1 - threshold) / 4)
+    left = grow(labels, np.concatenate([tiny, pixels.compress(~is_crest)]))
+    left = grow(labels, np.concatenate([left, pixels.compress(is_crest)]))
+    if len(left):
+        labels.ravel()[left] = count + label_groups(labels < 0)[1].ravel()[left]
+    return labels
 
 
-def _grow(labels: NDArray[np.int32], front: NDArray[np.intp], width: int) -> None:
-    """Spread labels over unclaimed pixels, a step a round. Direction, not label, breaks ties."""
-    while len(front):
-        claimed = []
-        for step in (1, -1, width, -width):
-            sources = front[labels[front + step] == _UNCLAIMED]
-            labels[sources + step] = labels[sources]
-            claimed.append(sources + step)
-        front = np.concatenate(claimed)
+def _remove_weak_walls(
+    labels: NDArray[np.int32],
+    mask: Flags,
+    outline: NDArray[np.uint8],
+    threshold: float,
+    small_pixels: float,
+) -> None:
+    """Join pieces in place, across the weakest walls first."""
+    flat, chances = labels.ravel(), outline.ravel()
+    here, there = _across_walls(labels, mask)
+    one, two = flat[here].astype(np.intp), flat[there].astype(np.intp)
+    strength, length = np.maximum(chances[here], chances[there]).astype(float), np.ones(len(one))
+    starts, lengths = row_runs(labels)
+    run_label = flat[starts]
+    areas = np.bincount(run_label, lengths).astype(np.intp)
+    leader = np.arange(len(areas))
+    while (is_wall := one != two).any():
+        keys = np.minimum(one, two) * len(areas) + np.maximum(one, two)
+        walls, wall = np.unique(keys[is_wall], return_inverse=True)
+        strength, length = (
+            sums(wall, values[is_wall], len(walls)) for values in (strength, length)
+        )
+        one, two = np.divmod(walls, len(areas))
+        doubt = np.minimum(small_pixels / np.minimum(areas[one], areas[two]), _MAX_DOUBT)
+        surplus = strength / length / 255 - (threshold + (1 - threshold) * doubt)
+        joined = cheapest_pairs(len(areas), one, two, surplus)
+        if not len(joined):
+            break
+        areas[one[joined]] += areas[two[joined]]
+        step = np.arange(len(areas))
+        step[two[joined]] = one[joined]
+        leader, one, two = step[leader], step[one], step[two]
+    moved = leader[run_label] != run_label
+    flat[ranges(starts[moved], lengths[moved])] = np.repeat(
+        leader[run_label[moved]], lengths[moved]
+    )
+
+
+def _across_walls(labels: NDArray[np.int32], mask: Flags) -> tuple[Ints, Ints]:
+    """The flat indices of every two adjacent pixels that lie in different pieces."""
+    flat, inside = labels.ravel(), mask.ravel()
+    here, there = [], []
+    for step in (1, labels.shape[1]):
+        here.append(np.flatnonzero((flat[step:] != flat[:-step]) & inside[step:] & inside[:-step]))
+        there.append(here[-1] + step)
+    return np.concatenate(here), np.concatenate(there)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Self
 
 import numpy as np
+import shapely
 from affine import Affine
 from numpy.typing import NDArray
 
@@ -60,3 +61,19 @@ class Features(Columns):
 def ground_steps(grid: Grid) -> Affine:
     """Turns pixels into metres, by assumption if the grid does not say."""
     return Affine.scale(ASSUMED_PIXEL_SIZE) if grid.to_metres is None else grid.to_metres
+
+
+def ground_areas(polygons: NDArray[np.object_], grid: Grid) -> NDArray[np.float64]:
+    """The square metres of polygons in map coordinates, by assumption if the grid does not say."""
+    return shapely.area(polygons) * abs(ground_steps(grid).determinant / grid.transform.determinant)
+
+
+def measured_footprints(
+    grid: Grid,
+    polygons: NDArray[np.object_],
+    class_index: NDArray[np.uint8],
+    confidence: NDArray[np.float64],
+    cut: NDArray[np.bool_],
+) -> Footprints:
+    areas = ground_areas(polygons, grid) * (np.nan if grid.to_metres is None else 1)
+    return Footprints(polygons, class_index, areas, confidence, cut)

@@ -12,7 +12,16 @@ import numpy as np
 import shapely
 from numpy.typing import NDArray
 
-from rsnas.footprints.ragged import Flags, Floats, Ints, offsets, owners, ranges, successors
+from rsnas.footprints.ragged import (
+    Flags,
+    Ints,
+    offsets,
+    owners,
+    ranges,
+    stretches,
+    successors,
+    sums,
+)
 from rsnas.footprints.records import Columns
 
 # In an image of labels: ground beyond the scene's edge, or without imagery.
@@ -58,9 +67,9 @@ class Rings:
         return successors(self.bounds)
 
     @cached_property
-    def areas(self) -> Floats:
+    def areas(self) -> Ints:
         x, y = self.points.T
-        return np.bincount(self.ring, x * (y[self.following] - y), len(self.lengths))
+        return sums(self.ring, x * (y[self.following] - y), len(self.lengths))
 
     def only(self, chosen: Flags) -> "Rings":
         corners = ranges(self.bounds[:-1][chosen], self.lengths[chosen])
@@ -73,7 +82,7 @@ class Rings:
         )
 
 
-def find_corners(labels: NDArray[np.int32], renumber: NDArray[np.int32] | None = None) -> Corners:
+def find_corners(labels: NDArray[np.integer[Any]], renumber: NDArray[np.int32]) -> Corners:
     """The corners of the positive labels, among points that have four pixels around them.
 
     The point (0, 0) is the bottom right of the first pixel. `renumber` is a table to pass the
@@ -84,9 +93,7 @@ def find_corners(labels: NDArray[np.int32], renumber: NDArray[np.int32] | None =
     first = np.flatnonzero((across[:-width] | across[width:]) & (down[:-1] | down[1:]))
     first = first[first % width != width - 1]
     # Clockwise from the top left, so that turning the list turns the heading.
-    around = flat[first[:, None] + [0, 1, width + 1, width]]
-    if renumber is not None:
-        around = renumber[around]
+    around = renumber[flat[first[:, None] + [0, 1, width + 1, width]]]
     left, right, behind_right = (np.roll(around, -turns, axis=1) for turns in (1, 2, 3))
     is_convex = behind_right != right
     is_corner = (right > 0) & (right != left) & (is_convex | (around != left))
@@ -171,7 +178,6 @@ def build_polygons(points: NDArray[Any], lengths: Ints, label: Ints) -> NDArray[
     closed = ranges(starts, lengths + 1)
     ring_bounds = offsets(lengths + 1)
     closed[ring_bounds[1:] - 1] = starts
-    shells = np.append(np.flatnonzero(np.diff(label, prepend=label[0] - 1)), len(label))
     return shapely.from_ragged_array(
-        shapely.GeometryType.POLYGON, points[closed].astype(float), (ring_bounds, shells)
+        shapely.GeometryType.POLYGON, points[closed].astype(float), (ring_bounds, stretches(label))
     )

@@ -1,7 +1,7 @@
 """Pixel scores, pooled over any number of tiles or windows."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, SupportsFloat
 
 import cv2
 import numpy as np
@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from rsnas.card import IGNORED
 
 
-def ratio(part: float, whole: float) -> float | None:
-    return float(part / whole) if whole else None
+def ratio(part: SupportsFloat, whole: SupportsFloat) -> float | None:
+    return float(part) / float(whole) if whole else None
 
 
 class Confusion:
