@@ -3,7 +3,7 @@
     RSNAS_DATA=... python -m benchmarks.gaofen --keep /tmp/standins [--scale 0.25]
 
 Everything runs on stand-ins that use the real RPCs of a scene seen from 15 degrees aside, over
-hills. At full size it needs about 30 GB of free disk. Prints one JSON object for each part.
+hills. At full size it needs about 35 GB of free disk. Prints one JSON object for each part.
 """
 
 import argparse

@@ -10,6 +10,7 @@ import shapely
 
 from rsnas.imagery.opening import open_scene
 from tests import gaofen_standins as standins
+from tests.builders import stub_model
 from tests.gaofen_standins import NAME, Cameras, hills
 
 
@@ -83,6 +84,17 @@ def test_an_area_limits_the_output(rsnas, delivery, tmp_path):
     assert (record["width"], record["height"]) == pytest.approx((100, 100), abs=2)
     with open_scene(tmp_path / f"{NAME}.tif") as scene:
         assert standins.marker_errors(scene, *one).max() < 0.2
+
+
+def test_segment_takes_an_archive(rsnas, delivery, tmp_path):
+    archive, dem, (lon, lat) = delivery
+    model = stub_model(tmp_path / "model.onnx", pixel_size=(0.7, 0.9))
+    assert rsnas("segment", archive, "--dem", dem, "-m", model, "-o", tmp_path).code == 0
+    with rasterio.open(tmp_path / f"{NAME}.mask.tif") as mask:
+        assert (mask.crs.to_epsg(), mask.res) == (32650, (0.8, 0.8))
+        spots = zip(*rasterio.warp.transform("EPSG:4326", mask.crs, lon, lat), strict=True)
+        assert np.ravel(list(mask.sample(spots))).tolist() == [1] * len(lon)
+        assert mask.read(1)[0, 0] == 255
 
 
 def test_info_says_which_height_it_would_use(rsnas, delivery):

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from scipy.optimize import nnls
 
 from rsnas.imagery.gaofen.matching import BLURS, USUAL_BLUR, Match, texture
+from rsnas.imagery.scene import Scene
 
 Pixels = NDArray[Any]  # float32: rows, columns, bands
 
@@ -40,10 +41,10 @@ class Fusion(NamedTuple):
     fallback: str | None = None  # why the weights are not fitted
 
 
-def fit_fusion(matches: list[Match], bands: int) -> Fusion:
-    equal = np.full(bands, 1 / bands)
+def fit_fusion(matches: list[Match], mss_image: Scene, pan_image: Scene) -> Fusion:
     if not matches:
-        return Fusion(equal, USUAL_BLUR, 0.0, "no texture to fit to")
+        return Fusion(_equal_weights(mss_image, pan_image), USUAL_BLUR, 0.0, "no texture to fit to")
+    bands = len(mss_image.bands)
     mss = np.concatenate([texture(match.mss).reshape(-1, bands) for match in matches])
     pan = np.concatenate([texture(match.pan).reshape(-1, len(BLURS)) for match in matches])
     # The same least squares, on a few rows in place of every pixel.
@@ -54,8 +55,15 @@ def fit_fusion(matches: list[Match], bands: int) -> Fusion:
     contrast = float(np.median([_finest(match.pan)[..., best].var() for match in matches]))
     first, second, *_ = np.linalg.svd(bands_part, compute_uv=False)
     if second < _ALIKE * first:
+        equal = _equal_weights(mss_image, pan_image)
         return Fusion(equal, BLURS[best], contrast, "the bands are identical")
     return Fusion(weights[best], BLURS[best], contrast)
+
+
+def _equal_weights(mss: Scene, pan: Scene) -> NDArray[np.float64]:
+    """Scaled so that the intensity is as bright as PAN."""
+    mss_mean, pan_mean = (np.append(image.sample(), 1).mean() for image in (mss, pan))
+    return np.full(len(mss.bands), pan_mean / mss_mean / len(mss.bands))
 
 
 def split_bands(mss: Pixels, pan: Pixels, fusion: Fusion) -> tuple[Pixels, Pixels]:
@@ -64,10 +72,9 @@ def split_bands(mss: Pixels, pan: Pixels, fusion: Fusion) -> tuple[Pixels, Pixel
     `pan` is PAN as MSS would see it, on the same grid.
     """
     mss_detail, pan_detail = _finest(mss), _finest(pan)
-    restored = min(_RESTORED * (fusion.blur / USUAL_BLUR) ** 2, 1.0)
-    mss, pan = mss + restored * mss_detail, pan + restored * pan_detail
-    # Default weights say nothing of the cameras' relative sensitivity, but PAN itself does.
-    intensity = pan if fusion.fallback else cv2.transform(mss, fusion.weights[None])[..., None]
+    # From smoothed bands, so that one black pixel cannot make a wild ratio.
+    soft = mss - mss_detail
+    intensity = cv2.transform(soft, fusion.weights[None])[..., None]
     variance = _smooth(pan_detail**2, _NEARBY)
     # Repeated, because NumPy broadcasts slowly along a short last axis.
     pan, pan_detail, variance, intensity = (
@@ -75,13 +82,14 @@ def split_bands(mss: Pixels, pan: Pixels, fusion: Fusion) -> tuple[Pixels, Pixel
         for plane in (pan, pan_detail, variance, np.maximum(intensity, 1))
     )
 
-    shading = mss / intensity
+    shading = soft / intensity
     hue_detail = mss_detail - shading * pan_detail
     covariance = _smooth(hue_detail * pan_detail, _NEARBY)
     slope = covariance / (variance + (_FAINT * fusion.contrast + _NOISE_VARIANCE))
     explained = covariance**2 / (_smooth(hue_detail**2, _NEARBY) * variance + 1e-3)
     gain = np.clip(shading + explained * slope, -_MAX_GAIN, _MAX_GAIN)
-    return mss - gain * pan, gain
+    restored = min(_RESTORED * (fusion.blur / USUAL_BLUR) ** 2, 1.0)
+    return mss - gain * pan + restored * (mss_detail - gain * pan_detail), gain
 
 
 def _finest(pixels: Pixels) -> Pixels:

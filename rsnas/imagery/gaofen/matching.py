@@ -25,12 +25,12 @@ USUAL_BLUR = 0.5  # passes 0.3 of the contrast at the Nyquist frequency
 _PATCH_SIZE = 48
 _MIN_PATCH_SIZE = 16
 _CELLS_PER_SIDE = 12
-_SCOUTED_SIZE = 320  # of each cell's middle, which is searched for its best patch
+_MAX_CELL_SIZE = 640  # enough to leave no gaps in a GF-2 scene
 _TEXTURE_SIGMA = 3.0
-_MIN_CORRELATION = 0.5
-_MIN_EXPLAINED = 0.6
+_MIN_CORRELATION = 0.5  # at the best whole-pixel shift
+_MIN_EXPLAINED = 0.6  # share of the variance of PAN, at the refined shift
 _MAX_UNCERTAINTY = 0.03
-_MAX_DISAGREEMENT = 0.5
+_MAX_DISAGREEMENT = 0.5  # with the median of the nearest patches
 _NEIGHBOURS = 21
 _STEPS = 8
 
@@ -92,20 +92,22 @@ def _textured_patches(mss: Scene) -> Iterator[Chip]:
         for left, right in _cells(image.left, image.width, size):
             cell = Window.between(left, top, right, bottom)
             bands, valid = mss.read(cell)
-            pixels = np.moveaxis(bands, 0, -1).astype(np.float32, order="C")
             # The square root keeps one bright cloud edge from outweighing a town.
             roughness = np.sqrt(np.abs(texture(bands.mean(axis=0, dtype=np.float32))))
-            roughness[ndimage.maximum_filter(~valid, 2 * MAX_SHIFT + 1)] = -1e6
+            if not valid.all():
+                roughness[ndimage.maximum_filter(~valid, 2 * MAX_SHIFT + 1)] = -1e6
             scores = cv2.blur(roughness, (size, size), anchor=(0, 0))[: 1 - size, : 1 - size]
             _, best, _, (column, row) = cv2.minMaxLoc(scores)
             if best > 0.01:
                 patch = Window(left + column, top + row, size, size)
-                yield Chip(patch, pixels[patch.within(cell)], valid[patch.within(cell)])
+                rows, columns = patch.within(cell)
+                pixels = np.moveaxis(bands[:, rows, columns], 0, -1).astype(np.float32, order="C")
+                yield Chip(patch, pixels, valid[rows, columns])
 
 
 def _cells(start: int, length: int, patch_size: int) -> Iterator[tuple[int, int]]:
     count = min(_CELLS_PER_SIDE, max(2 * length // patch_size - 2, 1))
-    span = min(max(length // count, patch_size * 3 // 2), _SCOUTED_SIZE, length)
+    span = min(max(length // count, patch_size * 3 // 2), _MAX_CELL_SIZE, length)
     for first in np.linspace(start, start + length - span, count).astype(int).tolist():
         yield first, first + span
 
@@ -139,7 +141,7 @@ def _match(patch: Chip, pan: Scene, in_pan: Field, ratio: float) -> Match | None
     # The shift belongs where the texture is.
     row, column = ndimage.center_of_mass((wanted**2).sum(axis=2))
     centre = np.add(patch.window[:2], (column, row)) + 0.5
-    return Match(centre, shift, patch.pixels.copy(), np.concatenate(views, axis=2))
+    return Match(centre, shift, patch.pixels, np.concatenate(views, axis=2))
 
 
 def _refine(

@@ -62,11 +62,11 @@ def align(mss: RawImage, pan: RawImage, terrain: Terrain) -> Pair:
     else:
         reason = f"MSS and PAN share no texture within {MAX_SHIFT} MSS pixels"
         note_fallback(notes, f"{reason}: kept the RPC alignment")
-    return Pair(mss, pan, in_pan, ratio, fit_fusion(matches, len(mss.pixels.bands)), notes)
+    return Pair(mss, pan, in_pan, ratio, fit_fusion(matches, mss.pixels, pan.pixels), notes)
 
 
 class SharpenedScene(OrthoScene):
-    """The MSS bands at the PAN resolution. Each image is resampled once."""
+    """The MSS bands at the PAN resolution."""
 
     def __init__(self, pair: Pair, projection: Projection, resources: ExitStack) -> None:
         super().__init__(pair.mss, projection, SENSOR_BITS, resources)

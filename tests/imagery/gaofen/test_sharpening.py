@@ -63,7 +63,9 @@ def test_open_sea_keeps_the_rpc_alignment_and_its_colour(tmp_path, noise):
     imagery_package(tmp_path, Cameras.synthetic(512), flat(64), sea, noise=noise)
     pixels, valid, scene = read_whole(tmp_path)
     assert scene.notes["shift_pan_px"] is None
-    assert scene.notes["weights"] == [0.25] * 4
+    assert scene.notes["weights"] == pytest.approx(
+        [sea[0, 0] @ standins.PAN_WEIGHTS / sea[0, 0].sum()] * 4, abs=0.002
+    )
     alignment, weights = scene.notes["fallbacks"]
     assert "kept the RPC alignment" in alignment
     assert "default weights" in weights
