@@ -64,11 +64,7 @@ class CoverTracer:
         )
         held = core.grown(self._margin)
         classes = np.ascontiguousarray(absorb_specks(classes, self._min_pixels)[area.within(held)])
-        count, regions = label_regions(
-            classes
-            if self._background is None
-            else classes | (classes == self._background) * np.uint8(IGNORED)
-        )
+        count, regions = label_regions(classes, self._background)
         corners = find_corners(classes, self._renumber)
         # A corner's own pixel lies ahead and to the right.
         owner = regions[corners.y + (corners.leaving < 2), corners.x + (corners.leaving % 3 == 0)]

@@ -12,7 +12,7 @@ from rsnas.imagery.grid import Grid, Window
 
 # A group is closed early, and cut along window borders, once its bounding box holds this many
 # pixels, or once all open groups together hold four times as many.
-MAX_GROUP_PIXELS = 8_000_000
+MAX_GROUP_PIXELS = 5_000_000
 
 
 @dataclass

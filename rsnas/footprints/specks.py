@@ -44,11 +44,13 @@ class Margins:
         return core, canvas[:, *core.grown(margin).within(held)]
 
 
-def label_regions(classes: NDArray[np.uint8]) -> tuple[int, NDArray[np.int32]]:
-    """Count and number the 4-connected regions of each class. Ignored pixels get 0."""
+def label_regions(
+    classes: NDArray[np.uint8], background: int | None = None
+) -> tuple[int, NDArray[np.int32]]:
+    """Count and number the 4-connected regions of each class. Background and nodata get 0."""
     count, regions = 0, np.zeros(classes.shape, np.int32)
     for value in np.unique(classes.ravel()[row_runs(classes)[0]]):
-        if value != IGNORED:
+        if value not in (IGNORED, background):
             mask = classes == value
             found, labels = label_groups(mask)
             np.add(labels, count, out=regions, where=mask)
