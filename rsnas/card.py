@@ -48,11 +48,10 @@ class ImagerySpec(Frozen):
 
 
 class Thresholds(Frozen):
-    """Chosen on validation data. The first two are probabilities."""
+    """Probabilities from which a pixel is a building, and a wall parts two buildings."""
 
     building: float = Field(default=0.5, gt=0, lt=1)
     outline: float = Field(default=0.5, gt=0, lt=1)
-    seed_pixels: int = Field(default=12, ge=1)  # an outline around fewer parts off no building
 
 
 class ModelCard(Document):

@@ -73,7 +73,9 @@ Height = Annotated[
 ]
 Geoid = Annotated[
     str | None,
-    Option(metavar="METRES|FILE", help="Raw imagery: the geoid's height, added to the terrain's."),
+    Option(
+        metavar="egm96|METRES|FILE", help="Raw imagery: the geoid's height, added to the terrain's."
+    ),
 ]
 Crs = Annotated[
     str | None,

@@ -25,7 +25,7 @@ def search(
         Option(
             parser=parsing.positive,
             metavar="MS",
-            help="Milliseconds of one core per megapixel.  [default: 1.15 times the starter's]",
+            help="Milliseconds of one core per megapixel.  [default: 1.25 times the starter's]",
         ),
     ] = None,
     kind: options.Kind = None,

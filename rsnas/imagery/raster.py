@@ -11,6 +11,7 @@ import numpy as np
 import rasterio
 from numpy.typing import NDArray
 from pydantic import ValidationError
+from rasterio._err import CPLE_BaseError
 from rasterio.enums import ColorInterp, MaskFlags
 from rasterio.errors import NotGeoreferencedWarning, RasterioError
 from rasterio.io import DatasetReader
@@ -45,7 +46,7 @@ def reading(path: Path) -> Iterator[None]:
     """Turn GDAL's complaints about a file into one line for the user."""
     try:
         yield
-    except RasterioError as error:
+    except (RasterioError, CPLE_BaseError) as error:
         cause = first_line(error.__cause__ or error)
         raise RsnasError(
             f"{path}: cannot be read as a raster ({cause}); check that it is a complete image"

@@ -52,7 +52,8 @@ class Polygons:
             placed = self.geometry[near]
         else:
             to_grid = Transformer.from_crs(self.crs, grid.crs, always_xy=True)
-            bounds = to_grid.transform_bounds(*around.bounds, direction="INVERSE")
+            left, bottom, right, top = around.bounds
+            bounds = to_grid.transform_bounds(left, bottom, right, top, direction="INVERSE")
             is_plain_box = np.isfinite(bounds).all() and bounds[0] < bounds[2]
             near = np.sort(self._tree.query(shapely.box(*bounds) if is_plain_box else self._all()))
             placed = shapely.transform(self.geometry[near], to_grid.transform, interleaved=False)

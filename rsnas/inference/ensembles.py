@@ -21,16 +21,16 @@ def average_turns(run: Run, images: Images) -> Images:
     return sum((answer(*view) for view in others), answer(*first)) / np.float32(8)
 
 
-def blend_windows(run: Run, images: Images, size: int) -> Images:
+def blend_windows(run: Run, images: Images, outputs: int, size: int) -> Images:
     """Fade half-overlapping windows into each other. Sides are multiples of size/2."""
     fade = np.sin(np.pi * (np.arange(size, dtype=np.float32) + 0.5) / size) ** 2
     weight, totals = np.outer(fade, fade), np.zeros(images.shape[2:], np.float32)
-    blended = None
-    for top, left in product(*(range(0, side - size + 1, size // 2) for side in totals.shape)):
+    blended = np.zeros((len(images), outputs, *images.shape[2:]), np.float32)
+    starts = [range(0, side - size + 1, size // 2) for side in images.shape[2:]]
+    for top, left in product(*starts):
         rows, columns = slice(top, top + size), slice(left, left + size)
         chances = run(np.ascontiguousarray(images[..., rows, columns]))
-        if blended is None:
-            blended = np.zeros((*chances.shape[:2], *totals.shape), np.float32)
         blended[..., rows, columns] += chances * weight
         totals[rows, columns] += weight
-    return blended / totals
+    blended /= totals
+    return blended

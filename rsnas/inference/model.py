@@ -54,7 +54,9 @@ class Model:
 
     def _run(self, images: NDArray[np.float32]) -> NDArray[np.float32]:
         if self.card.window:
-            return blend_windows(self._session.run, images, self.card.window)
+            return blend_windows(
+                self._session.run, images, len(self.card.outputs), self.card.window
+            )
         return self._session.run(images)
 
     def _move_to_cuda(self, graph: bytes, is_required: bool) -> None:

@@ -7,12 +7,10 @@ from numpy.typing import NDArray
 
 from rsnas.card import IGNORED, ModelCard
 from rsnas.footprints.instances import split_buildings
-from rsnas.footprints.style import FootprintStyle
+from rsnas.footprints.style import ASSUMED_PIXEL_SIZE, FootprintStyle
 from rsnas.inference.model import choose_classes
 from rsnas.scoring.objects import ObjectCounts, match_instances
 from rsnas.scoring.pixels import Confusion
-
-_ASSUMED_PIXEL_AREA = 0.25
 
 
 class Tally:
@@ -21,15 +19,17 @@ class Tally:
         self.confusion = Confusion(len(card.classes))
         self.objects = ObjectCounts(0, 0, 0)
         sizes = card.imagery.pixel_size
-        pixel_area = sizes[0] * sizes[1] if sizes else _ASSUMED_PIXEL_AREA
-        self._min_pixels = max(1, round(FootprintStyle().min_area / pixel_area))
+        self._pixel_area = sizes[0] * sizes[1] if sizes else ASSUMED_PIXEL_SIZE**2
+        self._min_pixels = max(1, round(FootprintStyle().min_area / self._pixel_area))
 
     def add(
         self, truth: NDArray[Any], labelled: NDArray[np.bool_], chances: NDArray[np.uint8]
     ) -> None:
         """`truth` holds classes or, for buildings, a number for each building."""
         if self._card.kind == "buildings":
-            found = split_buildings(chances[0] * labelled, chances[1], self._card.thresholds)
+            found = split_buildings(
+                chances[0] * labelled, chances[1], self._card.thresholds, self._pixel_area
+            )
             self.objects += match_instances(truth * labelled, found, self._min_pixels)
             truth = truth > 0
         classes = np.where(labelled, truth, np.uint8(IGNORED)).astype(np.uint8)

@@ -12,7 +12,7 @@ from rsnas.training.checkpoint import build_net
 from rsnas.training.export import Predictor, to_onnx
 
 # Without --max-latency, a candidate may be this much slower than the starter.
-DEFAULT_SLOWDOWN = 1.15
+DEFAULT_SLOWDOWN = 1.25
 # The stem's widths and each stage's width and cells, from the likeliest down to the smallest.
 # ONNX Runtime computes in blocks of 16 channels, so narrower ones save size but no time.
 _LAYOUTS = (

@@ -23,7 +23,7 @@ _LOADER_THREADS = 4
 
 
 class Trainer:
-    """A net with its optimisers. `fixed_rate` adds optimisers that follow no schedule."""
+    """A net with its optimisers. Those added to `fixed_rate` follow no schedule."""
 
     def __init__(self, net: nn.Module, task: Task, device: torch.device, seed: int) -> None:
         self.net = net.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]

@@ -1,20 +1,8 @@
 """What the net is taught: classes for land cover; for buildings, their area and their outlines."""
 
-import os
-
-import cv2
-import numpy as np
-import torch
-from numpy.typing import NDArray
-from torch import Tensor
-from torch.nn import functional as F
-
-from rsnas.card import IGNORED
-from rsnas.training.store import UNLABELLED
-
-X = os.environ
-_REACH = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (int(X.get("R", 5)),) * 2)
-_CONTACT_WEIGHT = float(X.get("CW", 2))
+# Outlines are two pixels wide, inside each footprint.
+_REACH = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (5, 5))
+_CONTACT_WEIGHT = np.float32(2)  # added to the weight of 1 that every labelled pixel has
 
 
 def building_targets(numbers: NDArray[np.uint16]) -> NDArray[np.float32]:
@@ -30,7 +18,7 @@ def building_targets(numbers: NDArray[np.uint16]) -> NDArray[np.float32]:
         # Between two buildings, even across a sliver of background.
         is_contact = highest > cv2.erode(known - np.uint16(1), _REACH).astype(np.int32) + 1
         outline[:] = (is_edge & is_building) | is_contact
-        weight[:] = labelled * (1 + np.float32(_CONTACT_WEIGHT) * is_contact)
+        weight[:] = labelled * (1 + _CONTACT_WEIGHT * is_contact)
     return planes
 
 

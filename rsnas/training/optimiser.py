@@ -64,10 +64,6 @@ def make_optimisers(net: nn.Module, rate: float, decay: float) -> list[torch.opt
     kernels = [layer.weight for layer in net.modules() if isinstance(layer, nn.Conv2d)]
     # The first and the last layer face the data, and depthwise kernels are not matrices.
     hidden = [kernel for kernel in kernels[1:-1] if min(kernel.shape[:2]) >= _MIN_MATRIX_SIDE]
-    import os
-
-    if os.environ.get("ADAM"):
-        hidden = []
     taken = set(map(id, hidden))
     others = [weight for weight in net.parameters() if id(weight) not in taken]
     groups = [

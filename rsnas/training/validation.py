@@ -15,7 +15,7 @@ from rsnas.training.store import NO_IMAGERY, UNLABELLED, Stored
 _SIZE_MULTIPLE = 64  # suits every net
 # More than this adds time to each check but no certainty.
 _MAX_PIXELS = 16_000_000
-_CANDIDATES = {"building": (0.4, 0.6), "outline": (0.3, 0.4, 0.6, 0.7, 0.8)}
+_CANDIDATES = {"outline": (0.3, 0.4, 0.6, 0.7), "building": (0.4, 0.6, 0.7)}
 
 
 class Validator:

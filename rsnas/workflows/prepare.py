@@ -26,6 +26,7 @@ from rsnas.workflows.scenes import find_scenes, limit_to_area, open_input
 
 _FULL_BYTE = ValueRange(bits=8, low=(0, 0, 0), high=(255, 255, 255))
 _WINDOW = 1024
+_MAX_THREADS = 8  # each has its own working memory
 _MAX_ENLARGEMENT = 16
 
 
@@ -89,7 +90,7 @@ def write_whole(
 
 
 def _copy(scene: Scene, target: Path, progress: Progress) -> None:
-    is_float, threads = scene.dtype.kind == "f", available_cores()
+    is_float, threads = scene.dtype.kind == "f", min(available_cores(), _MAX_THREADS)
     nodata = np.nan if is_float else np.iinfo(scene.dtype).min
 
     def read(window: Window) -> NDArray[Any]:

@@ -54,7 +54,7 @@ def tile(
     sources = [*paths, *filter(None, [tiling.labels, tiling.labelled_area, preparation.area])]
     owned = (MANIFEST_NAME, CONTACT_SHEET, "train", "val", "images")
     with suppress(_NothingTiledError), atomic_folder(output, owned, overwrite, sources) as draft:
-        labels = tiling.labels and open_labels(tiling.labels, tiling.label_options, paths)
+        labels = open_labels(tiling.labels, tiling.label_options, paths) if tiling.labels else None
         tiler = _Tiler(draft, tiling, preparation.unpacking_in(draft), labels, len(paths), progress)
         records = list(run_batch(paths, tiler.add))
         if not tiler.tiles:

@@ -75,6 +75,6 @@ def test_info_describes_each_kind_of_thing(rsnas, town, tiles, run, model):
     assert scene["bounds"] == [LEFT, TOP - 192, LEFT + 192, TOP]
     assert sum(split["buildings"] for split in dataset["splits"].values()) == 144
     assert len({net["parameters"] for net in nets}) == 1
-    # Each class adds a 3x3 kernel over 16 channels and a bias, for each of 4 sub-pixels.
+    # Each class adds a weight for each of 32 channels and a bias, for each of 16 sub-pixels.
     wider = rsnas("info", "starter", "--classes", 5).record["parameters"]
-    assert wider - nets[0]["parameters"] == 3 * 4 * (9 * 16 + 1)
+    assert wider - nets[0]["parameters"] == 3 * 16 * (32 + 1)
