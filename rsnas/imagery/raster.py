@@ -46,10 +46,16 @@ def reading(path: Path) -> Iterator[None]:
     """Turn GDAL's complaints about a file into one line for the user."""
     try:
         yield
-    except (RasterioError, CPLE_BaseError) as error:
+    except RasterioError as error:
         cause = first_line(error.__cause__ or error)
         raise RsnasError(
             f"{path}: cannot be read as a raster ({cause}); check that it is a complete image"
+        ) from error
+    except CPLE_BaseError as error:
+        # GDAL parses the sidecar unasked, and rasterio passes its complaint on unwrapped.
+        raise RsnasError(
+            f"{path.with_suffix('.xml')}: is damaged ({first_line(error)}); get it again, or "
+            "delete it"
         ) from error
 
 

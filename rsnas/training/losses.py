@@ -1,5 +1,15 @@
 """What the net is taught: classes for land cover; for buildings, their area and their outlines."""
 
+import cv2
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional as F
+
+from rsnas.card import IGNORED
+from rsnas.training.store import UNLABELLED
+
 # Outlines are two pixels wide, inside each footprint.
 _REACH = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (5, 5))
 _CONTACT_WEIGHT = np.float32(2)  # added to the weight of 1 that every labelled pixel has
