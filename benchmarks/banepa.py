@@ -8,8 +8,8 @@ from typing import Any
 import geopandas
 import numpy as np
 import shapely
-from common import RSNAS, bare_rates, data_folder, plain_net_graph, timed
 
+from benchmarks.common import RSNAS, bare_rates, data_folder, plain_net_graph, timed
 from rsnas.scoring.shapes import corner_counts
 
 

@@ -23,6 +23,7 @@ def data_folder() -> Path:
 @dataclass(frozen=True)
 class Timed:
     seconds: float
+    cpu_seconds: float
     peak_megabytes: float
     stdout: str
 
@@ -37,13 +38,14 @@ def timed(*command: object) -> Timed:
     go_between = (
         "import resource, subprocess, sys, time; started = time.perf_counter(); "
         "subprocess.run(sys.argv[1:], check=True); "
-        "print(time.perf_counter() - started, resource.getrusage(resource.RUSAGE_CHILDREN)[2])"
+        "used = resource.getrusage(resource.RUSAGE_CHILDREN); "
+        "print(time.perf_counter() - started, used.ru_utime + used.ru_stime, used.ru_maxrss)"
     )
     arguments = [sys.executable, "-c", go_between, *map(str, command)]
     output = subprocess.run(arguments, check=True, stdout=subprocess.PIPE, text=True).stdout
     *lines, figures = output.splitlines()
-    seconds, kilobytes = map(float, figures.split())
-    return Timed(seconds, kilobytes * 1024 / 1e6, "\n".join(lines))
+    seconds, cpu_seconds, kilobytes = map(float, figures.split())
+    return Timed(seconds, cpu_seconds, kilobytes * 1024 / 1e6, "\n".join(lines))
 
 
 def plain_net_graph() -> bytes:

@@ -8,14 +8,9 @@ hills. At full size it needs about 35 GB of free disk. Prints one JSON object fo
 
 import argparse
 import json
-import os
 import shutil
-import subprocess
-import sys
 import tempfile
-import time
 import warnings
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +19,7 @@ import rasterio
 from rasterio.errors import NotGeoreferencedWarning
 from scipy import ndimage
 
+from benchmarks.common import RSNAS, data_folder, timed
 from rsnas.imagery.grid import Grid
 from rsnas.imagery.opening import open_scene
 from rsnas.imagery.options import SceneOptions
@@ -100,12 +96,9 @@ def measure_speed(data: Path, work: Path, keep: Path, scale: float) -> dict[str,
     width, height = (round(side * scale / standins.RATIO) * standins.RATIO for side in FULL_SIZE)
     package, dem = keep / f"GF2_{width}x{height}", keep / f"dem_{width}x{height}.tif"
     if not dem.exists():
-        # In a process of its own, because a child starts with its parent's peak memory.
-        with ProcessPoolExecutor(1) as pool:
-            pool.submit(_build, data, package, dem, width, height).result()
+        _build(data, package, dem, width, height)
 
-    rsnas = Path(sys.executable).with_name("rsnas")
-    ours = _run([rsnas, "tile", package, "--dem", dem, "--whole", "-o", work / "ours"])
+    ours = _run([*RSNAS, "tile", package, "--dem", dem, "--whole", "-o", work / "ours"])
     with rasterio.open(cog := work / "ours" / f"{package.name}.tif") as raster:
         grid, ours["file_mb"] = grid_of(raster), cog.stat().st_size / 1e6
     shutil.rmtree(work / "ours")
@@ -166,16 +159,8 @@ def _gdal_fusion(package: Path, work: Path, grid: Grid, dem: Path) -> list[Comma
 
 
 def _run(command: Command) -> dict[str, float]:
-    start = time.perf_counter()
-    process = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"{command[0]} failed")
-    return {
-        "seconds": time.perf_counter() - start,
-        "cpu_seconds": usage.ru_utime + usage.ru_stime,
-        "peak_mb": usage.ru_maxrss * 1024 / 1e6,
-    }
+    run = timed(*command)
+    return {"seconds": run.seconds, "cpu_seconds": run.cpu_seconds, "peak_mb": run.peak_megabytes}
 
 
 def main() -> None:
@@ -185,9 +170,7 @@ def main() -> None:
     parser.add_argument("--keep", type=Path, help="a folder that keeps it for the next run")
     parser.add_argument("--only", choices=parts)
     arguments = parser.parse_args()
-    if "RSNAS_DATA" not in os.environ:
-        parser.error("set RSNAS_DATA to the folder of real imagery")
-    data, keep = Path(os.environ["RSNAS_DATA"]), arguments.keep
+    data, keep = data_folder(), arguments.keep
     if keep:
         keep.mkdir(parents=True, exist_ok=True)
     warnings.simplefilter("ignore", NotGeoreferencedWarning)

@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 import rasterio
 from affine import Affine
-from common import data_folder
 from numpy.typing import NDArray
 from PIL import Image
 
+from benchmarks.common import data_folder
 from rsnas.imagery.grid import Window
 
 _TILE, _ROWS_AT_ONCE = 500, 512

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import rasterio
 import torch
-from common import RSNAS, bare_rates, plain_net_graph, timed
-from mosaics import mosaic
 from torch import Tensor, nn
 
+from benchmarks.common import RSNAS, bare_rates, plain_net_graph, timed
+from benchmarks.mosaics import mosaic
 from rsnas.imagery.raster import RasterScene
 from rsnas.inference.model import BUNDLED_MODEL, Model, choose_classes
 from rsnas.training.checkpoint import load_checkpoint

@@ -61,7 +61,7 @@ def tile(
             raise _NothingTiledError
         tiler.finish()
     for path, record in zip(paths, records, strict=True):
-        yield record | (tiler.summary(path, output) if record["status"] == "ok" else {})
+        yield tiler.summarised(record, path, output) if record["status"] == "ok" else record
 
 
 class _NothingTiledError(Exception):
@@ -154,9 +154,9 @@ class _Tiler:
             splits=self._splits,
         ).save(self._folder / MANIFEST_NAME)
 
-    def summary(self, path: Path, output: Path) -> Record:
+    def summarised(self, record: Record, path: Path, output: Path) -> Record:
         tiles = self.tiles[path]
-        record: Record = {"output": str(output), "tile_size": self._size, "tiles": len(tiles)}
+        record = record | {"output": str(output), "tile_size": self._size, "tiles": len(tiles)}
         if not self._labels:
             return record
         sizes = split_sizes(tiles, self._classes)
@@ -170,4 +170,7 @@ class _Tiler:
             for name, pixels in size.pixels.items()
             if not pixels
         ]
-        return record | ({"warning": f"{', '.join(missing)}; label more ground"} if missing else {})
+        if missing:
+            warnings = [record.get("warning"), f"{', '.join(missing)}; label more ground"]
+            record["warning"] = "; ".join(filter(None, warnings))
+        return record

@@ -3,9 +3,8 @@
 from contextlib import ExitStack
 
 import rasterio
-from rasterio._err import CPLE_BaseError
 
-from rsnas.errors import RsnasError, first_line
+from rsnas.errors import RsnasError
 from rsnas.imagery.gaofen.members import Camera, ImageFiles
 from rsnas.imagery.grid import Window
 from rsnas.imagery.ortho.sensors import RpcModel
@@ -32,19 +31,13 @@ def open_image(files: ImageFiles, camera: Camera, resources: ExitStack) -> tuple
         # GDAL goes by content, and a VRT under this name could read any file on the computer.
         if tiff.read(4) not in _TIFF_SIGNATURES:
             raise RsnasError(f"{files.tiff}: is not a TIFF; get the package again")
-    try:
-        with RasterScene(files.tiff) as probe:
-            # A cut-off file fails here, whereas the direct reads below would not notice.
-            probe.read(Window(probe.grid.width - 1, probe.grid.height - 1, 1, 1))
-        # Direct reads take only a window's part of each strip, and spare GDAL's cache.
-        with rasterio.Env(GTIFF_DIRECT_IO=True, GDAL_DISABLE_READDIR_ON_OPEN=False):
-            pixels = resources.enter_context(_Counts(files.tiff))
-            model = RpcModel(pixels.dataset, files.rpb)
-    except CPLE_BaseError as error:
-        # GDAL parses the XML unasked.
-        raise RsnasError(
-            f"{files.xml}: is damaged ({first_line(error)}); get it again, or delete it"
-        ) from error
+    with RasterScene(files.tiff) as probe:
+        # A cut-off file fails here, whereas the direct reads below would not notice.
+        probe.read(Window(probe.grid.width - 1, probe.grid.height - 1, 1, 1))
+    # Direct reads take only a window's part of each strip, and spare GDAL's cache.
+    with rasterio.Env(GTIFF_DIRECT_IO=True, GDAL_DISABLE_READDIR_ON_OPEN=False):
+        pixels = resources.enter_context(_Counts(files.tiff))
+        model = RpcModel(pixels.dataset, files.rpb)
     if len(pixels.bands) != len(_BANDS[camera]):
         raise RsnasError(
             f"{files.tiff}: has {len(pixels.bands)} bands where {camera.upper()} has "
