@@ -18,6 +18,7 @@ ONNX_CARD_KEY = "rsnas"
 class LabelClass(Frozen):
     name: str
     colour: Colour
+    value: int | None = None  # in the user's label images, where that is not its place in the list
 
     @property
     def rgb(self) -> tuple[int, int, int]:

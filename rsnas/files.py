@@ -27,15 +27,25 @@ def require_file(path: Path) -> None:
         raise RsnasError(f"{path}: no such file; check the path")
 
 
-def check_output(path: Path, overwrite: bool, inputs: Iterable[Path] = ()) -> None:
-    """Refuse to replace an input ever, and anything else unasked."""
-    if not path.exists():
-        return
-    for source in inputs:
-        if source.resolve().is_relative_to(path.resolve()):
+class OutputGuard:
+    """Refuses to replace an input ever, and anything else unasked."""
+
+    def __init__(self, overwrite: bool, inputs: Iterable[Path] = ()) -> None:
+        self._overwrite = overwrite
+        resolved = {source.resolve(): source for source in inputs}
+        self._input_in = {
+            at: source for own, source in resolved.items() for at in (own, *own.parents)
+        }
+
+    def check(self, path: Path) -> None:
+        if not path.exists():
+            return
+        if source := self._input_in.get(path.resolve()):
             raise RsnasError(f"{path}: writing here would replace the input {source}; change -o")
-    if not overwrite and not _is_empty_folder(path):
-        raise RsnasError(f"{path}: already exists; pass --overwrite to replace it, or change -o")
+        if not self._overwrite and not _is_empty_folder(path):
+            raise RsnasError(
+                f"{path}: already exists; pass --overwrite to replace it, or change -o"
+            )
 
 
 @contextmanager
@@ -69,9 +79,9 @@ def atomic_folder(
     if path.exists() and not path.is_dir():
         raise RsnasError(f"{path}: is a file, but this command writes a folder; change -o")
     marker, *others = owned
-    sources = list(inputs)
+    guard = OutputGuard(overwrite, inputs)
     for name in (marker, *others):
-        check_output(path / name, overwrite, sources)
+        guard.check(path / name)
         if (path / name).is_dir() and any((path / name).iterdir()) and not (path / marker).exists():
             raise RsnasError(f"{path / name}: was not written by this command; change -o")
     is_new = not path.exists()

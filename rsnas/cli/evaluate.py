@@ -20,6 +20,7 @@ def evaluate(
     truth: Annotated[
         Path, Option(metavar="PATH", help="Vector or raster labels; for a model, a dataset.")
     ],
+    kind: options.Kind = None,
     classes: options.Classes = None,
     label_field: options.LabelField = None,
     labelled_area: options.LabelledArea = None,
@@ -27,6 +28,7 @@ def evaluate(
         Literal["train", "val", "test"] | None,
         Option(help="Of a dataset.  [default: test, else val, else all of it]"),
     ] = None,
+    resolution: options.DeclaredResolution = None,
     map_path: Annotated[
         Path | None,
         Option(
@@ -47,8 +49,8 @@ def evaluate(
         from rsnas.datasets.classes import LabelOptions
         from rsnas.workflows.evaluate import Scoring, evaluate
 
-        labels = LabelOptions.parse(None, classes, label_field)
-        scoring = Scoring(labels, labelled_area, split, map_path)
+        labels = LabelOptions.parse(kind, classes, label_field)
+        scoring = Scoring(labels, labelled_area, split, resolution, map_path)
         return evaluate(parsing.with_stdin(results), truth, scoring, overwrite, progress)
 
     report(results[0], work)

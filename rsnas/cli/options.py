@@ -55,7 +55,8 @@ Kind = Annotated[
 Classes = Annotated[
     str | None,
     Option(
-        metavar="LIST", help="gid5, gid15, names by label value (a,b), or colours (a=#ff0000,...)."
+        metavar="LIST",
+        help="gid5, gid15, or names: a,b (values from 0), a=1,b=2 or a=#ff0000,b=#00ff00.",
     ),
 ]
 LabelField = Annotated[

@@ -28,10 +28,11 @@ def report(subject: Path, work: Callable[[Callback], Iterable[Record]]) -> None:
     # Schedulers stop jobs with SIGTERM; as an exception it lets scratch files be removed.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     records, has_failed = _records(subject, work), False
+    warned: set[str] = set()
     try:
         for record in records:
             has_failed |= record["status"] == "failed"
-            _print(record)
+            _print(record, warned)
     except UsageError as error:
         print(f"rsnas: {error}", file=sys.stderr)
         raise typer.Exit(_WRONG_USAGE) from error
@@ -79,10 +80,13 @@ def _progress_bar() -> Iterator[tuple[Callback, Callable[[], None]]]:
         clear()
 
 
-def _print(record: Record) -> None:
-    for key, prefix in (("error", ""), ("warning", f"{record['input']}: ")):
-        if key in record:
-            print(f"rsnas: {prefix}{record[key]}", file=sys.stderr)
+def _print(record: Record, warned: set[str]) -> None:
+    if "error" in record:
+        print(f"rsnas: {record['error']}", file=sys.stderr)
+    # A table shows the warning itself, and a batch would repeat it for every file.
+    if (warning := record.get("warning")) and warning not in warned and not sys.stdout.isatty():
+        print(f"rsnas: {record['input']}: {warning}", file=sys.stderr)
+        warned.add(warning)
     record = _rounded(record)
     if not sys.stdout.isatty():
         print(json.dumps(record), flush=True)

@@ -26,34 +26,39 @@ class LabelOptions:
 
     kind: Kind | None = None
     classes: tuple[LabelClass, ...] | None = None
-    by_colour: bool = False  # the classes' colours are those of the label images
     field: str | None = None  # of a vector file, holding the class
 
     @classmethod
     def parse(
         cls, kind: Kind | None = None, classes: str | None = None, field: str | None = None
     ) -> "LabelOptions":
-        """`classes` is gid5, gid15, NAME,NAME,... or NAME=#RRGGBB,..."""
+        """`classes` is gid5, gid15, or a list of NAME, NAME=VALUE or NAME=#RRGGBB."""
         if kind == "buildings" and (classes or field):
             raise UsageError("--kind buildings has one class; drop --classes and --label-field")
         if not classes:
             return cls(kind, field=field)
-        entries = [entry.split("=") for entry in _BUILT_IN.get(classes, classes).split(",")]
-        names = [entry[0].strip() for entry in entries]
-        colours = [entry[1].strip().lower() for entry in entries if len(entry) == 2]
-        if not 2 <= len(set(names)) == len(names) < IGNORED or not all(names):
-            raise UsageError("--classes takes gid5, gid15, or 2 to 254 different names with commas")
-        if not colours:
-            return cls("cover", coloured(names), field=field)
-        if len(set(colours)) != len(names) or not all(
-            map(re.compile("#[0-9a-f]{6}").fullmatch, colours)
-        ):
-            raise UsageError("--classes needs a different colour for each name, as water=#0000ff")
-        given = (LabelClass(name=n, colour=c) for n, c in zip(names, colours, strict=True))
-        return cls("cover", tuple(given), by_colour=True, field=field)
+        return cls("cover", _parse_classes(_BUILT_IN.get(classes, classes)), field)
 
 
-def coloured(names: Sequence[str]) -> tuple[LabelClass, ...]:
+def _parse_classes(text: str) -> tuple[LabelClass, ...]:
+    entries = [entry.partition("=") for entry in text.split(",")]
+    names = [name.strip() for name, _, _ in entries]
+    marks = [mark.strip().lower() for _, _, mark in entries]
+    if not 2 <= len(set(names)) == len(names) < IGNORED or not all(names):
+        raise UsageError("--classes takes gid5, gid15, or 2 to 254 different names with commas")
+    if not any(marks):
+        return coloured(names)
+    if len(set(marks)) == len(names):
+        if all(re.fullmatch(r"-?\d{1,9}", mark) for mark in marks):
+            return coloured(names, list(map(int, marks)))
+        if all(re.fullmatch("#[0-9a-f]{6}", mark) for mark in marks):
+            return tuple(LabelClass(name=n, colour=c) for n, c in zip(names, marks, strict=True))
+    raise UsageError(
+        "--classes needs its own value or colour for each name: water=1 or water=#0000ff"
+    )
+
+
+def coloured(names: Sequence[str], values: Sequence[int] = ()) -> tuple[LabelClass, ...]:
     """Classes with hues that stay far apart however many there are."""
 
     def colour(index: int) -> str:
@@ -62,4 +67,7 @@ def coloured(names: Sequence[str]) -> tuple[LabelClass, ...]:
         channels = colorsys.hsv_to_rgb(index * _GOLDEN_TURN % 1, 0.75, 0.9)
         return "#" + bytes(round(255 * channel) for channel in channels).hex()
 
-    return tuple(LabelClass(name=name, colour=colour(index)) for index, name in enumerate(names))
+    return tuple(
+        LabelClass(name=name, colour=colour(index), value=values[index] if values else None)
+        for index, name in enumerate(names)
+    )

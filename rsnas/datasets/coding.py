@@ -30,7 +30,6 @@ class Coding:
     kind: Kind
     classes: tuple[LabelClass, ...]
     table: dict[int, int]  # code to class; every other code is ignored
-    by_colour: bool = False
     has_instances: bool = False  # each building has a code of its own
     stray_pixels: int = 0
 
@@ -50,7 +49,7 @@ def survey_coding(paths: Iterable[Path], options: LabelOptions, source: Path) ->
     nodata, has_both = {NOT_A_NUMBER}, False
     self_described: dict[tuple[LabelClass, ...], Path] = {}
     for path in paths:
-        with LabelRaster(path, options.by_colour) as raster:
+        with LabelRaster(path, options.classes or ()) as raster:
             self_described.setdefault(raster.classes, path)
             if not raster.classes:
                 own = raster.count_codes()
@@ -69,15 +68,18 @@ def survey_coding(paths: Iterable[Path], options: LabelOptions, source: Path) ->
             return _own_coding(Coding.of_indices(kind, classes), options, path)
     mask = _mask_table(counts, nodata, has_both)
     if options.classes:
-        if mask and len(options.classes) == 2 and not options.by_colour:
-            return Coding("cover", options.classes, mask)
-        return _named_coding(counts, nodata, options, source)
+        return _named_coding(counts, nodata, options.classes, mask, source)
     if mask:
         return Coding(options.kind or "buildings", BUILDING_CLASSES, mask)
-    if options.kind == "buildings":
-        table = {code: int(code != 0) for code in counts.keys() - (nodata - {0})}
-        return Coding("buildings", BUILDING_CLASSES, table, has_instances=True)
-    return _unnamed_coding(counts, nodata, source)
+    if options.kind != "buildings":
+        return _unnamed_coding(counts, nodata, source)
+    if max(counts) >= COLOUR or not counts.keys() & {0, *nodata}:
+        raise RsnasError(
+            f"{source}: holds {_commonest(counts)}, which is not buildings on a background; save "
+            "it with 0 for background"
+        )
+    table = {code: int(code != 0) for code in counts.keys() - (nodata - {0})}
+    return Coding("buildings", BUILDING_CLASSES, table, has_instances=True)
 
 
 def _own_coding(coding: Coding, options: LabelOptions, path: Path) -> Coding:
@@ -115,27 +117,32 @@ def _mask_table(counts: Counter[int], nodata: set[int], has_both: bool) -> dict[
 
 
 def _named_coding(
-    counts: Counter[int], nodata: set[int], options: LabelOptions, source: Path
+    counts: Counter[int],
+    nodata: set[int],
+    classes: tuple[LabelClass, ...],
+    mask: dict[int, int] | None,
+    source: Path,
 ) -> Coding:
-    classes = options.classes or ()
-    values = sorted(counts.keys() - nodata - {IGNORED})
-    if any(code >= COLOUR for code in counts):
-        codes = [int(colour_code(*label.rgb)) for label in classes]
-    elif all(label.name.removeprefix("class ").isdigit() for label in classes):
-        codes = [int(label.name.removeprefix("class ")) for label in classes]
-    elif len(values) == len(classes):
-        codes = values
-    else:
-        first = int(len(classes) in counts or 0 in nodata)  # from 1, with 0 for unlabelled
-        codes = list(range(first, first + len(classes)))
-    stray = Counter({code: counts[code] for code in set(values) - {0, *codes}})
-    if stray.total() > _MAX_STRAY_SHARE * counts.total():
+    """Colours go by colour. Numbers go by the classes' values, or else count from 0."""
+    colours = [int(colour_code(*label.rgb)) for label in classes]
+    is_coloured = max(counts, default=0) >= COLOUR or max(colours) < COLOUR
+    values = [label.value for label in classes if label.value is not None]
+    if mask and len(classes) == 2 and not values and not counts.keys() & {*colours} - {0}:
+        return Coding("cover", classes, mask)
+    codes = colours if is_coloured else values or list(range(len(classes)))
+    stray = Counter({code: counts[code] for code in counts.keys() - nodata - {0, IGNORED, *codes}})
+    if is_coloured and stray.total() > _MAX_STRAY_SHARE * counts.total():
         raise RsnasError(
             f"{source}: {stray.total() / counts.total():.0%} of the label pixels match no class "
-            f"({_commonest(stray)}); list every class in --classes, colours as water=#0000ff"
+            f"({_commonest(stray)}); give every class its colour in --classes, as water=#0000ff"
+        )
+    if not is_coloured and not values and (stray or 0 in nodata):
+        raise RsnasError(
+            f"{source}: its values ({_commonest(counts)}) do not count {len(classes)} classes "
+            "from 0; give every class its value in --classes, as water=1,forest=2"
         )
     table = {code: index for index, code in enumerate(codes)}
-    return Coding("cover", classes, table, options.by_colour, stray_pixels=stray.total())
+    return Coding("cover", classes, table, stray_pixels=stray.total())
 
 
 def _unnamed_coding(counts: Counter[int], nodata: set[int], source: Path) -> Coding:
@@ -150,7 +157,7 @@ def _unnamed_coding(counts: Counter[int], nodata: set[int], source: Path) -> Cod
             f"{source}: the labels hold {len(values)} different values, not 2 to 254 classes; "
             "if each value is one building, pass --kind buildings"
         )
-    classes = coloured([f"class {value}" for value in values])
+    classes = coloured([f"class {value}" for value in values], values)
     return Coding("cover", classes, {value: index for index, value in enumerate(values)})
 
 

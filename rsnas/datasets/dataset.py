@@ -16,6 +16,7 @@ from rsnas.datasets.coding import Coding, survey_coding
 from rsnas.datasets.labels import RasterLabels
 from rsnas.datasets.manifest import MANIFEST_NAME, Manifest
 from rsnas.datasets.pairing import LabelFolder
+from rsnas.datasets.splits import place_of, split_ground
 from rsnas.errors import RsnasError
 from rsnas.files import require_file
 from rsnas.imagery.fitting import fit_bands, fit_pixel_size, fit_values, is_same_type
@@ -89,7 +90,8 @@ class Dataset:
             )
         if imagery is self.imagery:
             return scene
-        return fit_pixel_size(scene, imagery.pixel_size)
+        declared = self.imagery.pixel_size[0] if self.imagery.pixel_size else None
+        return fit_pixel_size(scene, imagery.pixel_size, declared)
 
 
 def is_dataset(path: Path) -> bool:
@@ -152,12 +154,28 @@ def _pairs(folder: Path) -> list[Pair]:
 
 
 def _hold_out(pairs: list[Pair], path: Path) -> tuple[list[Pair], list[Pair]]:
-    """By name, so that every run on a folder validates on the same images."""
-    if len(pairs) < 2:
-        raise RsnasError(f"{path}: one image cannot both train and validate; use rsnas tile on it")
-    shuffled = sorted(pairs, key=lambda pair: hashlib.sha256(bytes(Path(pair.image.stem))).digest())
-    count = max(1, round(_HELD_OUT_SHARE * len(pairs)))
-    return sorted(shuffled[count:]), sorted(shuffled[:count])
+    """By ground where the images say where they lie, else by name. Every run gets the same."""
+    places = []
+    for pair in pairs:
+        with RasterScene(pair.image) as scene:
+            places.append(place_of(scene.grid, scene.grid.window, pair.image))
+    # One made-up transform for all says nothing either.
+    is_made_up = len(set(places)) == 1 and places[0].plane != "degrees"
+    if is_made_up or all(isinstance(place.plane, Path) for place in places):
+        names = [hashlib.sha256(bytes(Path(pair.image.stem))).digest() for pair in pairs]
+        last = sorted(names)[max(1, round(_HELD_OUT_SHARE * len(pairs))) - 1]
+        splits: list[str | None] = ["val" if name <= last else "train" for name in names]
+    else:
+        splits = split_ground(places, np.ones((len(pairs), 1)), _HELD_OUT_SHARE, seed=0)
+    if "train" not in splits:
+        raise RsnasError(
+            f"{path}: its images cover too little ground to both train and validate on; cut them "
+            "with rsnas tile"
+        )
+    train, val = (
+        [p for p, s in zip(pairs, splits, strict=True) if s == n] for n in ("train", "val")
+    )
+    return train, val
 
 
 def _survey_imagery(pairs: list[Pair]) -> ImagerySpec:

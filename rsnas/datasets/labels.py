@@ -19,7 +19,7 @@ from rsnas.errors import RsnasError, UsageError
 from rsnas.files import require_file
 from rsnas.imagery.grid import Grid, Window
 from rsnas.imagery.label_raster import LabelRaster
-from rsnas.imagery.vectors import is_vector, read_polygons
+from rsnas.imagery.vectors import Polygons, is_vector, read_polygons
 from rsnas.imagery.views import area_mask, burn
 
 
@@ -53,8 +53,13 @@ class LabelSource(ABC):
     notes: dict[str, Any]
 
     @abstractmethod
-    def place(self, image: Path, native: Grid, grid: Grid) -> AbstractContextManager[PlacedLabels]:
-        """The labels on `grid`, a resampled or cropped form of the image's `native` grid."""
+    def place(
+        self, image: Path, native: Grid, grid: Grid, area: Polygons | None = None
+    ) -> AbstractContextManager[PlacedLabels]:
+        """The labels on `grid`, a resampled or cropped form of the image's `native` grid.
+
+        `area` is the labelled ground, if the user gave it.
+        """
 
 
 def open_labels(path: Path, options: LabelOptions, images: Sequence[Path] = ()) -> LabelSource:
@@ -68,6 +73,10 @@ def open_labels(path: Path, options: LabelOptions, images: Sequence[Path] = ()) 
         return RasterLabels(path, survey_coding([path], options, path))
     folder = LabelFolder(path)
     paired = [label for image in images if (label := folder.find(image))]
+    if not paired and any(map(is_vector, path.iterdir())):
+        raise RsnasError(
+            f"{path}: holds vector files; merge them into one, as with ogrmerge -single"
+        )
     return RasterLabels(path, survey_coding(paired, options, path), folder)
 
 
@@ -96,12 +105,14 @@ class VectorLabels(LabelSource):
         self._outside = IGNORED
 
     @contextmanager
-    def place(self, image: Path, native: Grid, grid: Grid) -> Iterator[PlacedLabels]:
+    def place(
+        self, image: Path, native: Grid, grid: Grid, area: Polygons | None = None
+    ) -> Iterator[PlacedLabels]:
         polygons, places = self._polygons.on_grid(grid)
-        if not shapely.intersects(polygons, grid.window.box()).any():
+        if not area and not shapely.intersects(polygons, grid.window.box()).any():
             raise self._polygons.misses(grid, image)
         placed = PlacedPolygons(polygons, self._indices[places], self._outside, self.kind)
-        placed.area = labelled_hull(polygons, grid)
+        placed.area = area.area_on(grid, image) if area else labelled_hull(polygons, grid)
         yield placed
 
 
@@ -130,10 +141,14 @@ class RasterLabels(LabelSource):
         self.notes = {"stray_label_pixels": coding.stray_pixels} if coding.stray_pixels else {}
 
     @contextmanager
-    def place(self, image: Path, native: Grid, grid: Grid) -> Iterator[PlacedLabels]:
+    def place(
+        self, image: Path, native: Grid, grid: Grid, area: Polygons | None = None
+    ) -> Iterator[PlacedLabels]:
         path = self._folder.require(image) if self._folder else self.path
-        with LabelRaster(path, self._coding.by_colour) as raster:
-            yield _PlacedRaster(raster, raster.placed_on(native, image), grid, self._coding)
+        with LabelRaster(path, self.classes) as raster:
+            placed = _PlacedRaster(raster, raster.placed_on(native, image), grid, self._coding)
+            placed.area = area.area_on(grid, image) if area else None
+            yield placed
 
 
 class _PlacedRaster(PlacedLabels):

@@ -37,3 +37,9 @@ class LabelFolder:
                 f"{stem(image)}_label there, or remove this one"
             )
         return label
+
+
+def without_labels(images: list[Path]) -> list[Path]:
+    """Leave out the label images that lie beside their scenes."""
+    labels = {image.with_name(stem(image) + end) for image in images for end in _LABEL_ENDINGS[1:]}
+    return [image for image in images if image.with_name(stem(image)) not in labels]

@@ -14,13 +14,20 @@ from rsnas.footprints.records import Features, Footprints
 from rsnas.footprints.style import FORMATS
 from rsnas.imagery.grid import Grid
 
-__all__ = ["FORMATS", "LayerWriter", "layer_writer"]
+__all__ = ["FORMATS", "LayerWriter", "layer_files", "layer_writer"]
 
 # Files that describe an earlier layer of the same name, and would be believed of the new one.
 _STALE_SUFFIXES = {
     ".shp": (".prj", ".qpj", ".qix", ".sbn", ".sbx"),
     ".gpkg": (".gpkg-wal", ".gpkg-shm", ".gpkg-journal"),
 }
+
+
+def layer_files(path: Path) -> list[Path]:
+    """Every file that writing this layer may replace or remove."""
+    suffix = path.suffix.lower()
+    parts = (".shx", ".dbf", ".cpg") if suffix == ".shp" else ()
+    return [path, *map(path.with_suffix, (*parts, *_STALE_SUFFIXES.get(suffix, ())))]
 
 
 class LayerWriter:

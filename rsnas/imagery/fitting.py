@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from rsnas.card import ImagerySpec, ValueRange
-from rsnas.errors import RsnasError
-from rsnas.imagery.raster import RGB, band_name
+from rsnas.errors import RsnasError, UsageError
+from rsnas.imagery.raster import BAND_NAMES, RGB, band_name
 from rsnas.imagery.resampling import with_pixel_size
 from rsnas.imagery.scene import Scene
 from rsnas.imagery.views import BandView, StretchedScene
@@ -41,12 +41,19 @@ def choose_bands(scene: Scene, choice: BandChoice | None) -> Scene:
             raise RsnasError(
                 f"{scene.path}: has {count} bands, but --bands names {len(choice)}; name each one"
             )
-        return BandView(scene, range(count), [band_name(str(name)) for name in choice])
+        names = [band_name(str(name)) for name in choice]
+        if unknown := [c for c, name in zip(choice, names, strict=True) if not name and c != "-"]:
+            raise UsageError(
+                f"--bands {unknown[0]}: use {', '.join(BAND_NAMES)}, or - for any other"
+            )
+        return BandView(scene, range(count), names)
     picked = [int(number) - 1 for number in choice]
     if not all(0 <= band < count for band in picked):
         raise RsnasError(f"{scene.path}: has {count} bands; --bands counts them from 1 to {count}")
-    names = [scene.bands[band] for band in picked]
-    return BandView(scene, picked, RGB if names == [None] * 3 else names)
+    # GDAL tags the first three bands of many files as RGB unasked; the user's order outranks that.
+    if scene.bands[:3] in (RGB, (None,) * min(count, 3)) and not any(scene.bands[3:]):
+        return BandView(scene, picked, RGB if len(picked) == 3 else [None] * len(picked))
+    return BandView(scene, picked, [scene.bands[band] for band in picked])
 
 
 def fit_bands(
@@ -63,9 +70,10 @@ def fit_bands(
         return fitted
     if len(own) == len(wanted) and (is_ordered_by_user or all(map(_may_be_same, own, wanted))):
         return BandView(scene, range(len(own)), wanted)
+    example = ",".join(str(min(band + 1, len(own))) for band in range(len(wanted)))
     raise RsnasError(
-        f"{scene.path}: has {_describe(own)}, but {_describe(wanted)} are needed; pass --bands "
-        f"with {len(wanted)} band numbers in that order, or with a name for each band of the file"
+        f"{scene.path}: has {_describe(own)}, but {_describe(wanted)} are needed; give segment or "
+        f"tile their numbers in that order, as --bands {example}, or a name for each of its bands"
     )
 
 

@@ -55,6 +55,10 @@ class Window(NamedTuple):
             min(self.bottom, limit.bottom),
         )
 
+    def seen_from(self, outer: "Window") -> "Window":
+        """This window, counted from the corner of `outer`."""
+        return self._replace(left=self.left - outer.left, top=self.top - outer.top)
+
     def within(self, outer: "Window") -> tuple[slice, slice]:
         """The rows and columns of this window in an array that covers `outer`."""
         top, left = self.top - outer.top, self.left - outer.left

@@ -1,6 +1,7 @@
 """Read a label image as whole-number codes, on its own grid or on a scene's."""
 
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -31,9 +32,9 @@ def describe_code(code: int) -> str:
 
 
 class LabelRaster:
-    """`by_colour` reads a palette image as the colours that it shows rather than as indices."""
+    """A palette image that shows colours of the `expected` classes is read by colour."""
 
-    def __init__(self, path: Path, by_colour: bool = False) -> None:
+    def __init__(self, path: Path, expected: Sequence[LabelClass] = ()) -> None:
         self.path = path
         self._dataset = dataset = open_raster(path)
         self.grid = grid_of(dataset)
@@ -42,6 +43,8 @@ class LabelRaster:
         palette = dataset.colormap(1) if dataset.colorinterp[0] == ColorInterp.palette else {}
         # Masks and tiles that rsnas wrote name their own classes.
         self.classes = _own_classes(dataset.tags(), palette)
+        shown = {colour[:3] for colour in palette.values()} - {(0, 0, 0)}
+        by_colour = any(label.rgb in shown for label in expected)
         # With one or two entries the order is arbitrary: a 1-bit TIFF may put white first.
         self._palette = None
         if palette and not self.classes and (by_colour or len(palette) <= 2):
@@ -132,9 +135,13 @@ def _whole(values: NDArray[Any]) -> NDArray[np.int64]:
     return values.astype(np.int64)
 
 
-def _own_classes(tags: dict[str, str], palette: dict[int, Any]) -> tuple[LabelClass, ...]:
+def _own_classes(tags: dict[str, Any], palette: dict[int, Any]) -> tuple[LabelClass, ...]:
     return tuple(
-        LabelClass(name=tags[f"CLASS_{index}"], colour=f"#{bytes(colour[:3]).hex()}")
+        LabelClass(
+            name=tags[f"CLASS_{index}"],
+            colour=f"#{bytes(colour[:3]).hex()}",
+            value=tags.get(f"LABEL_VALUE_{index}"),
+        )
         for index, colour in palette.items()
         if f"CLASS_{index}" in tags
     )

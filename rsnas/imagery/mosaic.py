@@ -41,7 +41,7 @@ class MosaicScene(Scene):
             self.close()
             raise
         self.grid = self.grid.cropped(whole)
-        self._places = [p._replace(left=p.left - whole.left, top=p.top - whole.top) for p in places]
+        self._places = [p.seen_from(whole) for p in places]
         self._tree = shapely.STRtree([place.box() for place in self._places])
 
     def read(self, window: Window) -> Patch:
@@ -52,8 +52,7 @@ class MosaicScene(Scene):
             if not (part.width and part.height):
                 continue
             with self._lock:
-                own = part._replace(left=part.left - place.left, top=part.top - place.top)
-                pixels, valid = self._sheet(index).read(own)
+                pixels, valid = self._sheet(index).read(part.seen_from(place))
             rows, columns = part.within(window)
             np.copyto(patch.pixels[:, rows, columns], pixels, where=valid)
             patch.valid[rows, columns] |= valid

@@ -84,6 +84,11 @@ def _on_the_map(raster: RasterScene, options: SceneOptions) -> Scene:
             "drop --reflectance"
         )
     if raster.grid.crs is not None:
+        if options.crs and raster.grid.crs != options.crs:
+            raise RsnasError(
+                f"{raster.path}: is already on a map, and --crs is for raw imagery; drop it, or "
+                "reproject with gdalwarp"
+            )
         return raster
     rpb = members.image_files(raster.path).rpb
     has_rpcs = rpb.exists() or raster.dataset.tags(ns="RPC")

@@ -23,11 +23,12 @@ from rsnas.imagery.grid import Grid, Window
 from rsnas.imagery.scene import Patch, Scene
 
 RGB = ("red", "green", "blue")
+BAND_NAMES = (*RGB, "nir", "pan", "coastal", "rededge", "swir1", "swir2")
 VALUES_TAG = "RSNAS_VALUES"
 MAX_SIDE = 1_000_000
 MAX_BANDS = 512
 
-_BAND_NAMES = {
+_SPELLINGS = {
     "r": "red",
     "g": "green",
     "b": "blue",
@@ -35,7 +36,7 @@ _BAND_NAMES = {
     "near infrared": "nir",
     "near-infrared": "nir",
     "panchromatic": "pan",
-} | {name: name for name in (*RGB, "nir", "pan", "coastal", "rededge", "swir1", "swir2")}
+} | {name: name for name in BAND_NAMES}
 _CACHE_BYTES = 48 * 2**20
 _ALPHA_SAMPLE_SIDE = 512
 _ALPHA_TWO_VALUED_SHARE = 0.9
@@ -136,7 +137,7 @@ class RasterScene(Scene):
 
 def band_name(text: str | None) -> str | None:
     """The standard name of a band, if the text gives one."""
-    return _BAND_NAMES.get((text or "").strip().lower())
+    return _SPELLINGS.get((text or "").strip().lower())
 
 
 def _band_names(dataset: DatasetReader, indexes: list[int]) -> tuple[str | None, ...]:

@@ -69,6 +69,9 @@ class ResampledScene(SceneView):
         covered = self._rescaling.source_window(window)
         pixels, valid = self.source.read(covered)
 
+        if not valid.any():
+            return self.blank(window)
+
         def resampled(planes: NDArray[Any]) -> NDArray[Any]:
             return np.stack([self._rescaling.apply(plane, covered, window) for plane in planes])
 

@@ -18,7 +18,19 @@ from rsnas.errors import RsnasError, first_line
 from rsnas.files import require_file
 from rsnas.imagery.grid import Grid
 
-VECTOR_SUFFIXES = (".geojson", ".json", ".gpkg", ".shp", ".fgb", ".parquet", ".kml", ".gml", ".zip")
+VECTOR_SUFFIXES = (
+    ".geojson",
+    ".geojsonl",
+    ".gdb",
+    ".json",
+    ".gpkg",
+    ".shp",
+    ".fgb",
+    ".parquet",
+    ".kml",
+    ".gml",
+    ".zip",
+)
 
 
 def is_vector(path: Path) -> bool:
@@ -65,6 +77,7 @@ class Polygons:
         area = shapely.union_all(self.on_grid(grid)[0]).intersection(grid.window.box())
         if not area.area:
             raise self.misses(grid, image)
+        shapely.prepare(area)
         return area
 
     def misses(self, grid: Grid, image: Path) -> RsnasError:

@@ -63,6 +63,9 @@ class AreaView(SceneView):
         self.grid = source.grid.cropped(self._bounds)
         self._area = area
 
+    def values(self) -> ValueRange:
+        return self.source.values()
+
     def read(self, window: Window) -> Patch:
         left, top = window.left + self._bounds.left, window.top + self._bounds.top
         in_source = window._replace(left=left, top=top)

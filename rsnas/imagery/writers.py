@@ -10,6 +10,7 @@ import numpy as np
 import rasterio
 import rasterio.shutil
 from numpy.typing import NDArray
+from rasterio.enums import ColorInterp
 from rasterio.errors import NotGeoreferencedWarning
 from rasterio.io import DatasetWriter
 
@@ -78,6 +79,8 @@ def cog_writer(
         plain = scratch / "plain.tif"
         with _create(plain, grid, len(bands), dtype, nodata=nodata, **layout) as raster:
             raster.descriptions = tuple(bands)
+            if set(RGB) <= set(bands):
+                raster.colorinterp = [ColorInterp[b if b in RGB else "undefined"] for b in bands]
             if classes:
                 _describe_classes(raster, classes)
 
@@ -159,4 +162,7 @@ def _create(path: Path, grid: Grid, count: int, dtype: Any, **options: Any) -> D
 def _describe_classes(raster: DatasetWriter, classes: Sequence[LabelClass]) -> None:
     raster.nodata = IGNORED
     raster.write_colormap(1, {index: (*label.rgb, 255) for index, label in enumerate(classes)})
-    raster.update_tags(**{f"CLASS_{index}": label.name for index, label in enumerate(classes)})
+    for index, label in enumerate(classes):
+        raster.update_tags(**{f"CLASS_{index}": label.name})
+        if label.value is not None:
+            raster.update_tags(**{f"LABEL_VALUE_{index}": label.value})

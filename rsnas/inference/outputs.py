@@ -17,7 +17,7 @@ from rsnas.imagery.grid import Grid
 from rsnas.imagery.writers import cog_writer
 from rsnas.inference.model import choose_classes
 from rsnas.inference.preview import Preview
-from rsnas.inference.windows import Prediction
+from rsnas.inference.region import Prediction, Region
 
 
 class Outputs:
@@ -27,12 +27,12 @@ class Outputs:
         self,
         files: ExitStack,
         targets: Mapping[str, Path],
-        native: Grid,
-        fitted: Grid,
+        region: Region,
         card: ModelCard,
         style: FootprintStyle,
         threads: int,
     ) -> None:
+        native, fitted = region.native, region.fitted
         self._card, self._grid = card, native
         self._pixels = np.zeros(256, np.int64)
         self._write_mask = files.enter_context(
@@ -49,15 +49,17 @@ class Outputs:
         self.preview = Preview(fitted, card) if "preview" in targets else None
 
     def add(self, prediction: Prediction) -> None:
-        plan, mask = prediction.plan, prediction.mask
-        self._write_mask(plan.native, mask)
+        mask = prediction.mask
+        self._write_mask(prediction.native, mask)
         self._pixels += cv2.calcHist([mask], [0], None, [256], [0, 256]).ravel().astype(np.int64)
         if self._write_chances:
             chances = prediction.native_chances / np.float32(255)
-            self._write_chances(plan.native, np.where(mask == IGNORED, np.float32("nan"), chances))
+            self._write_chances(
+                prediction.native, np.where(mask == IGNORED, np.float32("nan"), chances)
+            )
         if self.preview:
             self.preview.add(prediction)
-        if self._layer and plan.core.width and plan.core.height:
+        if self._layer and prediction.core.width and prediction.core.height:
             self._keep(self._trace(prediction))
 
     def finish(self) -> None:
@@ -78,7 +80,7 @@ class Outputs:
         return record
 
     def _trace(self, prediction: Prediction) -> Footprints:
-        core, chances, valid = prediction.plan.core, prediction.chances, prediction.patch.valid
+        core, chances, valid = prediction.core, prediction.chances, prediction.patch.valid
         if isinstance(self._tracer, BuildingTracer):
             return self._tracer.add(core, chances[0], chances[1], valid)
         classes = np.where(valid, choose_classes(self._card, chances), np.uint8(IGNORED))
@@ -94,15 +96,14 @@ class Outputs:
 @contextmanager
 def write_outputs(
     targets: Mapping[str, Path],
-    native: Grid,
-    fitted: Grid,
+    region: Region,
     card: ModelCard,
     style: FootprintStyle,
     threads: int,
 ) -> Iterator[Outputs]:
     """`targets` holds "mask", and any of "vectors", "probabilities" and "preview"."""
     with ExitStack() as files:
-        outputs = Outputs(files, targets, native, fitted, card, style, threads)
+        outputs = Outputs(files, targets, region, card, style, threads)
         yield outputs
         outputs.finish()
         if outputs.preview:

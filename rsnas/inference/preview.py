@@ -13,7 +13,7 @@ from rsnas.imagery.grid import Grid, Window
 from rsnas.imagery.pictures import draw_labels, draw_polygons, save_picture, true_colour
 from rsnas.imagery.scene import Patch
 from rsnas.inference.model import choose_classes
-from rsnas.inference.windows import Prediction
+from rsnas.inference.region import Prediction
 
 _MAX_SIDE = 4096
 _OUTLINE = (255, 255, 0)
@@ -30,7 +30,7 @@ class Preview:
         self._outlines = np.zeros_like(self._picture)
 
     def add(self, prediction: Prediction) -> None:
-        core, step = prediction.plan.core, self._step
+        core, step = prediction.core, self._step
         picked = (slice(-core.top % step, None, step), slice(-core.left % step, None, step))
         patch = Patch(prediction.patch.pixels[:, *picked], prediction.patch.valid[picked])
         imagery = self._card.imagery

@@ -2,74 +2,38 @@
 
 from collections.abc import Generator, Sequence
 from contextlib import closing
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rsnas.card import IGNORED, ModelCard
-from rsnas.imagery.grid import Grid, Window
+from rsnas.card import IGNORED
+from rsnas.imagery.grid import Window
 from rsnas.imagery.resampling import Rescaling
 from rsnas.imagery.scene import Patch, Scene
-from rsnas.imagery.writers import BLOCK_SIZE
 from rsnas.inference.model import Model, choose_classes
+from rsnas.inference.region import Plan, Prediction, Region
 from rsnas.parallel import map_ahead
 
-WINDOW_SIZE = 1024
-_MAX_NATIVE_SIZE = 4096
 _BATCH_SIZES = {"cpu": 1, "cuda": 4}
 
 
-class Plan(NamedTuple):
-    """One piece of ground. The native windows partition one grid, and the cores the other."""
-
-    native: Window  # on the input's grid
-    core: Window  # on the grid that the model sees
-    context: Window  # the core with its halo
-
-
-class Prediction(NamedTuple):
-    plan: Plan
-    mask: NDArray[np.uint8]  # classes on the input's grid
-    native_chances: NDArray[np.uint8]  # times 255, on the input's grid
-    patch: Patch  # the core as the model saw it
-    chances: NDArray[np.uint8]  # times 255, over the core
-
-
-def native_size(native: Grid, fitted: Grid, size: int = WINDOW_SIZE) -> int:
-    """A side on the input's grid that comes to about `size` for the model, in whole file blocks."""
-    wanted = min(size * native.width / fitted.width, _MAX_NATIVE_SIZE)
-    unit = BLOCK_SIZE if wanted >= BLOCK_SIZE else BLOCK_SIZE // 8
-    return max(round(wanted / unit), 1) * unit
-
-
-def plan_windows(native: Grid, fitted: Grid, card: ModelCard, size: int) -> list[Plan]:
-    x, y, step = fitted.width / native.width, fitted.height / native.height, card.step
-    plans = []
-    for window in native.window.blocks(size):
-        left, top = round(window.left * x), round(window.top * y)
-        core = Window.between(left, top, round(window.right * x), round(window.bottom * y))
-        # Resampling the answer back takes a few pixels from beyond the core.
-        seen = core.grown(card.halo if native == fitted else max(card.halo, 8))
-        aligned = Window.between(
-            seen.left - seen.left % step,
-            seen.top - seen.top % step,
-            seen.right + -seen.right % step,
-            seen.bottom + -seen.bottom % step,
-        )
-        plans.append(Plan(window, core, aligned.clipped(fitted.window)))
-    return plans
-
-
 def predict_windows(
-    model: Model, native: Scene, fitted: Scene, plans: Sequence[Plan], threads: int
+    model: Model, native: Scene, fitted: Scene, region: Region, plans: Sequence[Plan], threads: int
 ) -> Generator[Prediction, None, None]:
     """Yields in the order of `plans`, while the threads read and run the next few."""
     to_native = Rescaling(fitted.grid, native.grid)
 
-    def finish(plan: Plan, seen: Patch, chances: NDArray[np.uint8]) -> Prediction:
+    def nothing(window: Window) -> NDArray[np.uint8]:
+        return np.zeros((len(model.card.outputs), *window.shape), np.uint8)
+
+    def finish(plan: Plan, seen: Patch, chances: NDArray[np.uint8] | None) -> Prediction:
         rows, columns = plan.core.within(plan.context)
         patch = Patch(seen.pixels[:, rows, columns], seen.valid[rows, columns])
+        if chances is None:
+            mask = np.full(plan.native.shape, IGNORED, np.uint8)
+            return Prediction(
+                plan.native, mask, nothing(plan.native), plan.core, patch, nothing(plan.core)
+            )
         native_chances, valid = chances[:, rows, columns], patch.valid
         if native.grid != fitted.grid:
             planes = [to_native.apply(plane, plan.context, plan.native) for plane in chances]
@@ -77,16 +41,17 @@ def predict_windows(
         mask = choose_classes(model.card, native_chances)
         if not valid.all():
             mask[~valid] = IGNORED
-        return Prediction(plan, mask, native_chances, patch, chances[:, rows, columns])
-
-    def nothing(window: Window) -> NDArray[np.uint8]:
-        return np.zeros((len(model.card.outputs), *window.shape), np.uint8)
+        return Prediction(
+            plan.native, mask, native_chances, plan.core, patch, chances[:, rows, columns]
+        )
 
     def work(batch: Sequence[Plan]) -> list[Prediction]:
-        patches = [fitted.read(plan.context) for plan in batch]
+        patches = [
+            (fitted.read if plan.is_wanted else fitted.blank)(plan.context) for plan in batch
+        ]
         answers = iter(model.predict([patch for patch in patches if patch.valid.any()]))
         return [
-            finish(plan, patch, next(answers) if patch.valid.any() else nothing(plan.context))
+            finish(plan, patch, next(answers) if patch.valid.any() else None)
             for plan, patch in zip(batch, patches, strict=True)
         ]
 
@@ -94,4 +59,4 @@ def predict_windows(
     batches = (plans[start : start + count] for start in range(0, len(plans), count))
     with closing(map_ahead(work, batches, threads)) as done:
         for predictions in done:
-            yield from predictions
+            yield from map(region.limit, predictions)

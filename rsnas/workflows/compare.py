@@ -1,6 +1,5 @@
 """Compare a mask or polygons with labels, on the ground that both cover."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,20 +10,19 @@ from rasterio.features import shapes
 
 from rsnas.batch import Record
 from rsnas.card import IGNORED, Thresholds
-from rsnas.datasets.classes import LabelOptions
-from rsnas.datasets.labels import Labels, PlacedLabels, open_labels
+from rsnas.datasets.labels import Labels, PlacedLabels
 from rsnas.errors import RsnasError
 from rsnas.footprints.records import ground_steps
 from rsnas.footprints.stream import BuildingTracer
 from rsnas.footprints.style import FootprintStyle
 from rsnas.imagery.grid import Grid, Window, transform_geometries
-from rsnas.imagery.vectors import read_polygons
 from rsnas.progress import Progress
 from rsnas.scoring.objects import ObjectCounts, match_polygons
 from rsnas.scoring.pixels import BoundaryOverlap, Confusion, ratio
 from rsnas.scoring.shapes import corner_counts, polis
 from rsnas.workflows.match_map import write_match_map
 from rsnas.workflows.predicted import Predicted, open_predicted
+from rsnas.workflows.truth import Truth
 
 _BLOCK = 1024
 _BOUNDARY_METRES = 1.0
@@ -32,28 +30,14 @@ _MAX_BOUNDARY_PIXELS = 32
 
 
 def compare_with_truth(
-    path: Path,
-    truth_path: Path,
-    options: LabelOptions,
-    labelled_area: Path | None,
-    map_path: Path | None,
-    progress: Progress,
+    path: Path, truth: Truth, map_path: Path | None, progress: Progress
 ) -> Record:
-    with open_predicted(path, truth_path, options) as predicted:
+    with open_predicted(path, truth.path, truth.options) as predicted:
         grid, is_buildings = predicted.grid, predicted.kind == "buildings"
         if map_path and not is_buildings:
             raise RsnasError(f"{path}: holds land cover, and --map shows buildings; drop --map")
-        classes = None if is_buildings else options.classes or predicted.classes
-        image = path.with_name(path.name.removesuffix(path.suffix).removesuffix(".mask") + ".tif")
-        source = open_labels(
-            truth_path, replace(options, kind=predicted.kind, classes=classes), [image]
-        )
-        if len(source.classes) != len(predicted.classes):
-            raise RsnasError(f"{truth_path}: its classes are not those of {path}; check the paths")
-        with source.place(image if truth_path.is_dir() else path, grid, grid) as truth:
-            if labelled_area:
-                truth.area = read_polygons(labelled_area).area_on(grid, path)
-            survey = _Survey(predicted, truth)
+        with truth.place(path, predicted) as labels:
+            survey = _Survey(predicted, labels)
             windows = list(grid.window.blocks(_BLOCK))
             for done, window in enumerate(windows):
                 progress(f"scoring {path.name}", done / len(windows))
@@ -61,7 +45,7 @@ def compare_with_truth(
     scored = survey.confusion.matrix.sum()
     if not scored:
         raise RsnasError(
-            f"{truth_path}: labels none of the ground of {path}; check that both show the same "
+            f"{truth.path}: labels none of the ground of {path}; check that both show the same "
             "place and that each has the right CRS"
         )
     record = {"extent": predicted.extent, "unlabelled_share": 1 - scored / survey.predicted_pixels}

@@ -9,11 +9,15 @@ from rsnas.card import IGNORED
 from rsnas.datasets.classes import LabelOptions
 from rsnas.datasets.dataset import is_dataset, open_dataset, split_folders
 from rsnas.errors import RsnasError, UsageError
-from rsnas.files import check_output, require_file
+from rsnas.files import OutputGuard, require_file
+from rsnas.footprints.layers import FORMATS, layer_files
 from rsnas.inference.model import Model
 from rsnas.inference.tally import Tally
 from rsnas.progress import Progress, silent
 from rsnas.workflows.compare import compare_with_truth, describe_objects
+from rsnas.workflows.truth import Truth, check_same_classes
+
+_MAP_SUFFIXES = (".png", *FORMATS.values())
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,7 @@ class Scoring:
     labels: LabelOptions = field(default_factory=LabelOptions)
     labelled_area: Path | None = None
     split: str | None = None  # of a dataset; None: test, else val, else all of it
+    resolution: float | None = None  # of a dataset without georeferencing
     map: Path | None = None  # of hits, misses and false finds: a picture or a vector file
 
 
@@ -33,23 +38,38 @@ def evaluate(
 ) -> Iterator[Record]:
     """Masks and polygons are compared with labels, and ONNX models with a dataset."""
     require_file(truth)
-    paths = list(inputs)
+    paths = [result for path in inputs for result in _results_in(path)]
+    if scoring.labelled_area and any(map(_is_model, paths)):
+        raise UsageError("--labelled-area is for masks and polygons, not for models")
     if scoring.map:
         if len(paths) != 1 or _is_model(paths[0]):
             raise UsageError("--map shows one mask or polygon file; give exactly one")
-        check_output(scoring.map, overwrite, [*paths, truth])
+        if scoring.map.suffix.lower() not in _MAP_SUFFIXES:
+            raise UsageError(f"--map {scoring.map}: end its name in {', '.join(_MAP_SUFFIXES)}")
+        guard = OutputGuard(overwrite, [*paths, truth])
+        for file in layer_files(scoring.map):
+            guard.check(file)
+    labels = Truth(truth, scoring.labels, scoring.labelled_area, paths)
 
     def evaluate_one(path: Path) -> Record:
         require_file(path)
         if path.is_dir():
-            raise RsnasError(f"{path}: is a folder; give masks, polygon files or an ONNX model")
+            raise RsnasError(f"{path}: holds no output of rsnas segment; name the files to score")
         if _is_model(path):
             return _score_model(Model(path, "auto"), truth, scoring, progress)
-        return compare_with_truth(
-            path, truth, scoring.labels, scoring.labelled_area, scoring.map, progress
-        )
+        return compare_with_truth(path, labels, scoring.map, progress)
 
     return run_batch(paths, evaluate_one, named_by_stem=False)
+
+
+def _results_in(path: Path) -> list[Path]:
+    """In a folder, each scene's polygons or, without them, its mask."""
+    found = []
+    for mask in sorted(path.glob("*.mask.tif")):
+        name = mask.name.removesuffix(".mask.tif")
+        layers = (mask.with_name(name + suffix) for suffix in FORMATS.values())
+        found.append(next(filter(Path.exists, layers), mask))
+    return found or [path]
 
 
 def _is_model(path: Path) -> bool:
@@ -65,15 +85,11 @@ def _score_model(model: Model, truth: Path, scoring: Scoring, progress: Progress
         )
     splits = split_folders(truth)
     split = scoring.split or next((name for name in ("test", "val") if name in splits), "train")
-    labels = replace(scoring.labels, kind=card.kind)
-    if card.kind == "cover" and not labels.classes:
-        labels = replace(labels, classes=card.classes)
-    dataset = open_dataset(truth, labels, [split])
-    if len(dataset.coding.classes) != len(card.classes):
-        raise RsnasError(
-            f"{truth}: has {len(dataset.coding.classes)} classes, but {model.path} has "
-            f"{len(card.classes)}; give a dataset with the model's classes"
-        )
+    labels = scoring.labels
+    if card.kind == "cover":
+        labels = replace(labels, kind="cover", classes=labels.classes or card.classes)
+    dataset = open_dataset(truth, labels, [split], scoring.resolution)
+    check_same_classes(truth, dataset.coding, model.path, card)
     tally, pairs = Tally(card), dataset.splits[split]
     for done, pair in enumerate(pairs):
         progress(f"scoring {model.path.name}", done / len(pairs))

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from rsnas.batch import Record, succeeded
 from rsnas.card import ModelCard, Precision
 from rsnas.errors import RsnasError
-from rsnas.files import atomic_file, check_output
+from rsnas.files import OutputGuard, atomic_file
 from rsnas.inference.model import fill_and_pad, quantise
 from rsnas.inference.precision import to_fp16, to_int8
 from rsnas.inference.session import Session
@@ -38,7 +38,7 @@ def export(
     overwrite: bool = False,
 ) -> Record:
     """Writes nothing unless ONNX Runtime agrees with torch on the run's real tiles."""
-    check_output(output, overwrite, [run, run / CHECKPOINT_NAME, run / CHECK_TILES_NAME])
+    OutputGuard(overwrite, [run, run / CHECKPOINT_NAME, run / CHECK_TILES_NAME]).check(output)
     net, _, card = load_checkpoint(run)
     patches, targets = zip(*load_check_tiles(run), strict=True)
     images, bands = fill_and_pad(patches, card), len(card.imagery.bands)

@@ -1,17 +1,18 @@
 """Describe a scene, dataset, run, model or architecture."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 
 from rsnas.batch import Record, run_batch
 from rsnas.datasets.classes import LabelOptions
 from rsnas.datasets.dataset import is_dataset, open_dataset, split_folders
 from rsnas.datasets.manifest import MANIFEST_NAME, Manifest
-from rsnas.errors import RsnasError
-from rsnas.imagery.opening import is_scene, open_scene
+from rsnas.imagery.opening import is_scene
 from rsnas.imagery.options import SceneOptions
 from rsnas.inference.model import BUNDLED_MODEL, Model
 from rsnas.nets.named import NAMED, find_architecture
+from rsnas.workflows.scenes import find_scenes, open_input
 
 
 def info(
@@ -19,25 +20,29 @@ def info(
 ) -> Iterator[Record]:
     """`classes` and `bands` size an architecture. "buildings" names the bundled model."""
 
-    def describe(path: Path) -> Record:
+    def describer(path: Path) -> Callable[[Path], Record] | None:
         suffix = path.suffix.lower()
         if path.name == MANIFEST_NAME or is_dataset(path):
-            return _dataset(path if path.is_dir() else path.parent)
+            return _dataset
         if str(path) in NAMED or suffix == ".json" or (path / "best.json").exists():
-            return _architecture(path, classes, bands)
+            return partial(_architecture, classes=classes, bands=bands)
         if suffix == ".onnx" or (str(path) == BUNDLED_MODEL.stem and not is_scene(path)):
-            return _model(path if suffix else BUNDLED_MODEL)
+            return _model
         if suffix == ".safetensors" or any(path.glob("*.safetensors")):
-            return _run(path)
-        if path.is_dir() and not is_scene(path):
-            raise RsnasError(f"{path}: is no dataset, run or search folder; name a file in it")
-        return _scene(path, options)
+            return _run
+        return None
 
-    return run_batch(things, describe, named_by_stem=False)
+    def describe(path: Path) -> Record:
+        return (describer(path) or partial(_scene, options=options))(path)
+
+    paths = (
+        path for thing in things for path in ([thing] if describer(thing) else find_scenes([thing]))
+    )
+    return run_batch(paths, describe, named_by_stem=False)
 
 
 def _scene(path: Path, options: SceneOptions) -> Record:
-    with open_scene(path, options) as scene:
+    with open_input(path, options) as scene:
         grid = scene.grid
         record = {
             "type": "scene",
@@ -54,6 +59,7 @@ def _scene(path: Path, options: SceneOptions) -> Record:
 
 
 def _dataset(path: Path) -> Record:
+    path = path if path.is_dir() else path.parent
     if (path / MANIFEST_NAME).exists():
         return {"type": "dataset"} | Manifest.load(path / MANIFEST_NAME).model_dump(mode="json")
     splits = list(split_folders(path))
@@ -68,6 +74,7 @@ def _dataset(path: Path) -> Record:
 
 
 def _model(path: Path) -> Record:
+    path = path if path.suffix else BUNDLED_MODEL
     card = Model(path).card
     return {"type": "model", "bytes": path.stat().st_size} | card.model_dump(mode="json")
 

@@ -11,18 +11,18 @@ from numpy.typing import NDArray
 from rsnas.batch import Record, run_batch
 from rsnas.card import ValueRange
 from rsnas.errors import RsnasError
-from rsnas.files import check_output, stem
+from rsnas.files import OutputGuard, stem
 from rsnas.imagery.fitting import BandChoice, choose_bands, fit_bands
 from rsnas.imagery.grid import Window
 from rsnas.imagery.options import SceneOptions
 from rsnas.imagery.raster import RGB, bounded_cache
 from rsnas.imagery.resampling import with_pixel_size
 from rsnas.imagery.scene import Scene
-from rsnas.imagery.views import StretchedScene
+from rsnas.imagery.views import AreaView, StretchedScene
 from rsnas.imagery.writers import cog_writer
 from rsnas.parallel import available_cores, map_ahead
 from rsnas.progress import Progress, silent
-from rsnas.workflows.scenes import find_scenes, limit_to_area, open_input
+from rsnas.workflows.scenes import area_on, find_scenes, open_input
 
 _FULL_BYTE = ValueRange(bits=8, low=(0, 0, 0), high=(255, 255, 255))
 _WINDOW = 1024
@@ -47,9 +47,8 @@ class Preparation:
     def apply(self, scene: Scene) -> Scene:
         scene = choose_bands(scene, self.bands)
         if self.rgb8:
-            # Before the area is cut out, so that every part of a scene gets the same stretch.
             scene = StretchedScene(fit_bands(scene, RGB), _FULL_BYTE, floor=1)
-        scene = limit_to_area(scene, self.area)
+        scene = AreaView(scene, area_on(scene, self.area)) if self.area else scene
         own = scene.grid.pixel_size
         if not self.resolution or not own:
             return scene
@@ -73,10 +72,11 @@ def write_whole(
 ) -> Iterator[Record]:
     """Write `<output>/<stem>.tif` for each scene."""
     paths = list(find_scenes(inputs, output))
+    guard = OutputGuard(overwrite, paths)
 
     def write_one(path: Path) -> Record:
         target = output / f"{stem(path)}.tif"
-        check_output(target, overwrite, paths)
+        guard.check(target)
         output.mkdir(parents=True, exist_ok=True)
         with preparation.unpacking_in(output).open(path) as source:
             scene = preparation.apply(source)
@@ -96,8 +96,8 @@ def _copy(scene: Scene, target: Path, progress: Progress) -> None:
     def read(window: Window) -> NDArray[Any]:
         pixels, valid = scene.read(window)
         if not is_float:
-            # Black imagery must not turn into nodata.
-            pixels[:, valid & (pixels == nodata).all(axis=0)] += 1
+            # To GDAL, a black pixel in any one band would be nodata there.
+            np.maximum(pixels, nodata + 1, out=pixels)
         if not valid.all():
             np.copyto(pixels, nodata, where=~valid)
         return pixels

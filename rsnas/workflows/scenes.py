@@ -3,25 +3,25 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import shapely
+
 from rsnas.errors import RsnasError
 from rsnas.imagery.opening import is_scene, open_scene, scenes_in
 from rsnas.imagery.options import SceneOptions
 from rsnas.imagery.scene import Scene
-from rsnas.imagery.views import AreaView
 
 
-def find_scenes(inputs: Iterable[Path], output: Path) -> Iterator[Path]:
+def find_scenes(inputs: Iterable[Path], output: Path | None = None) -> Iterator[Path]:
     """Folders give the scenes within, less earlier outputs. An empty one stays, to be refused."""
     for path in inputs:
         if not path.is_dir() or is_scene(path):
             yield path
             continue
-        skipped = output.resolve()
-        is_nested = path.resolve() in skipped.parents
+        is_nested = output and path.resolve() in output.resolve().parents
         found = [
             scene
             for scene in scenes_in(path)
-            if not (is_nested and scene.resolve().is_relative_to(skipped))
+            if not (output and is_nested and scene.resolve().is_relative_to(output.resolve()))
             and not scene.name.endswith((".mask.tif", ".probability.tif", ".preview.png"))
         ]
         yield from found or [path]
@@ -33,9 +33,8 @@ def open_input(path: Path, options: SceneOptions) -> Scene:
     return open_scene(path, options)
 
 
-def limit_to_area(scene: Scene, area: Path | None) -> Scene:
-    if area is None:
-        return scene
+def area_on(scene: Scene, path: Path) -> shapely.Geometry:
+    """The polygons of a vector file as one area, in the scene's pixels."""
     from rsnas.imagery.vectors import read_polygons  # slow to import, and seldom needed
 
-    return AreaView(scene, read_polygons(area).area_on(scene.grid, scene.path))
+    return read_polygons(path).area_on(scene.grid, scene.path)

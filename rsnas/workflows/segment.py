@@ -8,7 +8,8 @@ from functools import partial
 from pathlib import Path
 
 from rsnas.batch import Record, run_batch
-from rsnas.files import check_output, stem
+from rsnas.files import OutputGuard, stem
+from rsnas.footprints.layers import layer_files
 from rsnas.footprints.style import FORMATS, FootprintStyle
 from rsnas.imagery.fitting import BandChoice, fit_scene
 from rsnas.imagery.mosaic import MosaicScene
@@ -17,10 +18,11 @@ from rsnas.imagery.raster import bounded_cache
 from rsnas.imagery.scene import Scene
 from rsnas.inference.model import BUNDLED_MODEL, Model
 from rsnas.inference.outputs import write_outputs
-from rsnas.inference.windows import WINDOW_SIZE, native_size, plan_windows, predict_windows
+from rsnas.inference.region import WINDOW_SIZE, Region
+from rsnas.inference.windows import predict_windows
 from rsnas.parallel import available_cores
 from rsnas.progress import Progress, silent
-from rsnas.workflows.scenes import find_scenes, limit_to_area, open_input
+from rsnas.workflows.scenes import area_on, find_scenes, open_input
 
 MOSAIC = Path("mosaic")
 
@@ -40,7 +42,6 @@ class SegmentOptions:
     turns: bool = False
     device: str = "auto"
     threads: int | None = None
-    window: int = WINDOW_SIZE
 
 
 def segment(
@@ -54,19 +55,18 @@ def segment(
     """Yield a record as each scene's files appear in `output`. No model means the bundled one."""
     loaded = Model(model or BUNDLED_MODEL, options.device, options.turns)
     paths = list(find_scenes(inputs, output))
-    sources = [*paths, loaded.path, *filter(None, [options.area])]
+    guard = OutputGuard(overwrite, [*paths, loaded.path, *filter(None, [options.area])])
     open_sheet = partial(open_input, options=replace(options.scene, scratch=output))
 
     def segment_one(path: Path) -> Record:
         started = time.monotonic()
         targets = _targets(output, stem(path), loaded, options)
         for target in targets.values():
-            check_output(target, overwrite, sources)
+            for file in layer_files(target):
+                guard.check(file)
         output.mkdir(parents=True, exist_ok=True)
         with MosaicScene(path, paths, open_sheet) if options.mosaic else open_sheet(path) as scene:
-            record = _segment_scene(
-                limit_to_area(scene, options.area), loaded, targets, options, progress
-            )
+            record = _segment_scene(scene, loaded, targets, options, progress)
         files = {name: str(target) for name, target in targets.items()}
         return files | record | scene.notes | {"seconds": round(time.monotonic() - started, 2)}
 
@@ -92,16 +92,15 @@ def _segment_scene(
     progress: Progress,
 ) -> Record:
     threads, card = options.threads or available_cores(), model.card
-    with bounded_cache(scene, options.window):
+    with bounded_cache(scene, WINDOW_SIZE):
         fitted = fit_scene(scene, card.imagery, options.bands, options.resolution)
-    size = native_size(scene.grid, fitted.grid, options.window)
-    plans = plan_windows(scene.grid, fitted.grid, card, size)
+    region = Region(scene.grid, fitted.grid, area_on(scene, options.area) if options.area else None)
+    size = region.native_size()
+    plans = region.plans(card, size)
     with ExitStack() as stack:
         stack.enter_context(bounded_cache(scene, size + size // 2))
-        outputs = stack.enter_context(
-            write_outputs(targets, scene.grid, fitted.grid, card, options.style, threads)
-        )
-        predictions = predict_windows(model, scene, fitted, plans, threads)
+        outputs = stack.enter_context(write_outputs(targets, region, card, options.style, threads))
+        predictions = predict_windows(model, scene, fitted, region, plans, threads)
         for done, prediction in enumerate(stack.enter_context(closing(predictions))):
             progress(f"segmenting {scene.path.name}", done / len(plans))
             outputs.add(prediction)

@@ -12,6 +12,7 @@ from rsnas.datasets.classes import LabelOptions
 from rsnas.datasets.contact_sheet import write_contact_sheet
 from rsnas.datasets.labels import LabelSource, PlacedLabels, open_labels
 from rsnas.datasets.manifest import MANIFEST_NAME, Manifest
+from rsnas.datasets.pairing import without_labels
 from rsnas.datasets.splits import choose_tile_size
 from rsnas.datasets.tiling import PARTS, Tile, cut_tiles, split_sizes, split_tiles
 from rsnas.errors import RsnasError, UsageError
@@ -51,6 +52,8 @@ def tile(
     if tiling.labels is None and (tiling.labelled_area or tiling.label_options != LabelOptions()):
         raise UsageError("--kind, --classes, --label-field and --labelled-area need --labels")
     paths = list(find_scenes(inputs, output))
+    if tiling.labels and tiling.labels.is_dir():
+        paths = without_labels(paths)
     sources = [*paths, *filter(None, [tiling.labels, tiling.labelled_area, preparation.area])]
     owned = (MANIFEST_NAME, CONTACT_SHEET, "train", "val", "images")
     with suppress(_NothingTiledError), atomic_folder(output, owned, overwrite, sources) as draft:
@@ -81,7 +84,7 @@ class _Tiler:
         self._folder, self._tiling, self._preparation = folder, tiling, preparation
         self._labels, self._scene_count, self._progress = labels, scene_count, progress
         self._classes = labels.classes if labels else ()
-        self._area = tiling.labelled_area and read_polygons(tiling.labelled_area)
+        self._area = read_polygons(tiling.labelled_area) if tiling.labelled_area else None
         self._size = tiling.size
         self._imagery: ImagerySpec | None = None
         self.tiles: dict[Path, list[Tile]] = {}
@@ -95,9 +98,8 @@ class _Tiler:
                 scene = fit_bands(scene, self._imagery.bands)
             placed = None
             if self._labels:
-                placed = stack.enter_context(self._labels.place(path, source.grid, scene.grid))
-                if self._area:
-                    placed.area = self._area.area_on(scene.grid, path)
+                placing = self._labels.place(path, source.grid, scene.grid, self._area)
+                placed = stack.enter_context(placing)
             tiles, left_out = self._cut(scene, placed)
             self._note_imagery(scene)
         self.tiles[path] = tiles

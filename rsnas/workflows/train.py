@@ -5,7 +5,7 @@ from pathlib import Path
 
 from rsnas import __version__
 from rsnas.batch import Record, succeeded
-from rsnas.files import check_output
+from rsnas.files import OutputGuard
 from rsnas.nets.costs import count_parameters
 from rsnas.nets.named import DEFAULT_ARCHITECTURE, find_architecture
 from rsnas.progress import Progress, silent
@@ -34,7 +34,7 @@ def train(
 ) -> Record:
     """The run folder holds the best checkpoint so far, so a run that is stopped still exports."""
     for name in (CHECKPOINT_NAME, CHECK_TILES_NAME, LOG_NAME, CURVES_NAME):
-        check_output(output / name, overwrite)
+        OutputGuard(overwrite).check(output / name)
     genotype = find_architecture(architecture)
     task, budget, device = learning.start(dataset, output, progress)
     net = build_net(genotype, task.card)

@@ -1,3 +1,4 @@
+import shutil
 from pathlib import Path
 
 import geopandas
@@ -5,7 +6,15 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.builders import draw_houses, ground_box, north_up, write_polygons, write_raster
+from rsnas.card import LabelClass
+from tests.builders import (
+    draw_houses,
+    ground_box,
+    north_up,
+    stub_model,
+    write_polygons,
+    write_raster,
+)
 
 # One exact hit, one hit shifted by a quarter, one miss, one false find; each 20 x 20 pixels.
 TRUE = [(10, 10, 30, 30), (50, 10, 70, 30), (10, 60, 30, 80)]
@@ -97,3 +106,39 @@ def test_whu_one_bit_labels_are_not_inverted(rsnas, data):
     splits = rsnas("info", "tiles").record["splits"].values()
     white = np.array(Image.open(labels).convert("L")) == 255
     assert sum(split["pixels"]["building"] for split in splits) == white.sum()
+
+
+def test_a_folder_of_results_pairs_with_a_folder_of_labels(rsnas, segmented):
+    Path("labels").mkdir()
+    shutil.copy("truth.tif", "labels/a_label.tif")
+    record = rsnas("evaluate", "out", "--truth", "labels").record
+    assert (record["input"], record["objects"]["hits"]) == (str(Path("out/a.gpkg")), 2)
+
+
+def test_other_values_are_buildings_only_when_the_user_says_so(rsnas, segmented, tmp_path):
+    numbers = np.zeros((100, 100), np.uint8)
+    numbers[10:30, 10:30], numbers[10:30, 30:50] = 1, 2
+    truth = ("--truth", write_raster(tmp_path / "numbers.tif", numbers))
+    assert "--kind buildings" in rsnas("evaluate", "out/a.gpkg", *truth).error
+    objects = rsnas("evaluate", "out/a.gpkg", *truth, "--kind", "buildings").record["objects"]
+    assert (objects["truth"], objects["hits"]) == (2, 1)
+
+
+def test_land_cover_truth_is_read_as_the_model_learned_it(rsnas, tmp_path):
+    colours = {"rock": "#ff0000", "wood": "#00ff00", "lake": "#0000ff"}
+    classes = tuple(
+        LabelClass(name=n, colour=c, value=v) for v, (n, c) in enumerate(colours.items(), 1)
+    )
+    model = stub_model(tmp_path / "cover.onnx", kind="cover", classes=classes)
+    pixels = np.zeros((3, 60, 60), np.uint8)
+    pixels[0, :40], pixels[1, 40:] = 255, 255
+    assert rsnas(
+        "segment", write_raster(tmp_path / "a.tif", pixels), "-m", model, "-o", "out"
+    ).record
+    write_raster(tmp_path / "values.tif", pixels.argmax(axis=0).astype(np.uint8) + 1)
+    palette = Image.fromarray(2 - pixels.argmax(axis=0).astype(np.uint8))
+    palette.putpalette([0, 0, 255, 0, 255, 0, 255, 0, 0])
+    palette.save("palette.png")
+    for truth in ("values.tif", "palette.png"):
+        record = rsnas("evaluate", "out/a.mask.tif", "--truth", truth).record
+        assert record["iou"] == {"rock": 1, "wood": 1, "lake": None}

@@ -257,3 +257,28 @@ def test_foreign_and_newer_models_are_refused_by_name(segment, stub, tmp_path):
     del graph.metadata_props[:]
     onnx.save(graph, "foreign.onnx")
     assert "foreign.onnx: has no rsnas model card" in segment(scene, model="foreign.onnx").error
+
+
+@pytest.mark.parametrize("pixel", [0.5, 0.3])
+def test_within_an_aoi_the_answer_is_that_of_the_whole_scene(rsnas, tmp_path, pixel):
+    model = stub_model(tmp_path / "edgy.onnx", edge=8)
+    deep = PIXELS * np.linspace(10, 60, 300).astype(np.uint16)
+    scene = write_raster(tmp_path / "a.tif", deep, transform=north_up(pixel))
+    area = write_polygons(
+        tmp_path / "aoi.gpkg", [ground_box(50, 50, 150, 150, pixel).centroid.buffer(50 * pixel)]
+    )
+    assert rsnas("segment", scene, "-m", model, "-o", "whole").record
+    assert rsnas("segment", scene, "-m", model, "--aoi", area, "-o", "part").record
+    whole, part = read_band("whole/a.mask.tif")[50:150, 50:150], read_band("part/a.mask.tif")
+    assert (part != 255).mean() == pytest.approx(np.pi / 4, abs=0.01)
+    assert (part == whole)[part != 255].all()
+    outside = geopandas.read_file("part/a.gpkg").difference(geopandas.read_file(area).buffer(1)[0])
+    assert len(outside) > 4
+    assert outside.is_empty.all()
+
+
+def test_a_shapefile_does_not_replace_a_sidecar_unasked(segment, tmp_path):
+    scene = write_raster(tmp_path / "out/a.tif", PIXELS)
+    Path("out/a.prj").write_text("mine")
+    assert "a.prj" in segment(scene, "--format", "shp").error
+    assert Path("out/a.prj").read_text() == "mine"

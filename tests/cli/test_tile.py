@@ -240,3 +240,48 @@ def test_banepa_validates_on_enough_buildings(rsnas, data):
     record = rsnas("tile", site / "train.tif", *labels, "--resolution", 0.25, "-o", "tiles").record
     assert record["val"]["buildings"] > 150
     assert outlines("train").intersection(outlines("val")).area < 1e-6 * outlines("val").area
+
+
+@pytest.mark.parametrize("crs", [UTM, None])
+def test_dates_of_one_place_hold_out_the_same_ground(rsnas, tmp_path, crs):
+    pixels = draw_houses(256, 256, HOUSES)
+    for date in range(6):
+        path = write_raster(tmp_path / f"dates/{date}.tif", pixels, None)
+        with rasterio.open(path, "r+") as raster:
+            raster.transform, raster.crs = north_up(), crs or rasterio.CRS()
+    labels = write_polygons(tmp_path / "a.gpkg", [ground_box(*box) for box in HOUSES])
+    records = rsnas("tile", "dates", "--labels", labels, "--size", 64, "-o", "tiles").records
+    assert {(r["train"]["tiles"], r["val"]["tiles"]) for r in records} == {(13, 3)}
+    assert outlines("train").intersection(outlines("val")).area == 0
+    assert "too small" in rsnas("tile", "dates", "--labels", labels, "--size", 256, "-o", "x").error
+
+
+def test_labelled_ground_without_buildings_is_background(rsnas, scene, tmp_path):
+    labels = write_polygons(tmp_path / "far.gpkg", [ground_box(9000, 0, 9020, 20)])
+    area = write_polygons(tmp_path / "area.gpkg", [ground_box(0, 0, 9999, 256)])
+    assert rsnas("tile", scene, "--labels", labels, "--labelled-area", area, "-o", "tiles").record
+    assert (mosaic("labels") == 0).all()
+
+
+def test_classes_that_count_from_one_are_not_guessed(rsnas, scene, tmp_path):
+    values = np.repeat(np.uint8([0, 1, 3, 3]), 64)[:, None].repeat(256, axis=1)
+    labels = ("--labels", write_raster(tmp_path / "cover.tif", values))
+    assert "water=1" in rsnas("tile", scene, *labels, "--classes", "a,b,c", "-o", "tiles").error
+    assert rsnas("tile", scene, *labels, "--classes", "a=1,b=2,c=3", "-o", "tiles").record
+    assert mosaic("labels")[[0, 64, 128], 0].tolist() == [-1, 0, 2]
+
+
+def test_band_numbers_outrank_default_tags_and_unknown_names_are_refused(rsnas, tmp_path):
+    scene = write_raster(tmp_path / "bgr.tif", draw_houses(256, 256, HOUSES)[::-1])
+    assert rsnas("tile", scene, "--bands", "3,2,1", "--whole", "-o", "out").record
+    with rasterio.open("out/bgr.tif") as whole:
+        assert whole.descriptions == tuple(band.name for band in whole.colorinterp)
+        assert whole.read(whole.descriptions.index("red") + 1).max() == 220
+    assert rsnas("tile", scene, "--bands", "B2,B3,B4", "-o", "tiles").code == 2
+
+
+def test_labels_may_lie_beside_their_scenes(rsnas, tmp_path):
+    pixels = draw_houses(256, 256, HOUSES)
+    write_raster(tmp_path / "set/a.tif", pixels)
+    write_raster(tmp_path / "set/a_label.tif", (pixels[0] > 120).astype(np.uint8))
+    assert rsnas("tile", "set", "--labels", "set", "-o", "tiles").record["tiles"] == 16

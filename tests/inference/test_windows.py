@@ -7,7 +7,8 @@ from rsnas.imagery.grid import Grid
 from rsnas.imagery.raster import RasterScene
 from rsnas.imagery.resampling import ResampledScene
 from rsnas.inference.model import Model
-from rsnas.inference.windows import plan_windows, predict_windows
+from rsnas.inference.region import Region
+from rsnas.inference.windows import predict_windows
 from tests.builders import stub_model, write_raster
 
 sides = st.integers(1, 700)
@@ -23,7 +24,7 @@ def test_windows_cover_both_grids_once_with_aligned_context(card, w, h, fitted_w
     native = Grid(w, h)
     fitted = native.resized(fitted_w, fitted_h)
     on_native, on_fitted = np.zeros((h, w), int), np.zeros((fitted_h, fitted_w), int)
-    for window, core, context in plan_windows(native, fitted, card, size):
+    for window, core, context, _ in Region(native, fitted).plans(card, size):
         on_native[window.within(native.window)] += 1
         on_fitted[core.within(fitted.window)] += 1
         needed = core.grown(32).clipped(fitted.window)
@@ -35,9 +36,10 @@ def test_windows_cover_both_grids_once_with_aligned_context(card, w, h, fitted_w
 
 def windowed(model, native, fitted, size):
     mask = np.zeros(native.grid.window.shape, np.uint8)
-    plans = plan_windows(native.grid, fitted.grid, model.card, size)
-    for prediction in predict_windows(model, native, fitted, plans, threads=2):
-        mask[prediction.plan.native.within(native.grid.window)] = prediction.mask
+    region = Region(native.grid, fitted.grid)
+    plans = region.plans(model.card, size)
+    for prediction in predict_windows(model, native, fitted, region, plans, threads=2):
+        mask[prediction.native.within(native.grid.window)] = prediction.mask
     return mask
 
 
