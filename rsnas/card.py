@@ -53,6 +53,7 @@ class Thresholds(Frozen):
 
     building: float = Field(default=0.5, gt=0, lt=1)
     outline: float = Field(default=0.5, gt=0, lt=1)
+    confidence: float = Field(default=0, ge=0, lt=1)  # a building less sure on average is dropped
 
 
 class ModelCard(Document):

@@ -65,7 +65,7 @@ def trace_groups(
     run_labels = labels.ravel()[starts]
     pixels = np.bincount(run_labels, lengths)
     sums = np.bincount(run_labels, np.add.reduceat(building.ravel(), starts, dtype=np.uint32))
-    is_kept = pixels >= max(min_pixels, 1)
+    is_kept = (pixels >= max(min_pixels, 1)) & (sums >= thresholds.confidence * 255 * pixels)
     is_kept[0] = False
     # The last entry is the one that UNSEEN, being -1, looks up.
     renumber = np.append(np.cumsum(is_kept) * is_kept, UNSEEN).astype(np.int32)

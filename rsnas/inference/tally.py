@@ -30,6 +30,9 @@ class Tally:
             found = split_buildings(
                 chances[0] * labelled, chances[1], self._card.thresholds, self._pixel_area
             )
+            if least := self._card.thresholds.confidence * 255:
+                is_sure = np.bincount(found.ravel(), chances[0].ravel() - least) >= 0
+                found = found * is_sure[found]
             self.objects += match_instances(truth * labelled, found, self._min_pixels)
             truth = truth > 0
         classes = np.where(labelled, truth, np.uint8(IGNORED)).astype(np.uint8)

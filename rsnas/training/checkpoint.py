@@ -7,6 +7,7 @@ import safetensors.numpy
 import safetensors.torch
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
+from torch import nn
 
 from rsnas.card import ModelCard
 from rsnas.errors import RsnasError, first_line
@@ -27,7 +28,7 @@ def build_net(genotype: Genotype, card: ModelCard) -> FastNet:
     return FastNet(genotype, len(card.imagery.bands), len(card.outputs))
 
 
-def save_checkpoint(path: Path, net: FastNet, genotype: Genotype, card: ModelCard) -> None:
+def save_checkpoint(path: Path, net: nn.Module, genotype: Genotype, card: ModelCard) -> None:
     weights = {name: tensor.cpu().contiguous() for name, tensor in net.state_dict().items()}
     metadata = {"card": card.to_json(), "genotype": genotype.to_json()}
     with atomic_file(path) as draft:

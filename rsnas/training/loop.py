@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from rsnas.errors import RsnasError
 from rsnas.parallel import map_ahead
+from rsnas.training.averaging import WeightAverage
 from rsnas.training.budget import Budget
 from rsnas.training.devices import fast_precision
 from rsnas.training.optimiser import make_optimisers, schedule
@@ -20,6 +21,7 @@ from rsnas.training.task import Task
 _CHECKS = 20
 _MAX_CHECKING_SHARE = 0.05
 _LOADER_THREADS = 4
+_STATISTICS_BATCHES = 24
 
 
 class Trainer:
@@ -45,6 +47,10 @@ class Trainer:
             yield spent, loss
             if spent >= 1:
                 return
+
+    def recent_images(self) -> Iterator[Tensor]:
+        for step in range(self.steps)[-_STATISTICS_BATCHES:]:
+            yield self.task.batch(self.seed, step)[0].to(self.device)
 
     def _batches(self) -> Iterator[tuple[Tensor, Tensor]]:
         draw, steps = partial(self.task.batch, self.seed), count(self.steps)
@@ -94,14 +100,16 @@ def fit(
     trainer: Trainer,
     budget: Budget,
     report: Callable[[float], None],
-    on_check: Callable[[list[Check]], None],
+    on_check: Callable[[list[Check], nn.Module], None],
 ) -> list[Check]:
-    """Train, validating now and then, and leave the net with its best-scoring weights."""
+    """Train, validating averaged weights now and then, and leave the net with the best of them."""
+    average = WeightAverage(trainer.net)
     checks: list[Check] = []
     best: dict[str, Tensor] = {}
     losses, due = [], 1 / _CHECKS
     for spent, loss in trainer.run(budget):
         losses.append(loss)
+        average.update(trainer.steps)
         report(spent)
         if spent < min(due, 1):
             continue
@@ -109,12 +117,13 @@ def fit(
         if not mean_loss.isfinite():
             raise RsnasError(f"training diverged by step {trainer.steps}; lower --learning-rate")
         started = time.monotonic()
-        scores = trainer.task.validate(trainer.net)
+        net = average.net(trainer.recent_images())
+        scores = trainer.task.validate(net)
         epoch = trainer.steps / trainer.task.steps_per_epoch
         checks.append(Check(trainer.steps, epoch, budget.elapsed(), mean_loss.item(), scores))
         if best_check(checks) is checks[-1]:
-            best = copy.deepcopy(trainer.net.state_dict())
-        on_check(checks)
+            best = copy.deepcopy(net.state_dict())
+        on_check(checks, net)
         cost = (time.monotonic() - started) / budget.seconds if budget.seconds else 0
         losses, due = [], spent + max(1 / _CHECKS, cost / _MAX_CHECKING_SHARE)
     trainer.net.load_state_dict(best)

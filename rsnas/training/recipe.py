@@ -13,6 +13,9 @@ class Augmentation:
     brightness: float = 0.3
     colour: float = 0.1
     blurred_share: float = 0.15
+    # These grow to their full strength as a small dataset is seen again and again.
+    distortion: float = 0.2  # stretch and shear
+    band_mixing: float = 0.5
 
 
 @dataclass(frozen=True)

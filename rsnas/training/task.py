@@ -1,6 +1,7 @@
 """What the training loop needs to know about a job, and segmentation as one such job."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
@@ -60,7 +61,10 @@ class Segmentation:
             parameters=0,
         )
         self.validator = Validator(self.held_out, self.card)
-        self._sampler = CropSampler(train, statistics, recipe.crop_size, recipe.augmentation)
+        augmentation = recipe.augmentation
+        if kind == "cover":  # which is told by its colours
+            augmentation = replace(augmentation, band_mixing=0)
+        self._sampler = CropSampler(train, statistics, recipe.crop_size, augmentation)
         self.steps_per_epoch = max(self._sampler.crops_per_epoch() / recipe.batch_size, 1)
         is_buildings = kind == "buildings"
         self._targets: Callable[..., np.ndarray] = (

@@ -15,7 +15,12 @@ from rsnas.training.store import NO_IMAGERY, UNLABELLED, Stored
 _SIZE_MULTIPLE = 64  # suits every net
 # More than this adds time to each check but no certainty.
 _MAX_PIXELS = 16_000_000
-_CANDIDATES = {"outline": (0.3, 0.4, 0.6, 0.7), "building": (0.4, 0.6, 0.7)}
+# Each threshold, the score that it is chosen by, and the values to try beside its default.
+_CANDIDATES = (
+    ("building", "building_iou", (0.4, 0.6, 0.7)),
+    ("outline", "object_f1", (0.3, 0.4, 0.6, 0.7)),
+    ("confidence", "object_f1", (0.65, 0.7, 0.75)),
+)
 
 
 class Validator:
@@ -31,10 +36,10 @@ class Validator:
         predictions = list(self._predict(net))
         best = self._card.thresholds
         scores = self._score(predictions, best)
-        for name, values in _CANDIDATES.items() if self._card.kind == "buildings" else ():
+        for name, judge, values in _CANDIDATES if self._card.kind == "buildings" else ():
             for value in values:
                 tried = best.model_copy(update={name: value})
-                if (found := self._score(predictions, tried))["score"] > scores["score"]:
+                if (found := self._score(predictions, tried))[judge] > scores[judge]:
                     best, scores = tried, found
         return best, scores
 

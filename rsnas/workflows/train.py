@@ -3,6 +3,8 @@
 from dataclasses import asdict
 from pathlib import Path
 
+from torch import nn
+
 from rsnas import __version__
 from rsnas.batch import Record, succeeded
 from rsnas.files import OutputGuard
@@ -48,26 +50,26 @@ def train(
     }
     activity = f"training on {device.type}"
 
-    def save(step: int, **fields: object) -> None:
+    def save(weights: nn.Module, step: int, **fields: object) -> None:
         fields |= {"size_multiple": net.size_multiple, "parameters": count_parameters(net)}
         card = task.card.model_copy(update=fields | {"provenance": provenance | {"steps": step}})
-        save_checkpoint(output / CHECKPOINT_NAME, net, genotype, card)
+        save_checkpoint(output / CHECKPOINT_NAME, weights, genotype, card)
 
-    def on_check(checks: list[Check]) -> None:
+    def on_check(checks: list[Check], averaged: nn.Module) -> None:
         nonlocal activity
         best = best_check(checks)
         activity = f"training on {device.type}, best score {best.scores['score']:.3f}"
         if len(checks) == 1:
             save_check_tiles(output / CHECK_TILES_NAME, task.held_out)
         if best is checks[-1]:
-            save(best.step, scores=best.scores)
+            save(averaged, best.step, scores=best.scores)
         write_log(output / LOG_NAME, checks)
         draw_curves(output / CURVES_NAME, checks)
 
     remaining = budget.less(_CLOSING_SECONDS).share_of_rest(1)
     checks = fit(trainer, remaining, lambda spent: progress(activity, spent), on_check)
     thresholds, scores = task.validator.best_thresholds(net)
-    save(best_check(checks).step, scores=scores, thresholds=thresholds)
+    save(net, best_check(checks).step, scores=scores, thresholds=thresholds)
     return succeeded(
         dataset,
         {

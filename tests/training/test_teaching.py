@@ -33,8 +33,8 @@ def test_unlabelled_pixels_and_nodata_get_no_gradient(targets, loss):
 def test_augmented_labels_stay_on_their_pixels():
     target = (np.indices((96, 128)) // 16).sum(axis=0).astype(np.uint16) % 2
     example = Stored(target[..., None].astype(np.uint8) * 200, target, target.size)
-    geometry_only = Augmentation(contrast=0, brightness=0, colour=0, blurred_share=0)
-    images, targets = CropSampler([example], ((100,), (1,)), 64, geometry_only).draw(32, 0, 0)
+    geometry_only = Augmentation(band_mixing=0, contrast=0, brightness=0, colour=0, blurred_share=0)
+    images, targets = CropSampler([example], ((100,), (1,)), 64, geometry_only).draw(32, 0, 999)
     inside = targets != NO_IMAGERY
     assert ((images[..., 0] > 0) == targets)[inside].mean() > 0.995
     assert not images[~inside].any()
