@@ -290,3 +290,15 @@ def test_an_unsure_building_stays_in_the_mask_but_gets_no_polygon(segment, tmp_p
     model = stub_model(tmp_path / "m.onnx", thresholds={"confidence": 0.75})
     record = segment(write_raster(tmp_path / "a.tif", pixels), model=model).record
     assert (record["area_m2"]["building"], record["polygons"]) == (200, 1)
+
+
+def test_without_a_model_the_bundled_one_finds_real_buildings(rsnas, data):
+    site = data / "buildings/whu"
+    assert rsnas("segment", site / "images/1009.jpg", "-o", "out").record["polygons"] > 10
+    assert rsnas("evaluate", "out", "--truth", site / "labels").record["iou"]["building"] > 0.5
+
+
+def test_the_bundled_model_credits_its_data(rsnas):
+    record = rsnas("info", "buildings").record
+    assert "Roboflow Universe" in record["description"]
+    assert record["bytes"] < 1_000_000

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from rsnas.imagery.grid import Grid
 from rsnas.imagery.raster import RasterScene
 from rsnas.imagery.resampling import ResampledScene
-from rsnas.inference.model import Model
+from rsnas.inference.model import BUNDLED_MODEL, Model
 from rsnas.inference.region import Region
 from rsnas.inference.windows import predict_windows
 from tests.builders import stub_model, write_raster
@@ -73,3 +73,11 @@ def test_a_batch_gives_what_its_windows_give_alone(tmp_path):
         patches = [scene.read(window) for window in scene.grid.window.blocks(32)]
     for patch, together in zip(patches, model.predict(patches), strict=True):
         assert (together == model.predict([patch])[0]).all()
+
+
+def test_the_bundled_model_leaves_no_seams_on_real_imagery(data):
+    model = Model(BUNDLED_MODEL)
+    with RasterScene(data / "buildings/spacenet/sn4_atlanta_rgba.tif") as scene:
+        whole = windowed(model, scene, scene, 4096)
+        assert (whole == 1).mean() > 0.01
+        assert (windowed(model, scene, scene, 256) == whole).mean() > 0.999
