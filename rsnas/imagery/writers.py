@@ -89,7 +89,8 @@ def cog_writer(
 
             yield write
         _write_overviews(plain, layout, bool(classes), threads)
-        with atomic_file(path) as draft:
+        # A common cloud setting would hide the overviews from GDAL, which would then redo them.
+        with atomic_file(path) as draft, rasterio.Env(GDAL_DISABLE_READDIR_ON_OPEN=False):
             rasterio.shutil.copy(
                 plain,
                 draft,
