@@ -95,6 +95,19 @@ def is_same_type(one: ValueRange, other: ValueRange) -> bool:
     return min(one.bits or 0, 9) == min(other.bits or 0, 9)
 
 
+def pooled_imagery(specs: Sequence[ImagerySpec]) -> ImagerySpec:
+    """What scenes with the same bands have in common. The first one's type of value decides."""
+    alike = [spec.values for spec in specs if is_same_type(spec.values, specs[0].values)]
+    low, high = np.median([(values.low, values.high) for values in alike], axis=0).tolist()
+    bits = max(values.bits or 0 for values in alike) or None
+    sizes = [size for spec in specs for size in spec.pixel_size or ()]
+    return ImagerySpec(
+        bands=specs[0].bands,
+        values=ValueRange(bits=bits, low=low, high=high),
+        pixel_size=(min(sizes), max(sizes)) if sizes else None,
+    )
+
+
 def fit_pixel_size(
     scene: Scene, wanted: tuple[float, float] | None, declared: float | None = None
 ) -> Scene:

@@ -38,8 +38,16 @@ class Budget:
             return Budget(epochs=self.epochs * (1 - spent) * share)
         return Budget(seconds=max((self.seconds or 0) - self.elapsed(), 0) * share)
 
-    def less(self, seconds: float) -> "Budget":
-        """The same budget with some time kept back, but never more than a fifth."""
+    def with_half_left(self) -> "Budget":
+        """The same budget, extended if need be, so that slow loading cannot starve the training."""
         if self.seconds is None:
             return self
-        return replace(self, seconds=max(self.seconds - seconds, 0.8 * self.seconds))
+        return replace(self, seconds=max(self.seconds, self.elapsed() + self.seconds / 2))
+
+    def less(self, seconds: float) -> "Budget":
+        """The same budget with some time kept back, but never more than a fifth of the rest."""
+        if self.seconds is None:
+            return self
+        return replace(
+            self, seconds=self.seconds - min(seconds, (self.seconds - self.elapsed()) / 5)
+        )

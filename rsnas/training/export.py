@@ -37,7 +37,11 @@ class Predictor(nn.Module):
 
     def forward(self, image: Tensor) -> Tensor:
         logits = self.net((image - self.mean) / self.deviation)
-        return logits.sigmoid() if self._is_buildings else logits.softmax(dim=1)
+        if self._is_buildings:
+            return logits.sigmoid()
+        # Written out, because ONNX Runtime's Softmax over channels takes longer than the whole net.
+        odds = (logits - logits.amax(dim=1, keepdim=True)).exp()
+        return odds / odds.sum(dim=1, keepdim=True)
 
     @torch.inference_mode()
     def run(self, images: NDArray[np.float32]) -> NDArray[np.float32]:

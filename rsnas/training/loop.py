@@ -19,6 +19,7 @@ from rsnas.training.optimiser import make_optimisers, schedule
 from rsnas.training.task import Task
 
 _CHECKS = 20
+_MIN_STEPS_PER_CHECK = 50  # or the first check could use up a short budget
 _MAX_CHECKING_SHARE = 0.05
 _LOADER_THREADS = 4
 _STATISTICS_BATCHES = 24
@@ -111,7 +112,7 @@ def fit(
         losses.append(loss)
         average.update(trainer.steps)
         report(spent)
-        if spent < min(due, 1):
+        if spent < 1 and (spent < due or len(losses) < _MIN_STEPS_PER_CHECK):
             continue
         mean_loss = torch.stack(losses).mean()
         if not mean_loss.isfinite():

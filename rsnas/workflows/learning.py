@@ -35,4 +35,4 @@ class Learning:
         output.mkdir(parents=True, exist_ok=True)
         task = Segmentation(opened, self.recipe, output, progress)
         torch.manual_seed(self.seed)
-        return task, budget, device
+        return task, budget.with_half_left(), device

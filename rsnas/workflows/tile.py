@@ -17,7 +17,7 @@ from rsnas.datasets.splits import choose_tile_size
 from rsnas.datasets.tiling import PARTS, Tile, cut_tiles, split_sizes, split_tiles
 from rsnas.errors import RsnasError, UsageError
 from rsnas.files import atomic_folder, scratch_folder
-from rsnas.imagery.fitting import fit_bands
+from rsnas.imagery.fitting import fit_bands, pooled_imagery
 from rsnas.imagery.raster import bounded_cache
 from rsnas.imagery.scene import Scene
 from rsnas.imagery.vectors import read_polygons
@@ -86,7 +86,7 @@ class _Tiler:
         self._classes = labels.classes if labels else ()
         self._area = read_polygons(tiling.labelled_area) if tiling.labelled_area else None
         self._size = tiling.size
-        self._imagery: ImagerySpec | None = None
+        self._imagery: list[ImagerySpec] = []
         self.tiles: dict[Path, list[Tile]] = {}
 
     def add(self, path: Path) -> Record:
@@ -95,13 +95,17 @@ class _Tiler:
             stack.enter_context(bounded_cache(source, _CACHED_ROWS))
             scene = self._preparation.apply(source)
             if self._imagery:
-                scene = fit_bands(scene, self._imagery.bands)
+                scene = fit_bands(scene, self._imagery[0].bands)
             placed = None
             if self._labels:
                 placing = self._labels.place(path, source.grid, scene.grid, self._area)
                 placed = stack.enter_context(placing)
             tiles, left_out = self._cut(scene, placed)
-            self._note_imagery(scene)
+            sides = self._preparation.pixel_size(scene)
+            sizes = (min(sides), max(sides)) if sides else None
+            self._imagery.append(
+                ImagerySpec(bands=scene.bands, values=scene.values(), pixel_size=sizes)
+            )
         self.tiles[path] = tiles
         record = {"pixel_size": scene.grid.pixel_size, "bands": scene.bands} | scene.notes
         if self._labels:
@@ -130,16 +134,8 @@ class _Tiler:
         self._size = size
         return tiles, left_out
 
-    def _note_imagery(self, scene: Scene) -> None:
-        first = self._imagery or ImagerySpec(
-            bands=scene.bands, values=scene.values(), pixel_size=None
-        )
-        sizes = [*(first.pixel_size or ()), *(self._preparation.pixel_size(scene) or ())]
-        pixel_size = (min(sizes), max(sizes)) if sizes else None
-        self._imagery = first.model_copy(update={"pixel_size": pixel_size})
-
     def finish(self) -> None:
-        assert self._imagery and self._size
+        assert self._size
         tiles = [tile for own in self.tiles.values() for tile in own]
         if self._labels:
             split_tiles(tiles, self._folder, self._tiling.validation_share, self._tiling.seed)
@@ -150,7 +146,7 @@ class _Tiler:
         Manifest(
             kind=self._labels.kind if self._labels else None,
             classes=self._classes,
-            imagery=self._imagery,
+            imagery=pooled_imagery(self._imagery),
             tile_size=self._size,
             scenes=tuple(path.name for path in self.tiles),
             splits=self._splits,

@@ -285,3 +285,11 @@ def test_labels_may_lie_beside_their_scenes(rsnas, tmp_path):
     write_raster(tmp_path / "set/a.tif", pixels)
     write_raster(tmp_path / "set/a_label.tif", (pixels[0] > 120).astype(np.uint8))
     assert rsnas("tile", "set", "--labels", "set", "-o", "tiles").record["tiles"] == 16
+
+
+def test_one_dark_scene_does_not_set_the_range_of_a_dataset(rsnas, tmp_path):
+    for name, level in (("a", 300), ("b", 3000), ("c", 3200)):
+        write_raster(tmp_path / f"in/{name}.tif", np.full((3, 64, 64), level, np.uint16))
+    assert rsnas("tile", "in", "-o", "tiles").code == 0
+    values = rsnas("info", "tiles").record["imagery"]["values"]
+    assert (values["bits"], values["high"]) == (12, [3000] * 3)
