@@ -66,7 +66,7 @@ def train(
         write_log(output / LOG_NAME, checks)
         draw_curves(output / CURVES_NAME, checks)
 
-    # Last, so that the schedule starts with the first step.
+    # A budget of its own, so that the schedule starts at the first step rather than at loading.
     remaining = budget.less(_CLOSING_SECONDS).share_of_rest(1)
     checks = fit(trainer, remaining, lambda spent: progress(activity, spent), on_check)
     thresholds, scores = task.validator.best_thresholds(net)
