@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 import shapely
+from affine import Affine
 from numpy.typing import NDArray
 from rasterio.features import rasterize
 
 from rsnas.card import ValueRange
-from rsnas.imagery.grid import Grid, Window
+from rsnas.imagery.grid import Window
 from rsnas.imagery.scene import Patch, Scene, SceneView
 
 
@@ -93,5 +94,5 @@ def burn(polygons: NDArray[Any], values: Any, window: Window) -> NDArray[np.int3
     shapes = [pair for pair in zip(polygons, values, strict=True) if not pair[0].is_empty]
     if not shapes:
         return np.zeros(window.shape, np.int32)
-    transform = Grid(*window[2:]).cropped(window).transform
+    transform = Affine.translation(window.left, window.top)
     return rasterize(shapes, window.shape, transform=transform, dtype="int32")

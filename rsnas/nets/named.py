@@ -23,6 +23,7 @@ STARTER = Genotype(
 )
 NAMED = {"starter": STARTER}
 DEFAULT_ARCHITECTURE = "starter"
+BEST_NAME = "best.json"  # the winner, in a search folder
 
 
 def find_architecture(name: str | Path) -> Genotype:
@@ -34,4 +35,4 @@ def find_architecture(name: str | Path) -> Genotype:
         raise RsnasError(
             f"{name}: no such architecture or file; give {', '.join(NAMED)} or a genotype file"
         )
-    return Genotype.load(path / "best.json" if path.is_dir() else path)
+    return Genotype.load(path / BEST_NAME if path.is_dir() else path)

@@ -2,7 +2,7 @@
 
 import io
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import onnx
@@ -11,9 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from rsnas.card import ONNX_CARD_KEY, ModelCard
+from rsnas.inference.ensembles import Run
 from rsnas.inference.session import INPUT_NAME, OUTPUT_NAME
-
-Run = Callable[[NDArray[np.float32]], NDArray[np.float32]]
 
 MAX_DIFFERENCE = 1e-3
 _OPSET = 17

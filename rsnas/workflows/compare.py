@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import shapely
+from affine import Affine
 from numpy.typing import NDArray
 from rasterio.features import shapes
 
@@ -116,7 +117,7 @@ class _Survey:
         self.found.add(window, found, core)
         self.true.add(window, true, core)
         if (left_out := ~is_scored[core]).any():
-            place = Grid(*window[2:]).cropped(window).transform
+            place = Affine.translation(window.left, window.top)
             traced = shapes(left_out.view(np.uint8), left_out, transform=place)
             self.unscored += [shapely.geometry.shape(shape) for shape, _ in traced]
 

@@ -15,6 +15,7 @@ from rsnas.inference.model import Model
 from rsnas.inference.tally import Tally
 from rsnas.progress import Progress, silent
 from rsnas.workflows.compare import compare_with_truth, describe_objects
+from rsnas.workflows.scenes import MASK_ENDING
 from rsnas.workflows.truth import Truth, check_same_classes
 
 _MAP_SUFFIXES = (".png", *FORMATS.values())
@@ -65,8 +66,8 @@ def evaluate(
 def _results_in(path: Path) -> list[Path]:
     """In a folder, each scene's polygons or, without them, its mask."""
     found = []
-    for mask in sorted(path.glob("*.mask.tif")):
-        name = mask.name.removesuffix(".mask.tif")
+    for mask in sorted(path.glob(f"*{MASK_ENDING}")):
+        name = mask.name.removesuffix(MASK_ENDING)
         layers = (mask.with_name(name + suffix) for suffix in FORMATS.values())
         found.append(next(filter(Path.exists, layers), mask))
     return found or [path]

@@ -11,7 +11,7 @@ from rsnas.datasets.manifest import MANIFEST_NAME, Manifest
 from rsnas.imagery.opening import is_scene
 from rsnas.imagery.options import SceneOptions
 from rsnas.inference.model import BUNDLED_MODEL, Model
-from rsnas.nets.named import NAMED, find_architecture
+from rsnas.nets.named import BEST_NAME, NAMED, find_architecture
 from rsnas.workflows.scenes import find_scenes, open_input
 
 
@@ -24,7 +24,7 @@ def info(
         suffix = path.suffix.lower()
         if path.name == MANIFEST_NAME or is_dataset(path):
             return _dataset
-        if str(path) in NAMED or suffix == ".json" or (path / "best.json").exists():
+        if str(path) in NAMED or suffix == ".json" or (path / BEST_NAME).exists():
             return partial(_architecture, classes=classes, bands=bands)
         if suffix == ".onnx" or (str(path) == BUNDLED_MODEL.stem and not is_scene(path)):
             return _model

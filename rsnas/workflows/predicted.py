@@ -17,6 +17,7 @@ from rsnas.errors import RsnasError
 from rsnas.imagery.grid import Grid
 from rsnas.imagery.label_raster import LabelRaster
 from rsnas.imagery.vectors import Polygons, is_vector, read_polygons
+from rsnas.workflows.scenes import MASK_ENDING
 
 # For polygons that come without a mask, and so without a grid.
 _DRAWN_PIXEL_METRES = 0.25
@@ -36,7 +37,7 @@ class Predicted:
 @contextmanager
 def open_predicted(path: Path, truth: Path, options: LabelOptions) -> Iterator[Predicted]:
     """Polygons cover the ground of the mask beside them or, without one, their bounding box."""
-    mask_path = path.with_name(f"{path.stem}.mask.tif") if is_vector(path) else path
+    mask_path = path.with_name(path.stem + MASK_ENDING) if is_vector(path) else path
     if not mask_path.exists():
         yield _without_mask(path, truth, options)
         return
@@ -53,8 +54,8 @@ def _without_mask(path: Path, truth: Path, options: LabelOptions) -> Predicted:
     polygons = read_polygons(path, may_be_empty=True)
     if options.classes or options.field or not len(polygons.geometry):
         raise RsnasError(
-            f"{path}: without {path.stem}.mask.tif beside it, its ground and classes are unknown; "
-            "put back the mask that rsnas segment wrote"
+            f"{path}: without {path.stem}{MASK_ENDING} beside it, its ground and classes are "
+            "unknown; put back the mask that rsnas segment wrote"
         )
     grid = _grid_around(polygons)
     if not is_vector(truth) and not truth.is_dir():

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -22,7 +23,7 @@ from rsnas.imagery.views import AreaView, StretchedScene
 from rsnas.imagery.writers import cog_writer
 from rsnas.parallel import available_cores, map_ahead
 from rsnas.progress import Progress, silent
-from rsnas.workflows.scenes import area_on, find_scenes, open_input
+from rsnas.workflows.scenes import AreaOfInterest, find_scenes, open_input
 
 _FULL_BYTE = ValueRange(bits=8, low=(0, 0, 0), high=(255, 255, 255))
 _WINDOW = 1024
@@ -38,6 +39,10 @@ class Preparation:
     area: Path | None = None
     rgb8: bool = False
 
+    @cached_property
+    def _area(self) -> AreaOfInterest | None:
+        return AreaOfInterest(self.area) if self.area else None
+
     def unpacking_in(self, folder: Path) -> Self:
         return replace(self, scene=replace(self.scene, scratch=self.scene.scratch or folder))
 
@@ -48,7 +53,7 @@ class Preparation:
         scene = choose_bands(scene, self.bands)
         if self.rgb8:
             scene = StretchedScene(fit_bands(scene, RGB), _FULL_BYTE, floor=1)
-        scene = AreaView(scene, area_on(scene, self.area)) if self.area else scene
+        scene = AreaView(scene, self._area.on(scene)) if self._area else scene
         own = scene.grid.pixel_size
         if not self.resolution or not own:
             return scene
@@ -72,13 +77,14 @@ def write_whole(
 ) -> Iterator[Record]:
     """Write `<output>/<stem>.tif` for each scene."""
     paths = list(find_scenes(inputs, output))
+    preparation = preparation.unpacking_in(output)
     guard = OutputGuard(overwrite, paths)
 
     def write_one(path: Path) -> Record:
         target = output / f"{stem(path)}.tif"
         guard.check(target)
         output.mkdir(parents=True, exist_ok=True)
-        with preparation.unpacking_in(output).open(path) as source:
+        with preparation.open(path) as source:
             scene = preparation.apply(source)
             with bounded_cache(source, 2 * _WINDOW):
                 _copy(scene, target, progress)

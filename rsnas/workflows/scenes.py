@@ -1,6 +1,7 @@
 """Find the scenes that the user names, and open them as asked."""
 
 from collections.abc import Iterable, Iterator
+from functools import cache, partial
 from pathlib import Path
 
 import shapely
@@ -9,6 +10,9 @@ from rsnas.errors import RsnasError
 from rsnas.imagery.opening import is_scene, open_scene, scenes_in
 from rsnas.imagery.options import SceneOptions
 from rsnas.imagery.scene import Scene
+
+# What follows the stem in the names of the rasters that segment writes.
+MASK_ENDING, PROBABILITY_ENDING, PREVIEW_ENDING = ".mask.tif", ".probability.tif", ".preview.png"
 
 
 def find_scenes(inputs: Iterable[Path], output: Path | None = None) -> Iterator[Path]:
@@ -22,7 +26,7 @@ def find_scenes(inputs: Iterable[Path], output: Path | None = None) -> Iterator[
             scene
             for scene in scenes_in(path)
             if not (output and is_nested and scene.resolve().is_relative_to(output.resolve()))
-            and not scene.name.endswith((".mask.tif", ".probability.tif", ".preview.png"))
+            and not scene.name.endswith((MASK_ENDING, PROBABILITY_ENDING, PREVIEW_ENDING))
         ]
         yield from found or [path]
 
@@ -33,8 +37,15 @@ def open_input(path: Path, options: SceneOptions) -> Scene:
     return open_scene(path, options)
 
 
-def area_on(scene: Scene, path: Path) -> shapely.Geometry:
-    """The polygons of a vector file as one area, in the scene's pixels."""
-    from rsnas.imagery.vectors import read_polygons  # slow to import, and seldom needed
+class AreaOfInterest:
+    """A vector file that is read once, however many scenes it limits."""
 
-    return read_polygons(path).area_on(scene.grid, scene.path)
+    def __init__(self, path: Path) -> None:
+        from rsnas.imagery.vectors import read_polygons  # slow to import, and seldom needed
+
+        # On first use, so that a bad file is reported in each scene's record.
+        self._polygons = cache(partial(read_polygons, path))
+
+    def on(self, scene: Scene) -> shapely.Geometry:
+        """Its polygons as one area, in the scene's pixels."""
+        return self._polygons().area_on(scene.grid, scene.path)

@@ -9,7 +9,7 @@ from rsnas.batch import Record, succeeded
 from rsnas.card import ModelCard
 from rsnas.errors import UsageError
 from rsnas.files import atomic_folder
-from rsnas.nets.named import STARTER
+from rsnas.nets.named import BEST_NAME, STARTER
 from rsnas.progress import Progress, silent
 from rsnas.search.contest import field_size, run_contest
 from rsnas.search.field import (
@@ -23,7 +23,7 @@ from rsnas.search.field import (
 from rsnas.search.supernet import propose_cells
 from rsnas.workflows.learning import Learning
 
-BEST_NAME, REPORT_NAME, CANDIDATES_NAME = "best.json", "report.json", "candidates"
+REPORT_NAME, CANDIDATES_NAME = "report.json", "candidates"
 _SUPERNET_SHARE = 0.3
 
 

@@ -22,7 +22,14 @@ from rsnas.inference.region import WINDOW_SIZE, Region
 from rsnas.inference.windows import predict_windows
 from rsnas.parallel import available_cores
 from rsnas.progress import Progress, silent
-from rsnas.workflows.scenes import area_on, find_scenes, open_input
+from rsnas.workflows.scenes import (
+    MASK_ENDING,
+    PREVIEW_ENDING,
+    PROBABILITY_ENDING,
+    AreaOfInterest,
+    find_scenes,
+    open_input,
+)
 
 MOSAIC = Path("mosaic")
 
@@ -56,6 +63,7 @@ def segment(
     loaded = Model(model or BUNDLED_MODEL, options.device, options.turns)
     paths = list(find_scenes(inputs, output))
     guard = OutputGuard(overwrite, [*paths, loaded.path, *filter(None, [options.area])])
+    area = AreaOfInterest(options.area) if options.area else None
     open_sheet = partial(open_input, options=replace(options.scene, scratch=output))
 
     def segment_one(path: Path) -> Record:
@@ -66,7 +74,7 @@ def segment(
                 guard.check(file)
         output.mkdir(parents=True, exist_ok=True)
         with MosaicScene(path, paths, open_sheet) if options.mosaic else open_sheet(path) as scene:
-            record = _segment_scene(scene, loaded, targets, options, progress)
+            record = _segment_scene(scene, area, loaded, targets, options, progress)
         files = {name: str(target) for name, target in targets.items()}
         return files | record | scene.notes | {"seconds": round(time.monotonic() - started, 2)}
 
@@ -76,16 +84,17 @@ def segment(
 def _targets(folder: Path, name: str, model: Model, options: SegmentOptions) -> dict[str, Path]:
     has_polygons = model.card.kind == "buildings" if options.polygons is None else options.polygons
     wanted = {
-        "mask": (True, ".mask.tif"),
+        "mask": (True, MASK_ENDING),
         "vectors": (has_polygons, FORMATS[options.vector_format]),
-        "probabilities": (options.probabilities, ".probability.tif"),
-        "preview": (options.preview, ".preview.png"),
+        "probabilities": (options.probabilities, PROBABILITY_ENDING),
+        "preview": (options.preview, PREVIEW_ENDING),
     }
     return {key: folder / f"{name}{end}" for key, (is_on, end) in wanted.items() if is_on}
 
 
 def _segment_scene(
     scene: Scene,
+    area: AreaOfInterest | None,
     model: Model,
     targets: dict[str, Path],
     options: SegmentOptions,
@@ -94,7 +103,7 @@ def _segment_scene(
     threads, card = options.threads or available_cores(), model.card
     with bounded_cache(scene, WINDOW_SIZE):
         fitted = fit_scene(scene, card.imagery, options.bands, options.resolution)
-    region = Region(scene.grid, fitted.grid, area_on(scene, options.area) if options.area else None)
+    region = Region(scene.grid, fitted.grid, area.on(scene) if area else None)
     size = region.native_size()
     plans = region.plans(card, size)
     with ExitStack() as stack:
