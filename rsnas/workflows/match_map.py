@@ -39,7 +39,10 @@ def _picture(grid: Grid, groups: Sequence[NDArray[Any]]) -> Image.Image:
     canvas = np.full((height + _LEGEND_HEIGHT, max(width, 3 * _LEGEND_STEP), 3), 255, np.uint8)
     for group, colour in zip(groups, _COLOURS.values(), strict=True):
         draw_polygons(canvas, group, scale, colour, filled=True)
-    draw_polygons(canvas, np.concatenate(groups), scale, (0, 0, 0))
+    hits, misses, false_finds = groups
+    draw_polygons(canvas, np.concatenate([hits, false_finds]), scale, (0, 0, 0))
+    # A miss often lies under a false find that merged or split it.
+    draw_polygons(canvas, misses, scale, _COLOURS["miss"])
     picture = Image.fromarray(canvas)
     legend = ImageDraw.Draw(picture)
     for index, (group, (name, colour)) in enumerate(zip(groups, _COLOURS.items(), strict=True)):

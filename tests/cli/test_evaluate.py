@@ -142,3 +142,11 @@ def test_land_cover_truth_is_read_as_the_model_learned_it(rsnas, tmp_path):
     for truth in ("values.tif", "palette.png"):
         record = rsnas("evaluate", "out/a.mask.tif", "--truth", truth).record
         assert record["iou"] == {"rock": 1, "wood": 1, "lake": None}
+
+
+def test_the_picture_outlines_a_miss_that_lies_under_a_false_find(rsnas, segmented, tmp_path):
+    covered = ground_box(54, 64, 64, 74)
+    truth = write_polygons(tmp_path / "small.gpkg", [ground_box(*TRUE[2]), covered])
+    assert rsnas("evaluate", "out/a.gpkg", "--truth", truth, "--map", "map.png").record
+    picture = Image.open("map.png")
+    assert picture.getpixel((20, 70)) in {picture.getpixel((x, 69)) for x in (53, 54)}
