@@ -58,9 +58,9 @@ class Thresholds(Frozen):
 
 class ModelCard(Document):
     FORMAT = "rsnas model card"
-    VERSION = 1
+    VERSION = 2
 
-    task: Literal["segmentation"] = "segmentation"
+    task: Literal["segmentation", "classification"] = "segmentation"
     description: str = ""
     kind: Kind
     classes: tuple[LabelClass, ...] = Field(min_length=2, max_length=IGNORED)
@@ -73,6 +73,9 @@ class ModelCard(Document):
     # input, as through global pooling, gets the window that it was trained on instead.
     halo: int = Field(default=0, ge=0, le=1024)
     window: int | None = Field(default=None, ge=2, le=2048, multiple_of=2)
+    # Of a classifier: the usual side of its training images, and the side that it resizes them to.
+    image_size: int | None = Field(default=None, ge=1)
+    input_size: int | None = Field(default=None, ge=8, le=1024)
     precision: Precision = "fp32"
     outputs: tuple[str, ...]  # what each output channel is the probability of
     thresholds: Thresholds = Thresholds()
@@ -93,6 +96,9 @@ class ModelCard(Document):
             raise ValueError("the lists with an entry per band differ in length")
         if self.outputs != output_names(self.kind, self.classes):
             raise ValueError("the outputs do not suit the kind and classes")
+        is_sized = self.image_size is not None and self.input_size is not None
+        if self.task == "classification" and not (is_sized and self.kind == "cover"):
+            raise ValueError("a classifier is of the kind cover, and has an image and input size")
         return self
 
 

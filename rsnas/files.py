@@ -113,7 +113,10 @@ class Frozen(BaseModel):
 
 
 class Document(Frozen):
-    """JSON that users keep. It names its format and version, so that later releases can open it."""
+    """JSON that users keep. It names its format and version, so that later releases can open it.
+
+    So far each version has only added fields and values, so earlier ones need no migration.
+    """
 
     FORMAT: ClassVar[str]
     VERSION: ClassVar[int]
@@ -144,9 +147,9 @@ class Document(Frozen):
         if not isinstance(fields, dict) or fields.pop("format", None) != cls.FORMAT:
             raise RsnasError(f"{source}: not an {cls.FORMAT}; check the path")
         version = fields.pop("version", None)
-        if version != cls.VERSION:
+        if version not in range(1, cls.VERSION + 1):
             raise RsnasError(
-                f"{source}: {cls.FORMAT} version {version}, but this release reads version "
+                f"{source}: {cls.FORMAT} version {version}, but this release reads up to "
                 f"{cls.VERSION}; upgrade rsnas"
             )
         try:

@@ -30,7 +30,7 @@ def test_an_impossible_budget_is_refused_before_searching(rsnas, tiles):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"version": 2}, "version 2"),
+        ({"version": 9}, "version 9"),
         ({"format": "other"}, "not an rsnas genotype"),
         ({"normal": ["2 = conv_3x3(2)"] * 4}, "conv_3x3(2)"),
         ({"normal": ["2 = exec(0)"] * 4}, "exec(0)"),

@@ -250,7 +250,7 @@ def test_foreign_and_newer_models_are_refused_by_name(segment, stub, tmp_path):
     Path("junk.onnx").write_text("junk")
     assert "junk.onnx: not an ONNX model" in segment(scene, model="junk.onnx").error
     graph.metadata_props[0].value = graph.metadata_props[0].value.replace(
-        '"version": 1', '"version": 9'
+        '"version": 2', '"version": 9'
     )
     onnx.save(graph, "newer.onnx")
     assert "version 9" in segment(scene, model="newer.onnx").error
