@@ -1,0 +1,117 @@
+"""What a classifier sees: an image or a cell of a scene, fitted and resized to a square.
+
+Training, `classify` and `evaluate` all read through here, so they cannot disagree.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from rsnas.card import ImagerySpec, ValueRange
+from rsnas.imagery.fitting import BandChoice, choose_bands, fit_bands, fit_values
+from rsnas.imagery.grid import Window
+from rsnas.imagery.raster import RGB
+from rsnas.imagery.resampling import ResampledScene
+from rsnas.imagery.scene import Patch, Scene, SceneView
+from rsnas.imagery.small import open_image
+from rsnas.imagery.views import AreaView, BandView
+
+Bands = tuple[str | None, ...]
+
+_GREYS = ((None,), ("pan",))
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+# A larger window is reduced piece by piece, so that no scene is held whole.
+_MAX_WHOLE_PIXELS = 2048**2
+# Snow and cloud are a few times brighter than a dataset's 98th percentile. This is another unit.
+_MAX_BRIGHTNESS = 16
+
+
+def read_image(
+    path: Path, spec: ImagerySpec, size: int, bands: BandChoice | None = None
+) -> tuple[Patch, dict[str, Any]]:
+    """A whole image as a classifier wants it, and notes on what was done to it."""
+    with open_image(path) as source:
+        scene = _fit_small_values(fit_colours(source, spec.bands, bands), spec.values)
+        return read_square(scene, scene.grid.window, spec.values, size), scene.notes
+
+
+def read_square(scene: Scene, window: Window, values: ValueRange, size: int) -> Patch:
+    """A window of a fitted scene at `size` a side: uint8 for 8-bit `values`, else float32."""
+    if window.width * window.height > _MAX_WHOLE_PIXELS:
+        part = scene if window == scene.grid.window else AreaView(scene, window.box())
+        pixels, valid = ResampledScene(part, part.grid.resized(size, size)).read(
+            Window(0, 0, size, size)
+        )
+    else:
+        pixels, valid = resized(scene.read(window), size)
+    return Patch(as_type(pixels, values), valid)
+
+
+def as_type(pixels: NDArray[Any], values: ValueRange) -> NDArray[Any]:
+    if values.bits != 8:
+        return pixels.astype(np.float32, copy=False)
+    return pixels if pixels.dtype == np.uint8 else np.rint(pixels).clip(0, 255).astype(np.uint8)
+
+
+def resized(patch: Patch, size: int) -> Patch:
+    """Reduce by averaging areas and enlarge bilinearly. Nodata does not bleed into imagery."""
+    pixels, valid = patch
+    if valid.shape == (size, size):
+        return patch
+    if valid.all():
+        planes = pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32)
+        return Patch(_resized_planes(planes, size), np.ones((size, size), bool))
+    share = _resized_planes(valid[None].astype(np.float32), size)[0]
+    sums = _resized_planes((pixels * valid).astype(np.float32), size)
+    return Patch(sums / np.maximum(share, 1e-6), share > 0.5)
+
+
+def fit_colours(scene: Scene, wanted: Bands, choice: BandChoice | None = None) -> Scene:
+    """Like `fit_bands`, but grey and colour stand in for each other, as in any photo folder."""
+    chosen = choose_bands(scene, choice)
+    if wanted == RGB and chosen.bands in _GREYS:
+        fitted = BandView(chosen, [0, 0, 0], RGB)
+        fitted.notes["bands_used"] = "the one grey band as red, green and blue"
+        return fitted
+    if wanted == (None,) and chosen.bands == RGB:
+        return _GreyScene(chosen)
+    return fit_bands(scene, wanted, choice)
+
+
+class _GreyScene(SceneView):
+    def __init__(self, source: Scene) -> None:
+        super().__init__(source)
+        self.bands = (None,)
+        self.notes["bands_used"] = "red, green and blue as one grey band"
+
+    def read(self, window: Window) -> Patch:
+        pixels, valid = self.source.read(window)
+        grey = np.tensordot(_LUMA, pixels, 1)[None]
+        return Patch((grey if self.dtype.kind == "f" else np.rint(grey)).astype(self.dtype), valid)
+
+
+def _fit_small_values(scene: Scene, wanted: ValueRange) -> Scene:
+    """One small image says little of its range: if of the model's type, a dark one stays dark."""
+    if wanted.bits != 8 and scene.dtype != np.uint8:
+        own = scene.values()
+        is_whole = own.bits is not None or not any(own.high)
+        is_own_type = is_whole if wanted.bits else scene.dtype.kind == "f"
+        if is_own_type and np.mean(own.high) <= _MAX_BRIGHTNESS * np.abs(wanted.high).mean():
+            return scene
+    return fit_values(scene, wanted)
+
+
+def _resized_planes(planes: NDArray[Any], size: int) -> NDArray[Any]:
+    def resize(plane: NDArray[Any]) -> NDArray[Any]:
+        height, width = plane.shape
+        if max(height, width) > size:
+            smaller = (min(width, size), min(height, size))
+            plane = cv2.resize(plane, smaller, interpolation=cv2.INTER_AREA)
+        if min(height, width) < size:
+            plane = cv2.resize(plane, (size, size), interpolation=cv2.INTER_LINEAR)
+        return plane
+
+    return np.stack([resize(plane) for plane in planes])
