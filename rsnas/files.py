@@ -1,6 +1,8 @@
 """Output names, writes that appear whole or not at all, and versioned JSON documents."""
 
 import json
+import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -23,8 +25,13 @@ def stem(path: Path) -> str:
 
 
 def require_file(path: Path) -> None:
-    if not path.exists():
-        raise RsnasError(f"{path}: no such file; check the path")
+    if path.exists():
+        return
+    if url := re.match(r"(\w{2,}):/+(?:[^/?]*@)?([^?]*)", str(path)):
+        raise RsnasError(
+            f"{url[1]}://{url[2]}: only scenes are read by URL, and only over http(s); download it"
+        )
+    raise RsnasError(f"{path}: no such file; check the path")
 
 
 class OutputGuard:
@@ -32,7 +39,7 @@ class OutputGuard:
 
     def __init__(self, overwrite: bool, inputs: Iterable[Path] = ()) -> None:
         self._overwrite = overwrite
-        resolved = {source.resolve(): source for source in inputs}
+        resolved = {Path(os.path.realpath(source)): source for source in inputs}
         self._input_in = {
             at: source for own, source in resolved.items() for at in (own, *own.parents)
         }

@@ -8,11 +8,17 @@ from rsnas.batch import Record
 from rsnas.cli import options, parsing
 from rsnas.cli.report import report
 from rsnas.progress import Progress
+from rsnas.urls import as_input
 
 
 def info(
     things: Annotated[
-        list[Path], Argument(metavar="THING...", help="Paths or names, or - for a list on stdin.")
+        list[Path],
+        Argument(
+            parser=as_input,
+            metavar="THING...",
+            help="Paths, URLs, names, or - for a list on stdin.",
+        ),
     ],
     classes: Annotated[
         int, Option(min=1, max=254, metavar="N", help="Size an architecture for this many classes.")

@@ -7,10 +7,15 @@ from typer import Argument, Option
 
 from rsnas.cli import parsing
 from rsnas.imagery.options import SceneOptions
+from rsnas.urls import as_input
 
 Scenes = Annotated[
     list[Path],
-    Argument(metavar="SCENE...", help="Images, GF-2 packages, folders, or - for a list on stdin."),
+    Argument(
+        parser=as_input,
+        metavar="SCENE...",
+        help="Images, GF-2 packages, folders, URLs of COGs, or - for a list on stdin.",
+    ),
 ]
 Dataset = Annotated[
     Path, Argument(help="The output of rsnas tile, or a folder with images/ and labels/.")
@@ -56,7 +61,7 @@ Classes = Annotated[
     str | None,
     Option(
         metavar="LIST",
-        help="gid5, gid15, or names: a,b (values from 0), a=1,b=2 or a=#ff0000,b=#00ff00.",
+        help="gid5, gid15, a CSV file, or names: a,b (from 0), a=1,b=2 or a=#ff0000,b=#00ff00.",
     ),
 ]
 LabelField = Annotated[

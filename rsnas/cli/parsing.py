@@ -1,5 +1,6 @@
 """Values as people type them."""
 
+import codecs
 import math
 import os
 import re
@@ -10,6 +11,7 @@ from pathlib import Path
 import typer
 
 from rsnas.errors import UsageError
+from rsnas.urls import as_input
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600}
 _MULTIPLES = {"": 1, "k": 1000, "m": 1_000_000}
@@ -62,6 +64,22 @@ def with_stdin(inputs: list[Path]) -> Iterator[Path]:
         if str(path) != "-":
             yield path
             continue
-        for line in sys.stdin.buffer:
-            if name := os.fsdecode(line).removeprefix("\ufeff").rstrip("\r\n"):
-                yield Path(name)
+        for text in codecs.iterdecode(sys.stdin.buffer, "utf-8-sig", "surrogateescape"):
+            if "\0" in text:
+                raise UsageError(
+                    "the list on stdin is not UTF-8 with a path on each line; save it as UTF-8, "
+                    "and give find no -print0"
+                )
+            yield from filter(None, map(_listed, re.split("[\r\n]", text)))
+
+
+def _listed(line: str) -> Path | None:
+    """A line as it stands if that names a file, or else as a spreadsheet or Windows meant it."""
+    if os.path.lexists(line):
+        return Path(line)
+    name = line.strip("\ufeff").rstrip().rstrip(",;\t").strip()
+    if re.fullmatch('".*"', name):
+        name = name[1:-1].replace('""', '"').strip()
+    if not os.path.lexists(name) and os.path.lexists(slashed := name.replace("\\", "/")):
+        name = slashed
+    return as_input(name) if name else None

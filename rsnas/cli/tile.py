@@ -16,7 +16,7 @@ def tile(
     output: options.OutputFolder,
     labels: Annotated[
         Path | None,
-        Option(metavar="PATH", help="A vector file, a label image, or a folder of label images."),
+        Option(metavar="PATH", help="A vector file, a label image, or a folder of either."),
     ] = None,
     kind: options.Kind = None,
     classes: options.Classes = None,

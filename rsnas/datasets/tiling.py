@@ -70,7 +70,7 @@ def cut_tiles(
                 instances = np.where(indices == 1, instances, 0).astype(np.uint32)
                 tile.buildings = int(np.count_nonzero(np.unique(instances)))
                 write_label_tile(folder / "instances" / tile.name, grid, instances)
-        write_image_tile(folder / "images" / tile.name, grid, patch, scene.bands, scene.values())
+        write_image_tile(folder / "images" / tile.name, grid, patch, scene)
         tiles.append(tile)
     labelled = sum(int(tile.pixels.sum()) for tile in tiles)
     return tiles, 1 - labelled / with_imagery if labels and with_imagery else 0

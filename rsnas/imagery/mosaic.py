@@ -9,8 +9,8 @@ import shapely
 
 from rsnas.errors import RsnasError
 from rsnas.imagery.grid import Window
-from rsnas.imagery.raster import MAX_SIDE
 from rsnas.imagery.scene import Patch, Scene
+from rsnas.limits import MAX_SIDE
 
 _MAX_OPEN_SHEETS = 64
 

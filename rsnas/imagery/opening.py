@@ -8,9 +8,11 @@ import rasterio
 from rsnas.errors import RsnasError
 from rsnas.files import require_file, stem
 from rsnas.imagery.gaofen import members
+from rsnas.imagery.listing import once_each, visible_entries
 from rsnas.imagery.options import SceneOptions
 from rsnas.imagery.raster import RasterScene, grid_of, open_raster
 from rsnas.imagery.scene import Scene
+from rsnas.urls import address_of
 
 IMAGE_SUFFIXES = (".tif", ".tiff", ".png", ".jpg", ".jpeg", ".jp2", ".vrt", ".img", ".bmp", ".webp")
 
@@ -21,8 +23,10 @@ def is_scene(path: Path) -> bool:
     """Whether a file or folder met while listing is one scene."""
     if not path.is_dir():
         is_package = members.is_archive(path) and members.is_gaofen_name(path.name)
-        return path.is_file() and (is_package or path.suffix.lower() in IMAGE_SUFFIXES)
-    entries = _visible(path)
+        # A broken link counts, so that a drive that is not mounted is reported.
+        is_there = path.is_file() or path.is_symlink()
+        return is_there and (is_package or path.suffix.lower() in IMAGE_SUFFIXES)
+    entries = visible_entries(path)
     packages = members.packages_among(entries)
     if len(packages) != 1:
         return False
@@ -36,37 +40,39 @@ def is_scene(path: Path) -> bool:
 def scenes_in(folder: Path) -> list[Path]:
     """The scenes in a folder and below it, in order of name, without hidden files.
 
-    A package that shares its folder with other scenes is named by its XML.
+    A package that shares its folder with other scenes is named by its XML. A folder that cannot
+    be listed stands for its scenes, so that it fails as one input.
     """
-    if is_scene(folder):
+    return once_each(_scenes_below(folder))
+
+
+def _scenes_below(folder: Path) -> list[Path]:
+    try:
+        if is_scene(folder):
+            return [folder]
+        entries = visible_entries(folder)
+    except PermissionError:
         return [folder]
-    entries = _visible(folder)
     packages = members.packages_among(entries)
     found = [package.handle for package in packages]
     for entry in entries:
         if entry.is_dir():
-            found += scenes_in(entry)
+            found += _scenes_below(entry)
         elif is_scene(entry) and not any(package.owns(entry) for package in packages):
             found.append(entry)
     # An archive beside its own unpacked folder is the same scene.
     listed = set(found)
-    return sorted(
+    return [
         path
         for path in found
         if not (members.is_archive(path) and path.with_name(stem(path)) in listed)
-    )
+    ]
 
 
 def open_scene(path: Path, options: SceneOptions = _DEFAULTS) -> Scene:
     """Open a raster on its own grid, or a raw image or package on a map grid."""
     # The raw kinds are imported on demand: they bring OpenCV and SciPy, which are slow to load.
-    require_file(path)
-    if (
-        path.is_dir()
-        or members.is_archive(path)
-        or members.is_sidecar(path)
-        or _is_raw_gaofen(path)
-    ):
+    if not address_of(path) and _is_package(path):
         from rsnas.imagery.gaofen.package import open_package
 
         return open_package(path, options)
@@ -102,6 +108,12 @@ def _on_the_map(raster: RasterScene, options: SceneOptions) -> Scene:
     return place_by_control_points(raster, options)
 
 
+def _is_package(path: Path) -> bool:
+    require_file(path)
+    is_named_so = members.is_archive(path) or members.is_sidecar(path)
+    return path.is_dir() or is_named_so or _is_raw_gaofen(path)
+
+
 def _is_raw_gaofen(path: Path) -> bool:
     """Public datasets and finished products keep the names of the packages they came from."""
     if members.member_name(path) is None:
@@ -111,7 +123,3 @@ def _is_raw_gaofen(path: Path) -> bool:
             return False
         is_as_delivered = members.has_delivered_name(path) and dataset.dtypes[0] == "uint16"
     return is_as_delivered or bool(members.packages_among([path]))
-
-
-def _visible(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if not path.name.startswith("."))

@@ -3,7 +3,7 @@
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +19,15 @@ from rasterio.io import DatasetReader
 from rsnas.card import ValueRange
 from rsnas.errors import RsnasError, first_line
 from rsnas.files import require_file
+from rsnas.imagery import remote
 from rsnas.imagery.grid import Grid, Window
-from rsnas.imagery.scene import Patch, Scene
+from rsnas.imagery.scene import Patch, Scaling, Scene
+from rsnas.limits import MAX_BANDS, MAX_RASTER_XML_BYTES, MAX_SIDE, require_size
+from rsnas.urls import address_of
 
 RGB = ("red", "green", "blue")
 BAND_NAMES = (*RGB, "nir", "pan", "coastal", "rededge", "swir1", "swir2")
 VALUES_TAG = "RSNAS_VALUES"
-MAX_SIDE = 1_000_000
-MAX_BANDS = 512
 
 _SPELLINGS = {
     "r": "red",
@@ -46,33 +47,68 @@ _ALPHA_TWO_VALUED_SHARE = 0.9
 def reading(path: Path) -> Iterator[None]:
     """Turn GDAL's complaints about a file into one line for the user."""
     try:
-        yield
-    except RasterioError as error:
+        with remote.fetching() if address_of(path) else nullcontext():
+            yield
+    except (RasterioError, CPLE_BaseError) as error:
+        if address_of(path):
+            raise remote.unreadable(path, error) from None
+        if isinstance(error, CPLE_BaseError):
+            # GDAL parses the sidecar unasked, and rasterio passes its complaint on unwrapped.
+            raise RsnasError(
+                f"{path.with_suffix('.xml')}: is damaged ({first_line(error)}); get it again, or "
+                "delete it"
+            ) from error
         cause = first_line(error.__cause__ or error)
         raise RsnasError(
             f"{path}: cannot be read as a raster ({cause}); check that it is a complete image"
         ) from error
-    except CPLE_BaseError as error:
-        # GDAL parses the sidecar unasked, and rasterio passes its complaint on unwrapped.
-        raise RsnasError(
-            f"{path.with_suffix('.xml')}: is damaged ({first_line(error)}); get it again, or "
-            "delete it"
-        ) from error
 
 
 def open_raster(path: Path) -> DatasetReader:
-    require_file(path)
     with reading(path), warnings.catch_warnings():
         warnings.simplefilter("ignore", NotGeoreferencedWarning)
-        # Absolute, so that no name is taken for a URL scheme.
-        dataset = rasterio.open(path.absolute())
-    if max(dataset.shape) > MAX_SIDE or not 0 < dataset.count <= MAX_BANDS:
+        dataset = remote.open_remote(path) if address_of(path) else _open_local(path)
+    if fault := _unusable(dataset):
         dataset.close()
-        raise RsnasError(
-            f"{path}: {dataset.width} x {dataset.height} pixels in {dataset.count} bands, outside "
-            f"the limits of {MAX_SIDE:,} a side and 1 to {MAX_BANDS} bands; extract a part of it"
-        )
+        raise RsnasError(f"{path}: {fault}")
     return dataset
+
+
+def gdal_name(path: Path) -> str:
+    """Absolute, so that no name is taken for a URL scheme."""
+    name = str(path.absolute())
+    if name.encode(errors="replace").decode() != name:
+        raise RsnasError(
+            f"{path}: its path is not UTF-8, which GDAL needs; rename it, as with convmv"
+        )
+    return name
+
+
+def _open_local(path: Path) -> DatasetReader:
+    require_file(path)
+    if path.suffix.lower() == ".vrt":
+        require_size(path, MAX_RASTER_XML_BYTES, "build a VRT of fewer sheets")
+    # GDAL parses these whole, unasked.
+    for sidecar in (f"{path.name}.aux.xml", f"{path.stem}.xml", f"{path.stem}.XML"):
+        require_size(path.parent / sidecar, MAX_RASTER_XML_BYTES, "move it away from the image")
+    return rasterio.open(gdal_name(path))
+
+
+def _unusable(dataset: DatasetReader) -> str | None:
+    if not dataset.count:
+        return "holds several rasters and no bands of its own; extract one with gdal_translate -sds"
+    if max(dataset.shape) > MAX_SIDE or dataset.count > MAX_BANDS:
+        return (
+            f"{dataset.width} x {dataset.height} pixels in {dataset.count} bands, outside the "
+            f"limits of {MAX_SIDE:,} a side and {MAX_BANDS} bands; extract a part of it"
+        )
+    if dataset.dtypes[0].startswith("complex"):
+        return "holds complex numbers; convert it to amplitude"
+    if len(set(dataset.dtypes)) > 1:
+        return "its bands differ in type; give them one with gdal_translate -ot"
+    if dataset.transform.is_degenerate or not np.isfinite(dataset.transform).all():
+        return "its georeferencing gives its pixels no size; mend it with gdal_edit"
+    return None
 
 
 def bounded_cache(scene: Scene, rows: int) -> rasterio.Env:
@@ -108,6 +144,7 @@ class RasterScene(Scene):
             self.bands = _band_names(dataset, self._indexes)
         else:
             self.bands, self.dtype = RGB, np.dtype(np.uint8)
+        self.scaling = _scaling(dataset, self._indexes) if self._palette is None else None
         self._values = _tagged_values(dataset, len(self.bands))
 
     def read(self, window: Window) -> Patch:
@@ -170,6 +207,11 @@ def _palette(dataset: DatasetReader) -> NDArray[Any] | None:
     for value, colour in dataset.colormap(1).items():
         table[:, value] = colour
     return table
+
+
+def _scaling(dataset: DatasetReader, indexes: list[int]) -> Scaling | None:
+    pairs = tuple((dataset.scales[index - 1], dataset.offsets[index - 1]) for index in indexes)
+    return None if set(pairs) == {(1, 0)} else pairs
 
 
 def _tagged_values(dataset: DatasetReader, bands: int) -> ValueRange | None:

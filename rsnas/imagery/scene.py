@@ -15,6 +15,9 @@ _PATCHES_PER_SIDE = 8
 _PATCH_SIZE = 256
 _MAX_SAMPLE = 2**21
 
+# For each band, the scale and offset that turn its stored values into physical ones.
+Scaling = tuple[tuple[float, float], ...]
+
 
 class Patch(NamedTuple):
     pixels: NDArray[Any]  # bands, rows, columns; meaningless, but finite, where not valid
@@ -30,6 +33,7 @@ class Scene(ABC):
     dtype: np.dtype[Any]
     notes: dict[str, Any]  # what was done to the source, for the record
     strip_bytes = 0  # of one row, if the file can only be decoded in whole rows
+    scaling: Scaling | None = None  # never applied, but passed on to what is written
     _values: ValueRange | None = None
 
     @abstractmethod
@@ -63,7 +67,10 @@ class Scene(ABC):
     def values(self) -> ValueRange:
         """The range of the valid pixels: as the file's metadata gives it, or else measured."""
         if self._values is None:
-            self._values = measure_values(self.sample())
+            sample = self.sample()
+            if not sample.size:
+                self.notes["warning"] = "every pixel is nodata"
+            self._values = measure_values(sample)
         return self._values
 
     def sample(self) -> NDArray[Any]:
@@ -91,7 +98,7 @@ class SceneView(Scene):
         self.source = source
         self.path, self.grid, self.bands = source.path, source.grid, source.bands
         self.dtype, self.strip_bytes = source.dtype, source.strip_bytes
-        self.notes = dict(source.notes)
+        self.scaling, self.notes = source.scaling, dict(source.notes)
 
     def close(self) -> None:
         self.source.close()

@@ -20,6 +20,7 @@ class BandView(SceneView):
     def __init__(self, source: Scene, picked: Sequence[int], names: Sequence[str | None]) -> None:
         super().__init__(source)
         self.bands, self._picked = tuple(names), list(picked)
+        self.scaling = source.scaling and tuple(source.scaling[band] for band in picked)
 
     def read(self, window: Window) -> Patch:
         pixels, valid = self.source.read(window)
@@ -40,7 +41,7 @@ class StretchedScene(SceneView):
     def __init__(self, source: Scene, target: ValueRange, floor: int = 0) -> None:
         super().__init__(source)
         own = source.values()
-        self._values, self._floor = target, floor
+        self._values, self._floor, self.scaling = target, floor, None
         self.dtype = np.dtype(np.uint8 if target.bits == 8 else np.float32)
         spread = np.subtract(own.high, own.low)
         gain = np.subtract(target.high, target.low) / np.where(spread > 0, spread, 1)

@@ -14,11 +14,11 @@ from rasterio.enums import ColorInterp
 from rasterio.errors import NotGeoreferencedWarning
 from rasterio.io import DatasetWriter
 
-from rsnas.card import IGNORED, LabelClass, ValueRange
+from rsnas.card import IGNORED, LabelClass
 from rsnas.files import atomic_file, scratch_folder
 from rsnas.imagery.grid import Grid, Window
-from rsnas.imagery.raster import RGB, VALUES_TAG, grid_of, open_raster
-from rsnas.imagery.scene import Patch
+from rsnas.imagery.raster import RGB, VALUES_TAG, gdal_name, grid_of, open_raster
+from rsnas.imagery.scene import Patch, Scaling, Scene
 from rsnas.parallel import map_ahead
 
 # Windows aligned to this are compressed once.
@@ -38,9 +38,8 @@ _PLAIN_LAYOUT: dict[str, Any] = {
 WriteWindow = Callable[[Window, NDArray[Any]], None]
 
 
-def write_image_tile(
-    path: Path, grid: Grid, patch: Patch, bands: Sequence[str | None], values: ValueRange
-) -> None:
+def write_image_tile(path: Path, grid: Grid, patch: Patch, scene: Scene) -> None:
+    bands = scene.bands
     photometric = "rgb" if tuple(bands) == RGB and patch.pixels.dtype == np.uint8 else "minisblack"
     options = {"compress": "deflate", "photometric": photometric}
     with _create(path, grid, len(bands), patch.pixels.dtype, **options) as tile:
@@ -48,7 +47,8 @@ def write_image_tile(
         if not patch.valid.all():
             tile.write_mask(patch.valid)
         tile.descriptions = tuple(bands)
-        tile.update_tags(**{VALUES_TAG: values.model_dump_json()})
+        _describe_scaling(tile, scene.scaling)
+        tile.update_tags(**{VALUES_TAG: scene.values().model_dump_json()})
 
 
 def write_label_tile(
@@ -70,6 +70,7 @@ def cog_writer(
     nodata: float | None,
     classes: Sequence[LabelClass] = (),
     threads: int = 1,
+    scaling: Scaling | None = None,
 ) -> Iterator[WriteWindow]:
     """Yield a function that writes a window; what is never written is nodata."""
     # Classes shrink a hundredfold; imagery hardly at all, and no further at higher DEFLATE levels.
@@ -79,6 +80,7 @@ def cog_writer(
         plain = scratch / "plain.tif"
         with _create(plain, grid, len(bands), dtype, nodata=nodata, **layout) as raster:
             raster.descriptions = tuple(bands)
+            _describe_scaling(raster, scaling)
             if set(RGB) <= set(bands):
                 raster.colorinterp = [ColorInterp[b if b in RGB else "undefined"] for b in bands]
             if classes:
@@ -156,8 +158,13 @@ def _create(path: Path, grid: Grid, count: int, dtype: Any, **options: Any) -> D
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", NotGeoreferencedWarning)
         return rasterio.open(
-            path.absolute(), "w", "GTiff", grid.width, grid.height, count, dtype=dtype, **options
+            gdal_name(path), "w", "GTiff", grid.width, grid.height, count, dtype=dtype, **options
         )
+
+
+def _describe_scaling(raster: DatasetWriter, scaling: Scaling | None) -> None:
+    if scaling:
+        raster.scales, raster.offsets = zip(*scaling, strict=True)
 
 
 def _describe_classes(raster: DatasetWriter, classes: Sequence[LabelClass]) -> None:

@@ -109,7 +109,9 @@ def _copy(scene: Scene, target: Path, progress: Progress) -> None:
         return pixels
 
     windows = list(scene.grid.window.blocks(_WINDOW))
-    with cog_writer(target, scene.grid, scene.bands, scene.dtype, nodata, threads=threads) as write:
+    with cog_writer(
+        target, scene.grid, scene.bands, scene.dtype, nodata, (), threads, scene.scaling
+    ) as write:
         for done, pixels in enumerate(map_ahead(read, windows, threads)):
             progress(f"writing {target.name}", done / len(windows))
             write(windows[done], pixels)

@@ -1,5 +1,6 @@
 """Find the scenes that the user names, and open them as asked."""
 
+import os
 from collections.abc import Iterable, Iterator
 from functools import cache, partial
 from pathlib import Path
@@ -18,14 +19,16 @@ MASK_ENDING, PROBABILITY_ENDING, PREVIEW_ENDING = ".mask.tif", ".probability.tif
 def find_scenes(inputs: Iterable[Path], output: Path | None = None) -> Iterator[Path]:
     """Folders give the scenes within, less earlier outputs. An empty one stays, to be refused."""
     for path in inputs:
-        if not path.is_dir() or is_scene(path):
+        if not os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises for a name that is too long)
             yield path
             continue
         is_nested = output and path.resolve() in output.resolve().parents
         found = [
             scene
             for scene in scenes_in(path)
-            if not (output and is_nested and scene.resolve().is_relative_to(output.resolve()))
+            if not (
+                output and is_nested and scene.parent.resolve().is_relative_to(output.resolve())
+            )
             and not scene.name.endswith((MASK_ENDING, PROBABILITY_ENDING, PREVIEW_ENDING))
         ]
         yield from found or [path]

@@ -8,10 +8,7 @@ from pathlib import Path, PurePosixPath
 
 from rsnas.errors import RsnasError, first_line
 from rsnas.imagery.gaofen.members import member_name
-
-# A GF-2 package is 2 GB in about 20 members.
-MAX_UNPACKED_BYTES = 16 * 10**9
-MAX_MEMBERS = 1000
+from rsnas.limits import MAX_MEMBERS, MAX_UNPACKED_BYTES
 
 _CHUNK_BYTES = 2**20
 

@@ -7,11 +7,11 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from rsnas.errors import RsnasError, first_line
+from rsnas.limits import MAX_GAOFEN_XML_BYTES, require_size
 
 # Imaging times are Beijing time, wherever the scene is.
 _BEIJING = timezone(timedelta(hours=8))
 _J2000 = datetime(2000, 1, 1, 12, tzinfo=UTC)
-_MAX_XML_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -28,10 +28,10 @@ def read_metadata(path: Path) -> Metadata:
         raise RsnasError(
             f"{path}: is missing, and reflectance needs it; restore it, or drop --reflectance"
         )
+    require_size(path, MAX_GAOFEN_XML_BYTES, "get it again, or drop --reflectance")
     try:
-        with path.open("rb") as file:
-            # Only ASCII fields are used, whatever the declared encoding.
-            text = file.read(_MAX_XML_BYTES).decode("ascii", "ignore")
+        # Only ASCII fields are used, whatever the declared encoding.
+        text = path.read_bytes().decode("ascii", "ignore")
         fields = {field.tag: (field.text or "").strip() for field in ElementTree.fromstring(text)}
         time = datetime.fromisoformat(fields["CenterTime"])
         zenith = fields.get("SolarZenith")

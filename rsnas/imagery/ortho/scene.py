@@ -45,7 +45,7 @@ class OrthoScene(Scene):
         """`bits` is the sensor's depth, None for floats; closing the scene closes `resources`."""
         self.path, self.grid, self.notes = image.pixels.path, projection.grid, {}
         self.bands, self.dtype = image.pixels.bands, image.pixels.dtype
-        self.strip_bytes = image.pixels.strip_bytes
+        self.strip_bytes, self.scaling = image.pixels.strip_bytes, image.pixels.scaling
         self._image, self._projection = image, projection
         self._bits, self._resources = bits, resources
 
