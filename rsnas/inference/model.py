@@ -9,13 +9,13 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from rsnas.card import ONNX_CARD_KEY, ModelCard
+from rsnas.card import ModelCard
 from rsnas.errors import RsnasError, first_line
-from rsnas.files import require_file
 from rsnas.footprints.instances import reaches
 from rsnas.imagery.scene import Patch
 from rsnas.inference.ensembles import average_turns, blend_windows
 from rsnas.inference.session import Session, has_nvidia_gpu
+from rsnas.inference.vetting import cannot_run, open_model
 
 BUNDLED_MODEL = Path(__file__).parent.parent / "models" / "buildings.onnx"
 
@@ -25,20 +25,7 @@ class Model:
 
     def __init__(self, path: Path, device: str = "cpu", turns: bool = False) -> None:
         self.path, self._turns = path, turns
-        require_file(path)
-        if path.is_dir():
-            raise RsnasError(f"{path}: is a folder; make a model of a run with rsnas export")
-        graph = path.read_bytes()
-        try:
-            self._session = Session(graph)
-        except Exception as error:  # ONNX Runtime's errors share no base class
-            cause = first_line(error).split(" : ")[-1]
-            raise RsnasError(
-                f"{path}: not an ONNX model that can run ({cause}); make one with rsnas export"
-            ) from error
-        if ONNX_CARD_KEY not in self._session.metadata:
-            raise RsnasError(f"{path}: has no rsnas model card; make the model with rsnas export")
-        self.card = ModelCard.from_json(self._session.metadata[ONNX_CARD_KEY], path)
+        graph, self.card, self._session = open_model(path)
         self.device, self.notes = "cpu", {"device": "cpu"}
         if device == "cuda" or (device == "auto" and has_nvidia_gpu()):
             self._move_to_cuda(graph, is_required=device == "cuda")
@@ -53,11 +40,13 @@ class Model:
         return answers
 
     def _run(self, images: NDArray[np.float32]) -> NDArray[np.float32]:
-        if self.card.window:
-            return blend_windows(
-                self._session.run, images, len(self.card.outputs), self.card.window
-            )
-        return self._session.run(images)
+        run, card = self._session.run, self.card
+        try:
+            if card.window:
+                return blend_windows(run, images, len(card.outputs), card.window)
+            return run(images)
+        except Exception as error:  # as when the graph is fixed to one size
+            raise cannot_run(self.path, error) from error
 
     def _move_to_cuda(self, graph: bytes, is_required: bool) -> None:
         try:

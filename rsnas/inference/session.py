@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -12,18 +13,26 @@ from numpy.typing import NDArray
 INPUT_NAME, OUTPUT_NAME = "image", "probabilities"
 _PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 _FATAL_ONLY = 4
+_NO_FOLDER = str(Path(__file__, "no-outside-files"))
 _TIMED_SIDE, _TIMED_RUNS = 512, 8
 
 
 class Session:
     """Each call uses one core, so callers run a window per thread."""
 
-    def __init__(self, graph: bytes, device: str = "cpu") -> None:
+    def __init__(self, graph: bytes, device: str = "cpu", is_optimised: bool = True) -> None:
+        """Optimising already runs the constant parts of a graph."""
         onnxruntime.set_default_logger_severity(_FATAL_ONLY)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
         # Windows differ in shape, and a memory plan would be kept for each.
         options.enable_mem_pattern = False
+        if not is_optimised:
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        # A graph can name other files to take weights from. None can lie below this.
+        options.add_session_config_entry(
+            "session.model_external_initializers_file_folder_path", _NO_FOLDER
+        )
         # ONNX Runtime reports with print, and stdout is for records.
         with contextlib.redirect_stdout(sys.stderr):
             if device == "cuda":
@@ -35,6 +44,8 @@ class Session:
         if _PROVIDERS[device] not in self._session.get_providers():
             raise RuntimeError("ONNX Runtime could not load the CUDA libraries")
         self.metadata: dict[str, str] = self._session.get_modelmeta().custom_metadata_map
+        self.inputs = {tensor.name: tensor.shape for tensor in self._session.get_inputs()}
+        self.outputs = {tensor.name: tensor.shape for tensor in self._session.get_outputs()}
 
     def run(self, images: NDArray[np.float32]) -> NDArray[np.float32]:
         return self._session.run([OUTPUT_NAME], {INPUT_NAME: images})[0]
