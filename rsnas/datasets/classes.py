@@ -4,9 +4,11 @@ import colorsys
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from rsnas.card import BUILDING_CLASSES, IGNORED, Kind, LabelClass
-from rsnas.errors import UsageError
+from rsnas.datasets.class_file import read_class_file
+from rsnas.errors import RsnasError, UsageError
 
 _BUILT_IN = {
     "gid5": "built-up=#ff0000,farmland=#00ff00,forest=#00ffff,meadow=#ffff00,water=#0000ff",
@@ -17,6 +19,7 @@ _BUILT_IN = {
         "artificial grassland=#c8c800,river=#0000c8,lake=#0096c8,pond=#00c8fa"
     ),
 }
+_FILE_SUFFIXES = (".csv", ".tsv", ".txt")
 _GOLDEN_TURN = 0.381966
 
 
@@ -32,12 +35,24 @@ class LabelOptions:
     def parse(
         cls, kind: Kind | None = None, classes: str | None = None, field: str | None = None
     ) -> "LabelOptions":
-        """`classes` is gid5, gid15, or a list of NAME, NAME=VALUE or NAME=#RRGGBB."""
+        """`classes` is gid5, gid15, a CSV file, or a list of NAME, NAME=VALUE or NAME=#RRGGBB."""
         if kind == "buildings" and (classes or field):
             raise UsageError("--kind buildings has one class; drop --classes and --label-field")
         if not classes:
             return cls(kind, field=field)
+        if classes.lower().endswith(_FILE_SUFFIXES) or ("," not in classes and "/" in classes):
+            return cls("cover", _classes_in(Path(classes)), field)
         return cls("cover", _parse_classes(_BUILT_IN.get(classes, classes)), field)
+
+
+def _classes_in(path: Path) -> tuple[LabelClass, ...]:
+    rows = read_class_file(path)
+    if not 2 <= len(rows) < IGNORED:
+        raise RsnasError(f"{path}: must list 2 to 254 classes, one a line, but has {len(rows)}")
+    return tuple(
+        LabelClass(name=row.name, colour=row.colour or label.colour, value=row.value)
+        for row, label in zip(rows, coloured([row.name for row in rows]), strict=True)
+    )
 
 
 def _parse_classes(text: str) -> tuple[LabelClass, ...]:
@@ -45,7 +60,9 @@ def _parse_classes(text: str) -> tuple[LabelClass, ...]:
     names = [name.strip() for name, _, _ in entries]
     marks = [mark.strip().lower() for _, _, mark in entries]
     if not 2 <= len(set(names)) == len(names) < IGNORED or not all(names):
-        raise UsageError("--classes takes gid5, gid15, or 2 to 254 different names with commas")
+        raise UsageError(
+            "--classes takes gid5, gid15, a .csv file, or 2 to 254 different names with commas"
+        )
     if not any(marks):
         return coloured(names)
     if len(set(marks)) == len(names):

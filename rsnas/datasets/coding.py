@@ -2,9 +2,11 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import cv2
 import numpy as np
 from numpy.typing import NDArray
 
@@ -14,6 +16,7 @@ from rsnas.errors import RsnasError
 from rsnas.imagery.label_raster import (
     COLOUR,
     NOT_A_NUMBER,
+    Codes,
     LabelRaster,
     colour_code,
     describe_code,
@@ -37,19 +40,27 @@ class Coding:
     def of_indices(cls, kind: Kind, classes: tuple[LabelClass, ...]) -> "Coding":
         return cls(kind, classes, {index: index for index in range(len(classes))})
 
-    def decode(self, codes: NDArray[np.int64]) -> NDArray[np.uint8]:
+    def decode(self, codes: Codes) -> NDArray[np.uint8]:
+        if codes.dtype == np.uint8:
+            table = np.array([self.table.get(code, IGNORED) for code in range(256)], np.uint8)
+            return cv2.LUT(codes, table).astype(np.uint8, copy=False)
         known, classes = np.array(sorted(self.table.items())).T
         places = np.searchsorted(known, codes).clip(max=len(known) - 1)
         return np.where(known[places] == codes, classes[places], IGNORED).astype(np.uint8)
 
 
-def survey_coding(paths: Iterable[Path], options: LabelOptions, source: Path) -> Coding:
+def survey_coding(
+    paths: Iterable[Path], options: LabelOptions, source: Path, skips_broken: bool = False
+) -> Coding:
     """Read every label image once. `source` names them all in messages."""
     counts: Counter[int] = Counter()
     nodata, has_both = {NOT_A_NUMBER}, False
     self_described: dict[tuple[LabelClass, ...], Path] = {}
     for path in paths:
-        with LabelRaster(path, options.classes or ()) as raster:
+        with (
+            suppress(RsnasError) if skips_broken else nullcontext(),
+            LabelRaster(path, options.classes or ()) as raster,
+        ):
             self_described.setdefault(raster.classes, path)
             if not raster.classes:
                 own = raster.count_codes()
@@ -125,8 +136,8 @@ def _named_coding(
 ) -> Coding:
     """Colours go by colour. Numbers go by the classes' values, or else count from 0."""
     colours = [int(colour_code(*label.rgb)) for label in classes]
-    is_coloured = max(counts, default=0) >= COLOUR or max(colours) < COLOUR
     values = [label.value for label in classes if label.value is not None]
+    is_coloured = max(counts, default=0) >= COLOUR or (max(colours) < COLOUR and not values)
     if mask and len(classes) == 2 and not values and not counts.keys() & {*colours} - {0}:
         return Coding("cover", classes, mask)
     codes = colours if is_coloured else values or list(range(len(classes)))

@@ -21,6 +21,7 @@ from rsnas.errors import RsnasError
 from rsnas.files import require_file
 from rsnas.imagery.fitting import fit_bands, fit_pixel_size, fit_values, is_same_type
 from rsnas.imagery.label_raster import LabelRaster
+from rsnas.imagery.listing import subfolder
 from rsnas.imagery.opening import open_scene, scenes_in
 from rsnas.imagery.raster import RasterScene
 from rsnas.imagery.scene import Patch, Scene, measure_values
@@ -101,12 +102,12 @@ def is_dataset(path: Path) -> bool:
 def split_folders(path: Path) -> dict[str, Path]:
     """The folders that hold images/, by split. An undivided dataset is all "train"."""
     found = {
-        split: path / name
+        split: folder
         for split, names in _SPLIT_FOLDERS.items()
         for name in names
-        if (path / name / "images").is_dir()
+        if (folder := subfolder(path, name)) and subfolder(folder, "images")
     }
-    return found or ({"train": path} if (path / "images").is_dir() else {})
+    return found or ({"train": path} if subfolder(path, "images") else {})
 
 
 def open_dataset(
@@ -140,12 +141,19 @@ def open_dataset(
 
 
 def _pairs(folder: Path) -> list[Pair]:
-    label_folder = next((folder / n for n in ("labels", "masks") if (folder / n).is_dir()), None)
+    label_folder = subfolder(folder, "labels", "masks")
     if label_folder is None:
         raise RsnasError(f"{folder}: has images/ but no labels/; put the label images there")
-    labels, images = LabelFolder(label_folder), scenes_in(folder / "images")
+    image_folder = subfolder(folder, "images") or folder / "images"
+    label_images, images = scenes_in(label_folder), scenes_in(image_folder)
     if not images:
-        raise RsnasError(f"{folder / 'images'}: holds no images; check the path")
+        raise RsnasError(f"{image_folder}: holds no images; check the path")
+    if not label_images:
+        raise RsnasError(
+            f"{label_folder}: holds no label images; for polygons, first run rsnas tile "
+            f"{image_folder} --labels {label_folder}"
+        )
+    labels = LabelFolder(label_folder, label_images)
     instances = LabelFolder(folder / "instances") if (folder / "instances").is_dir() else None
     return [
         Pair(image, labels.require(image), instances.find(image) if instances else None)

@@ -1,7 +1,7 @@
 """Vector and raster labels, laid on a scene's grid."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ from rsnas.errors import RsnasError, UsageError
 from rsnas.files import require_file
 from rsnas.imagery.grid import Grid, Window
 from rsnas.imagery.label_raster import LabelRaster
-from rsnas.imagery.vectors import Polygons, is_vector, read_polygons
+from rsnas.imagery.vectors import Polygons, is_vector, read_polygons, vectors_in
 from rsnas.imagery.views import area_mask, burn
 
 
@@ -63,56 +63,100 @@ class LabelSource(ABC):
 
 
 def open_labels(path: Path, options: LabelOptions, images: Sequence[Path] = ()) -> LabelSource:
-    """Open a vector file, a label image, or a folder of label images named like `images`."""
+    """Open a vector file, a label image, or a folder of either, named like `images`."""
     require_file(path)
     if is_vector(path):
-        return VectorLabels(path, options)
+        polygons = read_polygons(path, options.field)
+        return VectorLabels(path, options, lambda image: polygons, [polygons])
+    folder, paired = None, [path]
+    if path.is_dir():
+        folder, vectors = LabelFolder(path), LabelFolder(path, vectors_in(path))
+        paired = [label for image in images for label in folder.candidates(image)]
+        has_vectors = any(map(vectors.candidates, images))
+        if has_vectors and (options.field or not paired or _is_imagery(paired[0])):
+            return _vector_folder(vectors, options, images)
     if options.field:
-        raise UsageError(f"--label-field is for vector labels, and {path} is not a vector file")
-    if not path.is_dir():
-        return RasterLabels(path, survey_coding([path], options, path))
-    folder = LabelFolder(path)
-    paired = [label for image in images if (label := folder.find(image))]
-    if not paired and any(map(is_vector, path.iterdir())):
-        raise RsnasError(
-            f"{path}: holds vector files; merge them into one, as with ogrmerge -single"
+        raise UsageError(
+            f"--label-field is for vector labels, and {path} has none for these scenes"
         )
-    return RasterLabels(path, survey_coding(paired, options, path), folder)
+    # A broken file in a folder fails its own scene, when it is placed.
+    return RasterLabels(path, survey_coding(paired, options, path, path.is_dir()), folder)
+
+
+def _is_imagery(path: Path) -> bool:
+    with LabelRaster(path) as raster:
+        return raster.is_imagery()
+
+
+def _vector_folder(
+    folder: LabelFolder, options: LabelOptions, images: Sequence[Path]
+) -> "VectorLabels":
+    def polygons_of(image: Path) -> Polygons:
+        return read_polygons(folder.require(image), options.field, may_be_empty=True)
+
+    def readable() -> Iterator[Polygons]:
+        errors = []
+        for image in images:
+            try:
+                yield polygons_of(image)
+            except RsnasError as error:
+                errors.append(error)  # reported when its scene is placed
+        if len(errors) == len(images):
+            raise errors[0]
+
+    return VectorLabels(folder.path, options, polygons_of, readable())
 
 
 class VectorLabels(LabelSource):
-    def __init__(self, path: Path, options: LabelOptions) -> None:
-        self.path = path
-        self._polygons = polygons = read_polygons(path, options.field)
-        self.notes = {"labels_repaired": polygons.repaired, "labels_skipped": polygons.skipped}
-        if polygons.values is None:
+    def __init__(
+        self,
+        path: Path,
+        options: LabelOptions,
+        polygons_of: Callable[[Path], Polygons],
+        every_file: Iterable[Polygons],
+    ) -> None:
+        """`every_file` is read only to find the classes of a field."""
+        self.path, self._polygons_of, self.notes = path, polygons_of, {}
+        if options.field is None:
             self.kind = options.kind or "buildings"
             self.classes = options.classes or BUILDING_CLASSES
             if len(self.classes) > 2:
                 raise UsageError(f"name the field of {path} that holds the class: --label-field")
-            self._indices = np.ones(len(polygons.geometry), np.uint8)
             self._outside = 0
             return
-        found = sorted(set(polygons.values), key=lambda text: (len(text) * text.isdigit(), text))
+        values = {v for file in every_file if file.values is not None for v in file.values}
+        found = sorted(values, key=lambda text: (len(text) * text.isdigit(), text))
         self.kind, self.classes = "cover", options.classes or coloured(found)
         names = [label.name for label in self.classes]
-        if not set(found) <= set(names) or not 2 <= len(names) < IGNORED:
+        # The field may hold the classes' names, or their values.
+        self._index_of = {
+            str(c.value): i for i, c in enumerate(self.classes) if c.value is not None
+        }
+        self._index_of |= {name: index for index, name in enumerate(names)}
+        if not values <= self._index_of.keys() or not 2 <= len(names) < IGNORED:
             raise RsnasError(
                 f"{path}: the field '{options.field}' holds {', '.join(found[:12])}; it must hold "
                 "2 to 254 classes, all of them among --classes if that is given"
             )
-        self._indices = np.array([names.index(value) for value in polygons.values], np.uint8)
         self._outside = IGNORED
 
     @contextmanager
     def place(
         self, image: Path, native: Grid, grid: Grid, area: Polygons | None = None
     ) -> Iterator[PlacedLabels]:
-        polygons, places = self._polygons.on_grid(grid)
-        if not area and not shapely.intersects(polygons, grid.window.box()).any():
-            raise self._polygons.misses(grid, image)
-        placed = PlacedPolygons(polygons, self._indices[places], self._outside, self.kind)
-        placed.area = area.area_on(grid, image) if area else labelled_hull(polygons, grid)
+        file = self._polygons_of(image)
+        self.notes = {"labels_repaired": file.repaired, "labels_skipped": file.skipped}
+        polygons, places = file.on_grid(grid)
+        # A scene's own file with no feature in it says that the scene has no buildings.
+        is_blank = not len(file.geometry) and not file.skipped
+        if not (area or is_blank or shapely.intersects(polygons, grid.window.box()).any()):
+            raise file.misses(grid, image)
+        indices = np.ones(len(places), np.uint8)
+        if file.values is not None:
+            indices[:] = [self._index_of[value] for value in file.values[places]]
+        placed = PlacedPolygons(polygons, indices, self._outside, self.kind)
+        if area or not is_blank:
+            placed.area = area.area_on(grid, image) if area else labelled_hull(polygons, grid)
         yield placed
 
 

@@ -38,6 +38,10 @@ def place_of(grid: Grid, window: Window, image: Hashable) -> Place:
     if grid.crs is None or not (grid.crs.is_projected or grid.crs.is_geographic):
         return Place("map units", outline)
     longitudes, latitudes = _to_degrees(grid.crs).transform(*shapely.get_coordinates(outline).T)
+    if not np.isfinite(longitudes).all():
+        return Place(
+            grid.crs.to_wkt(), outline
+        )  # off the Earth, as a geostationary image's corners
     corners = np.column_stack([np.unwrap(longitudes, period=360), latitudes])
     return Place("degrees", shapely.multipoints(corners).convex_hull)
 

@@ -16,6 +16,7 @@ import shapely
 from rsnas.errors import RsnasError, first_line
 from rsnas.footprints.records import Features
 from rsnas.imagery.grid import Grid
+from rsnas.imagery.names import new_vector_name
 
 _SCHEMA = pa.schema(
     {
@@ -72,12 +73,12 @@ def gdal_sink(path: Path, grid: Grid) -> Iterator[Callable[[Features], None]]:
     spool = path.with_name(path.name + ".arrows")
     with pa.OSFile(str(spool), "wb") as file, pa.ipc.new_stream(file, _SCHEMA) as writer:
         yield lambda features: writer.write_batch(_to_batch(features))
-    with pa.OSFile(str(spool)) as file, warnings.catch_warnings():
+    with pa.OSFile(str(spool)) as file, new_vector_name(path) as name, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "'crs' was not provided")
         try:
             pyogrio.raw.write_arrow(
                 pa.ipc.open_stream(file),
-                str(path),
+                name,
                 driver=driver,
                 geometry_name="geometry",
                 geometry_type="Polygon",

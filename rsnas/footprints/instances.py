@@ -14,7 +14,7 @@ from rsnas.card import Thresholds
 from rsnas.footprints.labelling import grow, label_groups, small_group_pixels
 from rsnas.footprints.merging import cheapest_pairs
 from rsnas.footprints.ragged import Flags, Ints, ranges, row_runs, sums
-from rsnas.footprints.style import ASSUMED_PIXEL_SIZE
+from rsnas.imagery.grid import ASSUMED_PIXEL_SIZE
 
 _FAINT = 0.7  # times the outline threshold
 _MIN_SEED_PIXELS = 12

@@ -9,8 +9,7 @@ import shapely
 from affine import Affine
 from numpy.typing import NDArray
 
-from rsnas.footprints.style import ASSUMED_PIXEL_SIZE
-from rsnas.imagery.grid import Grid
+from rsnas.imagery.grid import ASSUMED_PIXEL_SIZE, Grid
 
 
 @dataclass(frozen=True)

@@ -16,9 +16,6 @@ FORMATS = {
     "parquet": ".parquet",
 }
 
-# Without a CRS, metres are turned into pixels as if a pixel were this wide.
-ASSUMED_PIXEL_SIZE = 0.3
-
 
 @dataclass(frozen=True)
 class FootprintStyle:

@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 from pyproj import Geod, Transformer
 from rasterio.crs import CRS
 
+# Without a CRS, metres are turned into pixels as if a pixel were this wide.
+ASSUMED_PIXEL_SIZE = 0.3
 # A projection this close to true scale is taken at its word, as a GIS would take it.
 _TRUE_SCALE_TOLERANCE = 0.01
 

@@ -20,6 +20,10 @@ COLOUR = 1 << 40
 NOT_COVERED = -(1 << 40)
 NOT_A_NUMBER = NOT_COVERED + 1
 _SURVEY_BLOCK = 2048
+_GLANCE = 256
+
+# Bytes where the file holds bytes and covers the window, which is far quicker; otherwise int64.
+Codes = NDArray[np.uint8 | np.int64]
 
 
 def colour_code(red: Any, green: Any, blue: Any) -> Any:
@@ -68,6 +72,12 @@ class LabelRaster:
         del counts[NOT_COVERED]
         return counts
 
+    def is_imagery(self) -> bool:
+        """Labels come in long runs, and in imagery most neighbours differ."""
+        middle = Window(self.grid.width // 2, self.grid.height // 2, 1, 1).grown(_GLANCE)
+        codes = self._read_own(middle.clipped(self.grid.window))
+        return bool(np.count_nonzero(codes[:, 1:] != codes[:, :-1]) > codes.size / 4)
+
     def placed_on(self, image: Grid, image_path: Path) -> Grid:
         """Where the labels lie: by their own CRS, or else pixel for pixel on the image."""
         if self.grid.crs and image.crs:
@@ -79,7 +89,7 @@ class LabelRaster:
             )
         return image
 
-    def read(self, place: Grid, target: Grid) -> NDArray[np.int64]:
+    def read(self, place: Grid, target: Grid) -> Codes:
         """The codes on `target`, by nearest neighbour, when the labels lie at `place`."""
         relative = ~place.transform @ target.transform
         is_aligned = place.crs == target.crs and abs(relative.b) + abs(relative.d) < 1e-9
@@ -89,19 +99,24 @@ class LabelRaster:
         rows = np.floor(relative.f + relative.e * (np.arange(target.height) + 0.5)).astype(int)
         needed = Window.between(columns.min(), rows.min(), columns.max() + 1, rows.max() + 1)
         inside = needed.clipped(place.window)
-        codes = np.full(needed.shape, NOT_COVERED)
-        if inside.width and inside.height:
-            codes[inside.within(needed)] = self._read_own(inside)
+        if inside == needed:
+            codes = self._read_own(inside)
+        else:
+            codes = np.full(needed.shape, NOT_COVERED)
+            if inside.width and inside.height:
+                codes[inside.within(needed)] = self._read_own(inside)
+        if needed.shape == target.window.shape and (relative.a, relative.e) == (1, 1):
+            return codes
         return codes[rows - needed.top][:, columns - needed.left]
 
-    def _read_own(self, window: Window) -> NDArray[np.int64]:
+    def _read_own(self, window: Window) -> Codes:
         with reading(self.path):
             codes = self._codes(self._dataset.read(self._bands, window=window.for_rasterio()))
             if self._dataset.mask_flag_enums[0] == [MaskFlags.per_dataset]:
-                codes[self._dataset.read_masks(1, window=window.for_rasterio()) == 0] = NOT_COVERED
+                codes = _within(codes, self._dataset.read_masks(1, window=window.for_rasterio()))
         return codes
 
-    def _read_warped(self, place: Grid, target: Grid) -> NDArray[np.int64]:
+    def _read_warped(self, place: Grid, target: Grid) -> Codes:
         has_alpha = ColorInterp.alpha in self._dataset.colorinterp
         with (
             reading(self.path),
@@ -120,13 +135,19 @@ class LabelRaster:
             ) as warped,
         ):
             bands = warped.read()
-        return np.where(bands[-1] > 0, self._codes(bands[: len(self._bands)]), NOT_COVERED)
+        return _within(self._codes(bands[: len(self._bands)]), bands[-1])
 
-    def _codes(self, bands: NDArray[Any]) -> NDArray[np.int64]:
+    def _codes(self, bands: NDArray[Any]) -> Codes:
         if self._palette is not None:
             return self._palette[bands[0]]
+        if bands.dtype == np.uint8 and (bands[1:] == bands[0]).all():
+            return bands[0]
         values = _whole(bands)
         return values[0] if len(values) == 1 else colour_code(*values)
+
+
+def _within(codes: Codes, mask: NDArray[Any]) -> Codes:
+    return np.where(mask > 0, codes, np.int64(NOT_COVERED))
 
 
 def _whole(values: NDArray[Any]) -> NDArray[np.int64]:

@@ -21,6 +21,7 @@ from rsnas.errors import RsnasError, first_line
 from rsnas.files import require_file
 from rsnas.imagery import remote
 from rsnas.imagery.grid import Grid, Window
+from rsnas.imagery.names import raster_name
 from rsnas.imagery.scene import Patch, Scaling, Scene
 from rsnas.limits import MAX_BANDS, MAX_RASTER_XML_BYTES, MAX_SIDE, require_size
 from rsnas.urls import address_of
@@ -74,16 +75,6 @@ def open_raster(path: Path) -> DatasetReader:
     return dataset
 
 
-def gdal_name(path: Path) -> str:
-    """Absolute, so that no name is taken for a URL scheme."""
-    name = str(path.absolute())
-    if name.encode(errors="replace").decode() != name:
-        raise RsnasError(
-            f"{path}: its path is not UTF-8, which GDAL needs; rename it, as with convmv"
-        )
-    return name
-
-
 def _open_local(path: Path) -> DatasetReader:
     require_file(path)
     if path.suffix.lower() == ".vrt":
@@ -91,7 +82,7 @@ def _open_local(path: Path) -> DatasetReader:
     # GDAL parses these whole, unasked.
     for sidecar in (f"{path.name}.aux.xml", f"{path.stem}.xml", f"{path.stem}.XML"):
         require_size(path.parent / sidecar, MAX_RASTER_XML_BYTES, "move it away from the image")
-    return rasterio.open(gdal_name(path))
+    return rasterio.open(raster_name(path))
 
 
 def _unusable(dataset: DatasetReader) -> str | None:

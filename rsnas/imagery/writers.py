@@ -17,7 +17,8 @@ from rasterio.io import DatasetWriter
 from rsnas.card import IGNORED, LabelClass
 from rsnas.files import atomic_file, scratch_folder
 from rsnas.imagery.grid import Grid, Window
-from rsnas.imagery.raster import RGB, VALUES_TAG, gdal_name, grid_of, open_raster
+from rsnas.imagery.names import raster_name
+from rsnas.imagery.raster import RGB, VALUES_TAG, grid_of, open_raster
 from rsnas.imagery.scene import Patch, Scaling, Scene
 from rsnas.parallel import map_ahead
 
@@ -158,7 +159,7 @@ def _create(path: Path, grid: Grid, count: int, dtype: Any, **options: Any) -> D
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", NotGeoreferencedWarning)
         return rasterio.open(
-            gdal_name(path), "w", "GTiff", grid.width, grid.height, count, dtype=dtype, **options
+            raster_name(path), "w", "GTiff", grid.width, grid.height, count, dtype=dtype, **options
         )
 
 

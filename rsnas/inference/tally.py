@@ -7,7 +7,8 @@ from numpy.typing import NDArray
 
 from rsnas.card import IGNORED, ModelCard
 from rsnas.footprints.instances import split_buildings
-from rsnas.footprints.style import ASSUMED_PIXEL_SIZE, FootprintStyle
+from rsnas.footprints.style import FootprintStyle
+from rsnas.imagery.grid import ASSUMED_PIXEL_SIZE
 from rsnas.inference.model import choose_classes
 from rsnas.scoring.objects import ObjectCounts, match_instances
 from rsnas.scoring.pixels import Confusion
