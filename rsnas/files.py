@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ from typing import ClassVar, Self
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from rsnas.errors import RsnasError, first_line
+from rsnas.publishing import SCRATCH_PREFIX, drafts
 
 MAX_DOCUMENT_BYTES = 16 * 2**20
 
@@ -38,7 +38,7 @@ class OutputGuard:
     """Refuses to replace an input ever, and anything else unasked."""
 
     def __init__(self, overwrite: bool, inputs: Iterable[Path] = ()) -> None:
-        self._overwrite = overwrite
+        self.overwrite = overwrite
         resolved = {Path(os.path.realpath(source)): source for source in inputs}
         self._input_in = {
             at: source for own, source in resolved.items() for at in (own, *own.parents)
@@ -47,31 +47,32 @@ class OutputGuard:
     def check(self, path: Path) -> None:
         if not path.exists():
             return
-        if source := self._input_in.get(path.resolve()):
-            raise RsnasError(f"{path}: writing here would replace the input {source}; change -o")
-        if not self._overwrite and not _is_empty_folder(path):
+        self.protect_inputs(path)
+        if not self.overwrite and not _is_empty_folder(path):
             raise RsnasError(
                 f"{path}: already exists; pass --overwrite to replace it, or change -o"
             )
+
+    def protect_inputs(self, path: Path) -> None:
+        if source := self._input_in.get(path.resolve()):
+            raise RsnasError(f"{path}: writing here would replace the input {source}; change -o")
 
 
 @contextmanager
 def scratch_folder(beside: Path) -> Iterator[Path]:
     """A hidden folder on the same disk as `beside`, removed afterwards."""
     beside.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".rsnas-", dir=beside.parent) as folder:
+    with tempfile.TemporaryDirectory(
+        None, SCRATCH_PREFIX, beside.parent, ignore_cleanup_errors=True
+    ) as folder:
         yield Path(folder)
 
 
 @contextmanager
 def atomic_file(path: Path) -> Iterator[Path]:
     """Yield a draft path; on success the draft, and any sidecars, take their final names."""
-    with scratch_folder(path) as scratch:
-        draft = scratch / path.name
-        yield draft
-        for sidecar in set(scratch.iterdir()) - {draft}:
-            sidecar.replace(path.with_name(sidecar.name))
-        draft.replace(path)
+    with drafts(path.parent, [path.name]) as folder:
+        yield folder / path.name
 
 
 @contextmanager
@@ -83,30 +84,38 @@ def atomic_folder(
     `owned` names every entry that the command can write, with the one that marks the folder as
     complete first. Only those are ever replaced, so other files in the folder are safe.
     """
-    if path.exists() and not path.is_dir():
-        raise RsnasError(f"{path}: is a file, but this command writes a folder; change -o")
-    marker, *others = owned
-    guard = OutputGuard(overwrite, inputs)
-    for name in (marker, *others):
-        guard.check(path / name)
-        if (path / name).is_dir() and any((path / name).iterdir()) and not (path / marker).exists():
-            raise RsnasError(f"{path / name}: was not written by this command; change -o")
-    is_new = not path.exists()
+    require_no_file(path)
+    names, guard = list(owned), OutputGuard(overwrite, inputs)
+
+    def check() -> None:
+        for name in names:
+            guard.check(path / name)
+            require_own_folder(path / name, path / names[0])
+
+    with removed_if_unused(path), drafts(path, names, check) as draft:
+        yield draft
+
+
+@contextmanager
+def removed_if_unused(folder: Path) -> Iterator[None]:
+    """A failure should not leave an empty output folder that was not there before."""
+    is_new = not folder.exists()
     try:
-        with scratch_folder(path / marker) as scratch:
-            draft, replaced = scratch / "new", scratch / "old"
-            draft.mkdir()
-            replaced.mkdir()
-            yield draft
-            for name in (marker, *others):
-                if (path / name).exists():
-                    shutil.move(path / name, replaced / name)
-            for name in (*others, marker):
-                if (draft / name).exists():
-                    (draft / name).replace(path / name)
+        yield
     finally:
-        if is_new and _is_empty_folder(path):
-            path.rmdir()
+        if is_new and _is_empty_folder(folder):
+            folder.rmdir()
+
+
+def require_no_file(folder: Path) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise RsnasError(f"{folder}: is a file, but this command writes a folder; change -o")
+
+
+def require_own_folder(path: Path, marker: Path) -> None:
+    """Not even --overwrite removes a folder that lacks the marker of our own output beside it."""
+    if path.is_dir() and any(path.iterdir()) and not marker.exists():
+        raise RsnasError(f"{path}: was not written by this command; change -o")
 
 
 def _is_empty_folder(path: Path) -> bool:

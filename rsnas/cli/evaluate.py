@@ -32,7 +32,9 @@ def evaluate(
     map_path: Annotated[
         Path | None,
         Option(
-            "--map", metavar="FILE", help="Write hits, misses and false finds, as .png or .gpkg."
+            "--map",
+            metavar="FILE",
+            help="Hits, misses and false finds (.png, .gpkg), or a confusion matrix (.png).",
         ),
     ] = None,
     overwrite: options.Overwrite = False,

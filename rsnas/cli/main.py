@@ -1,11 +1,13 @@
 """The rsnas command. Commands import their workflow when run, so that help is instant."""
 
+import sys
 from typing import Annotated
 
 import typer
 
 from rsnas import __version__
-from rsnas.cli import evaluate, export, info, search, segment, tile, train
+from rsnas.cli import classify, evaluate, export, info, search, segment, tile, train
+from rsnas.interrupts import catch_stops, stop_code
 
 app = typer.Typer(
     help="Find, train and run very small nets that turn imagery into masks and footprints.\n\n"
@@ -21,6 +23,7 @@ for command in (
     train.train,
     export.export,
     segment.segment,
+    classify.classify,
     evaluate.evaluate,
     info.info,
 ):
@@ -43,4 +46,12 @@ def _options(
 
 
 def main() -> None:
-    app(prog_name="rsnas")
+    catch_stops()
+    # A stop that lands in a library's import or finaliser comes out as some other error.
+    sys.unraisablehook = lambda fault: None if stop_code() else sys.__unraisablehook__(fault)
+    try:
+        app(prog_name="rsnas")
+    except BaseException:
+        if stop_code() is None:
+            raise
+        sys.exit(stop_code())

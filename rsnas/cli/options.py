@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
+from rsnas import batch
 from rsnas.cli import parsing
 from rsnas.imagery.options import SceneOptions
 from rsnas.urls import as_input
@@ -22,6 +23,21 @@ Dataset = Annotated[
 ]
 OutputFolder = Annotated[Path, Option("-o", "--output", metavar="FOLDER", help="Where to write.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace existing outputs.")]
+SkipExisting = Annotated[
+    bool,
+    Option("--skip-existing", help="Resume: skip results that are up to date, redo stale ones."),
+]
+Scheduler = Annotated[
+    str | None, Option(metavar="ADDRESS", help="Run on this Dask cluster, over shared storage.")
+]
+Shard = Annotated[
+    str | None, Option(metavar="I/N", help="Take only part I of N of the inputs, from 1/N to N/N.")
+]
+Threads = Annotated[int | None, Option(min=1, max=256, metavar="N", help="[default: one per core]")]
+VectorFormat = Annotated[
+    Literal["gpkg", "geojson", "fgb", "shp", "parquet"],
+    Option("-f", "--format", help="Of the polygons."),
+]
 Seed = Annotated[int, Option(min=0, max=2**32, metavar="N", help="Seed of every random choice.")]
 Device = Annotated[Literal["auto", "cpu", "cuda"], Option(help="auto takes a GPU if one works.")]
 Time = Annotated[
@@ -94,6 +110,12 @@ Reflectance = Annotated[
 Gains = Annotated[
     str | None, Option(metavar="LIST", help="GF-2: each band's gain, for --reflectance.")
 ]
+
+
+def batching(skip_existing: bool, scheduler: str | None, shard: str | None) -> batch.Batching:
+    return batch.Batching(
+        skip_existing, scheduler, None if shard is None else batch.Shard.parse(shard)
+    )
 
 
 def scene_options(

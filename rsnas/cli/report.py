@@ -1,13 +1,11 @@
 """Records on stdout, progress and messages on stderr, and the exit code."""
 
 import json
-import os
-import signal
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import typer
 from rich.console import Console
@@ -16,34 +14,39 @@ from rich.table import Table
 from rich.text import Text
 
 from rsnas.batch import Record, failed
+from rsnas.cli.streams import private_stdout, say
 from rsnas.errors import RsnasError, UsageError
+from rsnas.interrupts import raise_if_stopped
 from rsnas.progress import Progress as Callback
-from rsnas.progress import silent
 
 _FAILED, _WRONG_USAGE = 1, 2
 
 
 def report(subject: Path, work: Callable[[Callback], Iterable[Record]]) -> None:
     """Run a workflow and print its records. A failure of the whole is recorded under `subject`."""
-    # Schedulers stop jobs with SIGTERM; as an exception it lets scratch files be removed.
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-    records, has_failed = _records(subject, work), False
-    warned: set[str] = set()
-    try:
-        for record in records:
-            has_failed |= record["status"] == "failed"
-            _print(record, warned)
-    except UsageError as error:
-        print(f"rsnas: {error}", file=sys.stderr)
-        raise typer.Exit(_WRONG_USAGE) from error
-    except BrokenPipeError as error:
-        # Whoever read our records has had enough. Python would complain again when it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        raise typer.Exit(_FAILED) from error
+    has_failed, warned = False, set[str]()
+    with private_stdout() as stdout, closing(_records(subject, work)) as records:
+        try:
+            for record in records:
+                if record["status"] == "failed":
+                    raise_if_stopped()  # the stop may be all that went wrong
+                    has_failed = True
+                _print(record, stdout, warned)
+                raise_if_stopped()
+        except UsageError as error:
+            say(str(error))
+            raise typer.Exit(_WRONG_USAGE) from error
+        except OSError as error:
+            # A closed pipe only means that whoever read our records has had enough.
+            if not isinstance(error, BrokenPipeError):
+                say(f"stdout: cannot be written ({error.strerror}); send the records elsewhere")
+            raise typer.Exit(_FAILED) from error
     raise typer.Exit(_FAILED if has_failed else 0)
 
 
-def _records(subject: Path, work: Callable[[Callback], Iterable[Record]]) -> Iterator[Record]:
+def _records(
+    subject: Path, work: Callable[[Callback], Iterable[Record]]
+) -> Generator[Record, None, None]:
     try:
         with _progress_bar() as (progress, clear):
             for record in work(progress):
@@ -58,14 +61,15 @@ def _records(subject: Path, work: Callable[[Callback], Iterable[Record]]) -> Ite
 @contextmanager
 def _progress_bar() -> Iterator[tuple[Callback, Callable[[], None]]]:
     """Yields the callback, and a function that takes the bar off the screen until its next call."""
-    if not sys.stderr.isatty():
-        yield silent, lambda: None
+    if not (sys.stderr and sys.stderr.isatty()):
+        yield lambda activity, fraction: raise_if_stopped(), lambda: None
         return
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn())
     bar = Progress(*columns, TimeElapsedColumn(), console=Console(stderr=True), transient=True)
     task = bar.add_task("", total=1)
 
     def show(activity: str, fraction: float) -> None:
+        raise_if_stopped()
         # Just short of complete, at which the clock would stop.
         bar.update(task, description=activity, completed=min(fraction, 0.999))
         bar.start()
@@ -80,22 +84,24 @@ def _progress_bar() -> Iterator[tuple[Callback, Callable[[], None]]]:
         clear()
 
 
-def _print(record: Record, warned: set[str]) -> None:
+def _print(record: Record, stdout: TextIO, warned: set[str]) -> None:
+    is_terminal = stdout.isatty()
     if "error" in record:
-        print(f"rsnas: {record['error']}", file=sys.stderr)
+        say(record["error"])
     # A table shows the warning itself, and a batch would repeat it for every file.
-    if (warning := record.get("warning")) and warning not in warned and not sys.stdout.isatty():
-        print(f"rsnas: {record['input']}: {warning}", file=sys.stderr)
+    if (warning := record.get("warning")) and warning not in warned and not is_terminal:
+        say(f"{record['input']}: {warning}")
         warned.add(warning)
     record = _rounded(record)
-    if not sys.stdout.isatty():
-        print(json.dumps(record), flush=True)
+    if not is_terminal:
+        stdout.write(json.dumps(record) + "\n")
+        stdout.flush()
     elif record["status"] != "failed":
         table = Table("", "", show_header=False, box=None, title=Text(record["input"], "bold"))
         table.title_justify = "left"
         for name, value in list(_rows(record))[1:]:
             table.add_row(Text(name, "dim"), Text(value, overflow="fold"))
-        Console().print(table)
+        Console(file=stdout).print(table)
 
 
 def _rows(record: Record, prefix: str = "") -> Iterator[tuple[str, str]]:
@@ -103,7 +109,8 @@ def _rows(record: Record, prefix: str = "") -> Iterator[tuple[str, str]]:
         if isinstance(value, dict):
             yield from _rows(value, f"{prefix}{name}.")
         else:
-            yield prefix + name, value if isinstance(value, str) else json.dumps(value)
+            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+            yield prefix + name, text
 
 
 def _rounded(value: Any, key: str = "") -> Any:

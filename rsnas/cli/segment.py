@@ -1,6 +1,6 @@
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 from typer import Option
 
@@ -32,10 +32,7 @@ def segment(
     polygons: Annotated[
         bool | None, Option("--polygons/--no-polygons", help="[default: for building models]")
     ] = None,
-    vector_format: Annotated[
-        Literal["gpkg", "geojson", "fgb", "shp", "parquet"],
-        Option("-f", "--format", help="Of the polygons."),
-    ] = "gpkg",
+    vector_format: options.VectorFormat = "gpkg",
     shape: Annotated[
         Shape, Option(help="Pixel outlines, simplified ones, or squared buildings.")
     ] = FootprintStyle.shape,
@@ -56,9 +53,7 @@ def segment(
         bool, Option("--tta", help="Average eight flips and turns, at eight times the work.")
     ] = False,
     device: options.Device = "auto",
-    threads: Annotated[
-        int | None, Option(min=1, max=256, metavar="N", help="[default: one per core]")
-    ] = None,
+    threads: options.Threads = None,
     dem: options.Dem = None,
     height: options.Height = None,
     geoid: options.Geoid = None,
@@ -67,6 +62,9 @@ def segment(
     reflectance: options.Reflectance = False,
     gains: options.Gains = None,
     overwrite: options.Overwrite = False,
+    skip_existing: options.SkipExisting = False,
+    scheduler: options.Scheduler = None,
+    shard: options.Shard = None,
 ) -> None:
     """Turn scenes into masks and building footprints.
 
@@ -94,6 +92,8 @@ def segment(
             device=device,
             threads=threads,
         )
-        return segment(parsing.with_stdin(scenes), output, model, chosen, overwrite, progress)
+        batching = options.batching(skip_existing, scheduler, shard)
+        inputs = parsing.with_stdin(scenes)
+        return segment(inputs, output, model, chosen, overwrite, progress, batching)
 
     report(scenes[0], work)

@@ -61,6 +61,9 @@ def tile(
     reflectance: options.Reflectance = False,
     gains: options.Gains = None,
     overwrite: options.Overwrite = False,
+    skip_existing: options.SkipExisting = False,
+    scheduler: options.Scheduler = None,
+    shard: options.Shard = None,
 ) -> None:
     """Cut scenes and their labels into a dataset.
 
@@ -75,16 +78,18 @@ def tile(
 
         scene = options.scene_options(dem, height, geoid, crs, pansharpen, reflectance, gains)
         preparation = Preparation(scene, parsing.band_choice(bands), resolution, aoi, rgb8)
+        inputs = parsing.with_stdin(scenes)
+        batching = options.batching(skip_existing, scheduler, shard)
         if whole and (labels or size):
             raise UsageError("--whole writes imagery only, uncut; drop --labels and --size")
         if whole:
-            return write_whole(parsing.with_stdin(scenes), output, preparation, overwrite, progress)
+            return write_whole(inputs, output, preparation, overwrite, progress, batching)
 
         from rsnas.datasets.classes import LabelOptions
         from rsnas.workflows.tile import Tiling, tile
 
         label_options = LabelOptions.parse(kind, classes, label_field)
         tiling = Tiling(labels, label_options, labelled_area, size, val_share, seed)
-        return tile(parsing.with_stdin(scenes), output, tiling, preparation, overwrite, progress)
+        return tile(inputs, output, tiling, preparation, overwrite, progress, batching)
 
     report(scenes[0], work)

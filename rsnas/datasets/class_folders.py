@@ -17,6 +17,7 @@ from rsnas.datasets.classes import coloured
 from rsnas.datasets.dataset import is_dataset
 from rsnas.errors import RsnasError
 from rsnas.files import require_file
+from rsnas.imagery.listing import visible_entries
 from rsnas.imagery.opening import is_scene, scenes_in
 from rsnas.imagery.scene import Patch, measure_values
 from rsnas.imagery.small import open_image
@@ -81,7 +82,7 @@ def open_class_folders(
     needed = {*splits, "train"} if is_held_out else set(splits)
     found = {s: images_by_class(folder) for s, folder in folders.items() if s in needed}
     if is_held_out and "train" in found:
-        found["train"], found["val"] = _hold_out(found["train"])
+        found["train"], found["val"] = hold_out(found["train"])
     if not found.get(splits[0]):
         raise RsnasError(
             f"{path}: has no images in {splits[0]}/CLASS/ or CLASS/; give a folder that holds a "
@@ -127,7 +128,7 @@ def _distinctly_coloured(names: list[str]) -> tuple[LabelClass, ...]:
     return tuple(taken.values())
 
 
-def _hold_out(
+def hold_out(
     classes: dict[str, list[Path]],
 ) -> tuple[dict[str, list[Path]], dict[str, list[Path]]]:
     """A tenth of each class, by name, so that every run gets the same. A lone image trains."""
@@ -180,10 +181,7 @@ def _common_bands(images: list[Path]) -> Bands:
 
 
 def _subfolders(folder: Path) -> list[Path]:
-    # Unpacking a zip from a Mac leaves __MACOSX; notebooks leave hidden folders.
-    with os.scandir(folder) as entries:
-        names = [e.name for e in entries if e.is_dir() and not e.name.startswith((".", "__MACOSX"))]
-    return [folder / name for name in sorted(names)]
+    return list(filter(Path.is_dir, visible_entries(folder)))
 
 
 def _holds_image(folder: Path) -> bool:

@@ -14,6 +14,7 @@ import pyproj
 import shapely
 
 from rsnas.errors import RsnasError, first_line
+from rsnas.footprints.readback import require_whole_layer
 from rsnas.footprints.records import Features
 from rsnas.imagery.grid import Grid
 from rsnas.imagery.names import new_vector_name
@@ -71,8 +72,14 @@ def gdal_sink(path: Path, grid: Grid) -> Iterator[Callable[[Features], None]]:
             )
         options = {"RFC7946": "YES", "COORDINATE_PRECISION": _DEGREE_DECIMALS}
     spool = path.with_name(path.name + ".arrows")
+    counts: list[int] = []
+
+    def write(features: Features) -> None:
+        writer.write_batch(_to_batch(features))
+        counts.append(len(features))
+
     with pa.OSFile(str(spool), "wb") as file, pa.ipc.new_stream(file, _SCHEMA) as writer:
-        yield lambda features: writer.write_batch(_to_batch(features))
+        yield write
     with pa.OSFile(str(spool)) as file, new_vector_name(path) as name, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "'crs' was not provided")
         try:
@@ -91,6 +98,7 @@ def gdal_sink(path: Path, grid: Grid) -> Iterator[Callable[[Features], None]]:
                 "check the disk, or choose another --format"
             ) from error
     spool.unlink()
+    require_whole_layer(path, sum(counts), has_crs=grid.crs is not None)
 
 
 def _to_batch(features: Features) -> pa.RecordBatch:

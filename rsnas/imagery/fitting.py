@@ -72,8 +72,9 @@ def fit_bands(
         return BandView(scene, range(len(own)), wanted)
     example = ",".join(str(min(band + 1, len(own))) for band in range(len(wanted)))
     raise RsnasError(
-        f"{scene.path}: has {_describe(own)}, but {_describe(wanted)} are needed; give segment or "
-        f"tile their numbers in that order, as --bands {example}, or a name for each of its bands"
+        f"{scene.path}: has {_describe(own)}, but {_describe(wanted)} are needed; give segment, "
+        f"classify or tile their numbers in that order, as --bands {example}, or a name for "
+        "each of its bands"
     )
 
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import rasterio
 from numpy.typing import NDArray
-from rasterio._env import del_gdal_config, get_gdal_config, set_gdal_config
 from rasterio._err import CPLE_BaseError
 from rasterio.enums import MaskFlags
 from rasterio.errors import NotGeoreferencedWarning, RasterioError
@@ -22,10 +22,13 @@ from rsnas.imagery.grid import Grid, Window
 from rsnas.imagery.opening import IMAGE_SUFFIXES, open_scene
 from rsnas.imagery.raster import RGB
 from rsnas.imagery.scene import Patch, Scene
+from rsnas.urls import address_of
 
 _DRIVERS = {".jpg": "JPEG", ".jpeg": "JPEG", ".png": "PNG"}
-_LISTING = "GDAL_DISABLE_READDIR_ON_OPEN"
 _MAX_PIXELS = 2048**2
+
+# Once and for all: `catch_warnings` is slow, and leaks when threads open images side by side.
+warnings.filterwarnings("ignore", category=NotGeoreferencedWarning)
 
 
 class DecodedScene(Scene):
@@ -44,23 +47,25 @@ class DecodedScene(Scene):
         """Nothing is open."""
 
 
+def opening_many() -> rasterio.Env:
+    """Around a run of `open_image` calls, each of which would otherwise set GDAL up anew."""
+    return rasterio.Env()
+
+
 def open_image(path: Path) -> Scene:
     """Like `open_scene`, for an image that is to be read whole."""
-    driver = _DRIVERS.get(path.suffix.lower())
+    whole = path.absolute()
+    driver = None if address_of(path) else _DRIVERS.get(path.suffix.lower())
     try:
-        pixels = _decode(path, driver) if driver and not _may_have_sidecar(path) else None
+        pixels = _decode(whole, driver) if driver and not _may_have_sidecar(whole) else None
     except (RasterioError, CPLE_BaseError, OSError, ValueError):
         pixels = None  # the general path says what is wrong
     return open_scene(path) if pixels is None else DecodedScene(path, pixels)
 
 
 def _decode(path: Path, driver: str) -> NDArray[Any] | None:
-    before = get_gdal_config(_LISTING, normalize=False)
-    set_gdal_config(_LISTING, "EMPTY_DIR")
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", NotGeoreferencedWarning)
-            dataset = DatasetReader(path.absolute(), driver=driver)
+    with rasterio.Env(GDAL_DISABLE_READDIR_ON_OPEN="EMPTY_DIR"):
+        dataset = DatasetReader(path, driver=driver)
         try:
             is_plain = (
                 (dataset.count == 3 or (dataset.count == 1 and driver == "JPEG"))
@@ -71,20 +76,15 @@ def _decode(path: Path, driver: str) -> NDArray[Any] | None:
             return dataset.read() if is_plain else None
         finally:
             dataset.close()
-    finally:
-        if before is None:
-            del_gdal_config(_LISTING)
-        else:
-            set_gdal_config(_LISTING, before, normalize=False)
 
 
 def _may_have_sidecar(path: Path) -> bool:
-    folder = path.parent
-    return _root(path.name) in _sidecar_roots(folder, folder.stat().st_mtime_ns)
+    folder, name = os.path.split(path)
+    return _root(name) in _sidecar_roots(folder, os.stat(folder).st_mtime_ns)  # noqa: PTH116 (speed)
 
 
 @lru_cache(maxsize=4096)
-def _sidecar_roots(folder: Path, changed: int) -> frozenset[str]:
+def _sidecar_roots(folder: str, changed: int) -> frozenset[str]:
     """`changed` only keeps the cache fresh."""
     with os.scandir(folder) as entries:
         names = (entry.name.lower() for entry in entries)

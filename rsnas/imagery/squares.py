@@ -32,45 +32,59 @@ _MAX_BRIGHTNESS = 16
 def read_image(
     path: Path, spec: ImagerySpec, size: int, bands: BandChoice | None = None
 ) -> tuple[Patch, dict[str, Any]]:
-    """A whole image as a classifier wants it, and notes on what was done to it."""
+    """A whole image as a classifier wants it, and notes: its "shape", and what was done to it."""
     with open_image(path) as source:
         scene = _fit_small_values(fit_colours(source, spec.bands, bands), spec.values)
-        return read_square(scene, scene.grid.window, spec.values, size), scene.notes
+        whole = scene.grid.window
+        patch = read_resized(scene, whole, spec.values, size, size)
+        return patch, source.notes | scene.notes | {"shape": whole.shape}
 
 
-def read_square(scene: Scene, window: Window, values: ValueRange, size: int) -> Patch:
-    """A window of a fitted scene at `size` a side: uint8 for 8-bit `values`, else float32."""
+def read_resized(
+    scene: Scene, window: Window, values: ValueRange, height: int, width: int
+) -> Patch:
+    """A window of a fitted scene in another size: uint8 for 8-bit `values`, else float32."""
     if window.width * window.height > _MAX_WHOLE_PIXELS:
         part = scene if window == scene.grid.window else AreaView(scene, window.box())
-        pixels, valid = ResampledScene(part, part.grid.resized(size, size)).read(
-            Window(0, 0, size, size)
-        )
+        reduced = ResampledScene(part, part.grid.resized(width, height))
+        pixels, valid = reduced.read(reduced.grid.window)
     else:
-        pixels, valid = resized(scene.read(window), size)
-    return Patch(as_type(pixels, values), valid)
+        pixels, valid = _resized(scene.read(window), height, width)
+    return Patch(_as_type(pixels, values), valid)
 
 
-def as_type(pixels: NDArray[Any], values: ValueRange) -> NDArray[Any]:
+def _as_type(pixels: NDArray[Any], values: ValueRange) -> NDArray[Any]:
     if values.bits != 8:
         return pixels.astype(np.float32, copy=False)
     return pixels if pixels.dtype == np.uint8 else np.rint(pixels).clip(0, 255).astype(np.uint8)
 
 
-def resized(patch: Patch, size: int) -> Patch:
+def _resized(patch: Patch, height: int, width: int) -> Patch:
     """Reduce by averaging areas and enlarge bilinearly. Nodata does not bleed into imagery."""
     pixels, valid = patch
-    if valid.shape == (size, size):
+    if valid.shape == (height, width):
         return patch
+
+    def resize(plane: NDArray[Any]) -> NDArray[Any]:
+        smaller = (min(plane.shape[0], height), min(plane.shape[1], width))
+        if plane.shape != smaller:
+            plane = cv2.resize(plane, smaller[::-1], interpolation=cv2.INTER_AREA)
+        if plane.shape != (height, width):
+            plane = cv2.resize(plane, (width, height), interpolation=cv2.INTER_LINEAR)
+        return plane
+
     if valid.all():
         planes = pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32)
-        return Patch(_resized_planes(planes, size), np.ones((size, size), bool))
-    share = _resized_planes(valid[None].astype(np.float32), size)[0]
-    sums = _resized_planes((pixels * valid).astype(np.float32), size)
+        return Patch(np.stack(list(map(resize, planes))), np.ones((height, width), bool))
+    share = resize(valid.astype(np.float32))
+    sums = np.stack(list(map(resize, (pixels * valid).astype(np.float32))))
     return Patch(sums / np.maximum(share, 1e-6), share > 0.5)
 
 
 def fit_colours(scene: Scene, wanted: Bands, choice: BandChoice | None = None) -> Scene:
     """Like `fit_bands`, but grey and colour stand in for each other, as in any photo folder."""
+    if scene.bands == wanted and not choice:
+        return scene
     chosen = choose_bands(scene, choice)
     if wanted == RGB and chosen.bands in _GREYS:
         fitted = BandView(chosen, [0, 0, 0], RGB)
@@ -102,16 +116,3 @@ def _fit_small_values(scene: Scene, wanted: ValueRange) -> Scene:
         if is_own_type and np.mean(own.high) <= _MAX_BRIGHTNESS * np.abs(wanted.high).mean():
             return scene
     return fit_values(scene, wanted)
-
-
-def _resized_planes(planes: NDArray[Any], size: int) -> NDArray[Any]:
-    def resize(plane: NDArray[Any]) -> NDArray[Any]:
-        height, width = plane.shape
-        if max(height, width) > size:
-            smaller = (min(width, size), min(height, size))
-            plane = cv2.resize(plane, smaller, interpolation=cv2.INTER_AREA)
-        if min(height, width) < size:
-            plane = cv2.resize(plane, (size, size), interpolation=cv2.INTER_LINEAR)
-        return plane
-
-    return np.stack([resize(plane) for plane in planes])

@@ -20,6 +20,7 @@ from rsnas.imagery.grid import Grid, Window
 from rsnas.imagery.names import raster_name
 from rsnas.imagery.raster import RGB, VALUES_TAG, grid_of, open_raster
 from rsnas.imagery.scene import Patch, Scaling, Scene
+from rsnas.imagery.write_checks import checked_write
 from rsnas.parallel import map_ahead
 
 # Windows aligned to this are compressed once.
@@ -93,7 +94,11 @@ def cog_writer(
             yield write
         _write_overviews(plain, layout, bool(classes), threads)
         # A common cloud setting would hide the overviews from GDAL, which would then redo them.
-        with atomic_file(path) as draft, rasterio.Env(GDAL_DISABLE_READDIR_ON_OPEN=False):
+        with (
+            atomic_file(path) as draft,
+            checked_write(draft),
+            rasterio.Env(GDAL_DISABLE_READDIR_ON_OPEN=False),
+        ):
             rasterio.shutil.copy(
                 plain,
                 draft,
@@ -152,15 +157,20 @@ def _halved(pixels: NDArray[Any], nodata: float | None) -> NDArray[Any]:
     return (mean if pixels.dtype.kind == "f" else np.rint(mean, out=mean)).astype(pixels.dtype)
 
 
-def _create(path: Path, grid: Grid, count: int, dtype: Any, **options: Any) -> DatasetWriter:
+@contextmanager
+def _create(
+    path: Path, grid: Grid, count: int, dtype: Any, **options: Any
+) -> Iterator[DatasetWriter]:
     path.parent.mkdir(parents=True, exist_ok=True)
     if not grid.transform.is_identity:
         options |= {"crs": grid.crs, "transform": grid.transform}
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", NotGeoreferencedWarning)
-        return rasterio.open(
-            raster_name(path), "w", "GTiff", grid.width, grid.height, count, dtype=dtype, **options
-        )
+    with checked_write(path, is_sparse="sparse_ok" in options):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", NotGeoreferencedWarning)
+            shape = (grid.width, grid.height, count)
+            raster = rasterio.open(raster_name(path), "w", "GTiff", *shape, dtype=dtype, **options)
+        with raster:
+            yield raster
 
 
 def _describe_scaling(raster: DatasetWriter, scaling: Scaling | None) -> None:

@@ -11,11 +11,13 @@ from rsnas.datasets.dataset import is_dataset, open_dataset, split_folders
 from rsnas.errors import RsnasError, UsageError
 from rsnas.files import OutputGuard, require_file
 from rsnas.footprints.layers import FORMATS, layer_files
+from rsnas.inference.classifier import Classifier
 from rsnas.inference.model import Model
 from rsnas.inference.tally import Tally
 from rsnas.progress import Progress, silent
 from rsnas.workflows.compare import compare_with_truth, describe_objects
 from rsnas.workflows.scenes import MASK_ENDING
+from rsnas.workflows.score_classifier import score_classifier
 from rsnas.workflows.truth import Truth, check_same_classes
 
 _MAP_SUFFIXES = (".png", *FORMATS.values())
@@ -43,8 +45,10 @@ def evaluate(
     if scoring.labelled_area and any(map(_is_model, paths)):
         raise UsageError("--labelled-area is for masks and polygons, not for models")
     if scoring.map:
-        if len(paths) != 1 or _is_model(paths[0]):
-            raise UsageError("--map shows one mask or polygon file; give exactly one")
+        if len(paths) != 1:
+            raise UsageError("--map shows one mask, polygon file or classifier; give exactly one")
+        if _is_model(paths[0]) and scoring.map.suffix.lower() != ".png":
+            raise UsageError(f"--map {scoring.map}: a classifier's is a picture; end it in .png")
         if scoring.map.suffix.lower() not in _MAP_SUFFIXES:
             raise UsageError(f"--map {scoring.map}: end its name in {', '.join(_MAP_SUFFIXES)}")
         guard = OutputGuard(overwrite, [*paths, truth])
@@ -56,11 +60,20 @@ def evaluate(
         require_file(path)
         if path.is_dir():
             raise RsnasError(f"{path}: holds no output of rsnas segment; name the files to score")
-        if _is_model(path):
-            return _score_model(Model(path, "auto"), truth, scoring, progress)
-        return compare_with_truth(path, labels, scoring.map, progress)
+        if not _is_model(path):
+            return compare_with_truth(path, labels, scoring.map, progress)
+        model = Model(path, "auto")
+        if model.card.task == "classification":
+            if scoring.labels != LabelOptions():
+                raise UsageError(
+                    "a classifier's classes are the truth's folders; drop the options for labels"
+                )
+            return score_classifier(Classifier(model), truth, scoring.split, scoring.map, progress)
+        if scoring.map:
+            raise UsageError("--map shows no segmentation model; give it the output of segment")
+        return _score_model(model, truth, scoring, progress)
 
-    return run_batch(paths, evaluate_one, named_by_stem=False)
+    return run_batch(paths, evaluate_one)
 
 
 def _results_in(path: Path) -> list[Path]:

@@ -1,13 +1,22 @@
 """Describe a scene, dataset, run, model or architecture."""
 
+import os
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
 from rsnas.batch import Record, run_batch
+from rsnas.datasets.class_folders import (
+    class_split_folders,
+    images_by_class,
+    is_class_folders,
+    open_class_folders,
+)
 from rsnas.datasets.classes import LabelOptions
 from rsnas.datasets.dataset import is_dataset, open_dataset, split_folders
 from rsnas.datasets.manifest import MANIFEST_NAME, Manifest
+from rsnas.imagery.listing import subfolder
 from rsnas.imagery.opening import is_scene
 from rsnas.imagery.options import SceneOptions
 from rsnas.inference.model import BUNDLED_MODEL, Model
@@ -24,6 +33,8 @@ def info(
         suffix = path.suffix.lower()
         if path.name == MANIFEST_NAME or is_dataset(path):
             return _dataset
+        if _is_divided_class_folders(path):
+            return _class_folders
         if str(path) in NAMED or suffix == ".json" or (path / BEST_NAME).exists():
             return partial(_architecture, classes=classes, bands=bands)
         if suffix == ".onnx" or (str(path) == BUNDLED_MODEL.stem and not is_scene(path)):
@@ -38,7 +49,7 @@ def info(
     paths = (
         path for thing in things for path in ([thing] if describer(thing) else find_scenes([thing]))
     )
-    return run_batch(paths, describe, named_by_stem=False)
+    return run_batch(paths, describe)
 
 
 def _scene(path: Path, options: SceneOptions) -> Record:
@@ -70,6 +81,28 @@ def _dataset(path: Path) -> Record:
         "classes": [label.model_dump() for label in dataset.coding.classes],
         "imagery": dataset.imagery.model_dump(),
         "splits": {split: {"tiles": len(pairs)} for split, pairs in dataset.splits.items()},
+    }
+
+
+def _is_divided_class_folders(path: Path) -> bool:
+    """Without train/, folders of images may as well be scenes that are kept by year or place."""
+    train = subfolder(path, "train") if os.path.isdir(path) else None  # noqa: PTH112 (never raises)
+    return bool(train and is_class_folders(path) and len(images_by_class(train)) > 1)
+
+
+def _class_folders(path: Path) -> Record:
+    dataset = open_class_folders(path, list(class_split_folders(path)))
+    splits = {}
+    for split, images in dataset.splits.items():
+        counts = Counter(dataset.classes[index].name for _, index in images)
+        splits[split] = {"images": len(images), "by_class": dict(counts)}
+    return {
+        "type": "dataset",
+        "task": "classification",
+        "classes": [label.model_dump() for label in dataset.classes],
+        "imagery": dataset.imagery.model_dump(),
+        "image_size": dataset.image_size,
+        "splits": splits,
     }
 
 

@@ -9,21 +9,23 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from rsnas.batch import Record, run_batch
+from rsnas.batch import Batching, Record
 from rsnas.card import ValueRange
 from rsnas.errors import RsnasError
-from rsnas.files import OutputGuard, stem
+from rsnas.files import stem
 from rsnas.imagery.fitting import BandChoice, choose_bands, fit_bands
 from rsnas.imagery.grid import Window
 from rsnas.imagery.options import SceneOptions
 from rsnas.imagery.raster import RGB, bounded_cache
 from rsnas.imagery.resampling import with_pixel_size
 from rsnas.imagery.scene import Scene
+from rsnas.imagery.sources import content_digest
 from rsnas.imagery.views import AreaView, StretchedScene
 from rsnas.imagery.writers import cog_writer
 from rsnas.parallel import available_cores, map_ahead
 from rsnas.progress import Progress, silent
 from rsnas.workflows.scenes import AreaOfInterest, find_scenes, open_input
+from rsnas.workflows.spreading import SceneJob, result_folder, run_scenes
 
 _FULL_BYTE = ValueRange(bits=8, low=(0, 0, 0), high=(255, 255, 255))
 _WINDOW = 1024
@@ -74,25 +76,34 @@ def write_whole(
     preparation: Preparation = Preparation(),
     overwrite: bool = False,
     progress: Progress = silent,
+    batching: Batching = Batching(),
 ) -> Iterator[Record]:
     """Write `<output>/<stem>.tif` for each scene."""
     paths = list(find_scenes(inputs, output))
-    preparation = preparation.unpacking_in(output)
-    guard = OutputGuard(overwrite, paths)
+    results = result_folder(output, paths, ("whole", preparation), overwrite, batching)
+    return run_scenes(
+        _Copying(results, preparation.unpacking_in(output)), paths, batching, progress
+    )
 
-    def write_one(path: Path) -> Record:
-        target = output / f"{stem(path)}.tif"
-        guard.check(target)
-        output.mkdir(parents=True, exist_ok=True)
-        with preparation.open(path) as source:
-            scene = preparation.apply(source)
-            with bounded_cache(source, 2 * _WINDOW):
-                _copy(scene, target, progress)
-        size = {"width": scene.grid.width, "height": scene.grid.height}
-        described = {"pixel_size": scene.grid.pixel_size, "bands": scene.bands}
-        return {"output": str(target)} | size | described | source.notes | scene.notes
 
-    return run_batch(paths, write_one)
+@dataclass
+class _Copying(SceneJob):
+    preparation: Preparation
+
+    def __call__(self, path: Path, progress: Progress) -> Record:
+        name = f"{stem(path)}.tif"
+
+        def make(draft: Path) -> Record:
+            with self.preparation.open(path) as source:
+                scene = self.preparation.apply(source)
+                with bounded_cache(source, 2 * _WINDOW):
+                    _copy(scene, draft / name, progress)
+            size = {"width": scene.grid.width, "height": scene.grid.height}
+            described = {"pixel_size": scene.grid.pixel_size, "bands": scene.bands}
+            return size | described | source.notes | scene.notes
+
+        record = self.results.produce(path, content_digest([path]), [name], make)
+        return {"output": str(self.results.path / name)} | record
 
 
 def _copy(scene: Scene, target: Path, progress: Progress) -> None:

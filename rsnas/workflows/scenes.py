@@ -14,6 +14,8 @@ from rsnas.imagery.scene import Scene
 
 # What follows the stem in the names of the rasters that segment writes.
 MASK_ENDING, PROBABILITY_ENDING, PREVIEW_ENDING = ".mask.tif", ".probability.tif", ".preview.png"
+CLASSES_ENDING = ".classes.tif"  # of classify --grid
+_OUTPUT_ENDINGS = (MASK_ENDING, PROBABILITY_ENDING, PREVIEW_ENDING, CLASSES_ENDING)
 
 
 def find_scenes(inputs: Iterable[Path], output: Path | None = None) -> Iterator[Path]:
@@ -29,7 +31,7 @@ def find_scenes(inputs: Iterable[Path], output: Path | None = None) -> Iterator[
             if not (
                 output and is_nested and scene.parent.resolve().is_relative_to(output.resolve())
             )
-            and not scene.name.endswith((MASK_ENDING, PROBABILITY_ENDING, PREVIEW_ENDING))
+            and not scene.name.endswith(_OUTPUT_ENDINGS)
         ]
         yield from found or [path]
 

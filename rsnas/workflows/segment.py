@@ -4,11 +4,12 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
-from rsnas.batch import Record, run_batch
-from rsnas.files import OutputGuard, stem
+from rsnas.batch import Batching, Record
+from rsnas.errors import RsnasError, UsageError
+from rsnas.files import stem
 from rsnas.footprints.layers import layer_files
 from rsnas.footprints.style import FORMATS, FootprintStyle
 from rsnas.imagery.fitting import BandChoice, fit_scene
@@ -16,6 +17,7 @@ from rsnas.imagery.mosaic import MosaicScene
 from rsnas.imagery.options import SceneOptions
 from rsnas.imagery.raster import bounded_cache
 from rsnas.imagery.scene import Scene
+from rsnas.imagery.sources import content_digest
 from rsnas.inference.model import BUNDLED_MODEL, Model
 from rsnas.inference.outputs import write_outputs
 from rsnas.inference.region import WINDOW_SIZE, Region
@@ -30,6 +32,7 @@ from rsnas.workflows.scenes import (
     find_scenes,
     open_input,
 )
+from rsnas.workflows.spreading import SceneJob, result_folder, run_scenes
 
 MOSAIC = Path("mosaic")
 
@@ -58,27 +61,53 @@ def segment(
     options: SegmentOptions = SegmentOptions(),
     overwrite: bool = False,
     progress: Progress = silent,
+    batching: Batching = Batching(),
 ) -> Iterator[Record]:
     """Yield a record as each scene's files appear in `output`. No model means the bundled one."""
-    loaded = Model(model or BUNDLED_MODEL, options.device, options.turns)
+    if options.mosaic and batching.shard:
+        raise UsageError("--mosaic makes one result, which cannot be divided; drop --shard")
+    model = model or BUNDLED_MODEL
+    loaded = Model(model, "cpu" if batching.scheduler else options.device, options.turns)
+    if loaded.card.task != "segmentation":
+        raise RsnasError(f"{model}: is a classifier, which draws no masks; run rsnas classify")
     paths = list(find_scenes(inputs, output))
-    guard = OutputGuard(overwrite, [*paths, loaded.path, *filter(None, [options.area])])
-    area = AreaOfInterest(options.area) if options.area else None
-    open_sheet = partial(open_input, options=replace(options.scene, scratch=output))
+    settings = ("segment", model, replace(options, device="", threads=None))
+    results = result_folder(output, paths, settings, overwrite, batching)
+    job = _Segmenting(results, model, options, tuple(paths) if options.mosaic else ())
+    job.loaded = loaded
+    return run_scenes(job, [MOSAIC] if options.mosaic and paths else paths, batching, progress)
 
-    def segment_one(path: Path) -> Record:
-        started = time.monotonic()
-        targets = _targets(output, stem(path), loaded, options)
-        for target in targets.values():
-            for file in layer_files(target):
-                guard.check(file)
-        output.mkdir(parents=True, exist_ok=True)
-        with MosaicScene(path, paths, open_sheet) if options.mosaic else open_sheet(path) as scene:
-            record = _segment_scene(scene, area, loaded, targets, options, progress)
-        files = {name: str(target) for name, target in targets.items()}
-        return files | record | scene.notes | {"seconds": round(time.monotonic() - started, 2)}
 
-    return run_batch([MOSAIC] if options.mosaic and paths else paths, segment_one)
+@dataclass
+class _Segmenting(SceneJob):
+    model: Path
+    options: SegmentOptions
+    sheets: tuple[Path, ...]  # of a mosaic
+
+    @cached_property
+    def loaded(self) -> Model:
+        return Model(self.model, self.options.device, self.options.turns)
+
+    @cached_property
+    def area(self) -> AreaOfInterest | None:
+        return AreaOfInterest(self.options.area) if self.options.area else None
+
+    def __call__(self, path: Path, progress: Progress) -> Record:
+        started, options = time.monotonic(), self.options
+        targets = _targets(self.results.path, stem(path), self.loaded, options)
+
+        def make(draft: Path) -> Record:
+            drafts = {key: draft / target.name for key, target in targets.items()}
+            opening = partial(open_input, options=replace(options.scene, scratch=draft))
+            with MosaicScene(path, self.sheets, opening) if self.sheets else opening(path) as scene:
+                record = _segment_scene(scene, self.area, self.loaded, drafts, options, progress)
+            return record | scene.notes
+
+        names = [file.name for target in targets.values() for file in layer_files(target)]
+        content = content_digest(self.sheets or [path])
+        record = self.results.produce(None if self.sheets else path, content, names, make)
+        files = {key: str(target) for key, target in targets.items()}
+        return files | record | {"seconds": round(time.monotonic() - started, 2)}
 
 
 def _targets(folder: Path, name: str, model: Model, options: SegmentOptions) -> dict[str, Path]:

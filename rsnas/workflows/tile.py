@@ -2,32 +2,31 @@
 
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from rsnas.batch import Record, run_batch
+from rsnas.batch import Batching, Record, succeeded
 from rsnas.card import ImagerySpec
 from rsnas.datasets.classes import LabelOptions
 from rsnas.datasets.contact_sheet import write_contact_sheet
-from rsnas.datasets.labels import LabelSource, PlacedLabels, open_labels
+from rsnas.datasets.labels import LabelSource, open_labels
 from rsnas.datasets.manifest import MANIFEST_NAME, Manifest
 from rsnas.datasets.pairing import without_labels
-from rsnas.datasets.splits import choose_tile_size
-from rsnas.datasets.tiling import PARTS, Tile, cut_tiles, split_sizes, split_tiles
+from rsnas.datasets.tiling import PARTS, Tile, split_sizes, split_tiles
 from rsnas.errors import RsnasError, UsageError
-from rsnas.files import atomic_folder, scratch_folder
-from rsnas.imagery.fitting import fit_bands, pooled_imagery
-from rsnas.imagery.raster import bounded_cache
-from rsnas.imagery.scene import Scene
+from rsnas.files import removed_if_unused, scratch_folder
+from rsnas.imagery.fitting import pooled_imagery
+from rsnas.imagery.sources import content_digest
 from rsnas.imagery.vectors import read_polygons
 from rsnas.progress import Progress, silent
+from rsnas.workflows.cutting import Cut, Cutter, cut_scenes
 from rsnas.workflows.prepare import Preparation
 from rsnas.workflows.scenes import find_scenes
+from rsnas.workflows.spreading import result_folder, workers
 
 CONTACT_SHEET = "contact-sheet.png"
-_UNLABELLED_TILE_SIZE = 512
-_CACHED_ROWS = 4096  # a row of tiles, even of imagery that is reduced several times
+_OWNED = (MANIFEST_NAME, CONTACT_SHEET, "train", "val", "images")
 
 
 @dataclass(frozen=True)
@@ -47,92 +46,79 @@ def tile(
     preparation: Preparation = Preparation(),
     overwrite: bool = False,
     progress: Progress = silent,
+    batching: Batching = Batching(),
 ) -> Iterator[Record]:
     """Write one dataset from all the scenes that can be used, then yield a record for each."""
     if tiling.labels is None and (tiling.labelled_area or tiling.label_options != LabelOptions()):
         raise UsageError("--kind, --classes, --label-field and --labelled-area need --labels")
+    if batching.shard:
+        raise UsageError(
+            "a dataset has one split over all its scenes, so --shard needs --whole; tile the "
+            "shards' COGs afterwards, or use --scheduler"
+        )
     paths = list(find_scenes(inputs, output))
     if tiling.labels and tiling.labels.is_dir():
         paths = without_labels(paths)
-    sources = [*paths, *filter(None, [tiling.labels, tiling.labelled_area, preparation.area])]
-    owned = (MANIFEST_NAME, CONTACT_SHEET, "train", "val", "images")
-    with suppress(_NothingTiledError), atomic_folder(output, owned, overwrite, sources) as draft:
+    settings = ("tile", tiling, preparation, [path.name for path in paths])
+    results = result_folder(output, paths, settings, overwrite, batching)
+
+    def make(draft: Path) -> Record:
         labels = open_labels(tiling.labels, tiling.label_options, paths) if tiling.labels else None
-        tiler = _Tiler(draft, tiling, preparation.unpacking_in(draft), labels, len(paths), progress)
-        records = list(run_batch(paths, tiler.add))
+        area = read_polygons(tiling.labelled_area) if tiling.labelled_area else None
+        tiler = _Tiler(draft, tiling, labels)
+        with scratch_folder(draft / "scenes") as pieces:
+            unpacking = preparation.unpacking_in(pieces)
+            cutter = Cutter(pieces, unpacking, labels, area, len(paths), tiling.size)
+            with workers(batching.scheduler, progress) as pool:
+                records = [tiler.add(*cut) for cut in cut_scenes(cutter, paths, pool)]
         if not tiler.tiles:
-            raise _NothingTiledError
+            raise _NothingTiledError(records)
         tiler.finish()
-    for path, record in zip(paths, records, strict=True):
-        yield tiler.summarised(record, path, output) if record["status"] == "ok" else record
+        summaries = list(map(tiler.summarised, records, paths))
+        return {"scenes": summaries, "failures": len(paths) - len(tiler.tiles)}
+
+    try:
+        with removed_if_unused(output):
+            result = results.produce(None, _content(paths), _OWNED, make)
+    except _NothingTiledError as nothing:
+        yield from nothing.args[0]
+        return
+    for path, record in zip(paths, result["scenes"], strict=True):
+        if record["status"] == "ok":
+            record = succeeded(path, {"output": str(output)}) | record
+            record["status"] = result.get("status", "ok")
+        yield {"input": str(path)} | record
+
+
+def _content(paths: list[Path]) -> str | None:
+    with suppress(RsnasError, OSError):  # the scene at fault fails in its turn
+        return content_digest(paths)
+    return None
 
 
 class _NothingTiledError(Exception):
-    """Abandons the draft, so that an earlier dataset stays. The records say what failed."""
+    """Abandons the draft, so that an earlier dataset stays. It holds the scenes' records."""
 
 
 class _Tiler:
-    def __init__(
-        self,
-        folder: Path,
-        tiling: Tiling,
-        preparation: Preparation,
-        labels: LabelSource | None,
-        scene_count: int,
-        progress: Progress,
-    ) -> None:
-        self._folder, self._tiling, self._preparation = folder, tiling, preparation
-        self._labels, self._scene_count, self._progress = labels, scene_count, progress
+    """Gathers the tiles of all scenes into one dataset."""
+
+    def __init__(self, folder: Path, tiling: Tiling, labels: LabelSource | None) -> None:
+        self._folder, self._tiling, self._labels = folder, tiling, labels
         self._classes = labels.classes if labels else ()
-        self._area = read_polygons(tiling.labelled_area) if tiling.labelled_area else None
         self._size = tiling.size
         self._imagery: list[ImagerySpec] = []
         self.tiles: dict[Path, list[Tile]] = {}
 
-    def add(self, path: Path) -> Record:
-        with ExitStack() as stack:
-            source = stack.enter_context(self._preparation.open(path))
-            stack.enter_context(bounded_cache(source, _CACHED_ROWS))
-            scene = self._preparation.apply(source)
-            if self._imagery:
-                scene = fit_bands(scene, self._imagery[0].bands)
-            placed = None
-            if self._labels:
-                placing = self._labels.place(path, source.grid, scene.grid, self._area)
-                placed = stack.enter_context(placing)
-            tiles, left_out = self._cut(scene, placed)
-            sides = self._preparation.pixel_size(scene)
-            sizes = (min(sides), max(sides)) if sides else None
-            self._imagery.append(
-                ImagerySpec(bands=scene.bands, values=scene.values(), pixel_size=sizes)
-            )
-        self.tiles[path] = tiles
-        record = {"pixel_size": scene.grid.pixel_size, "bands": scene.bands} | scene.notes
-        if self._labels:
-            record |= {"kind": self._labels.kind, "unlabelled_share": left_out} | self._labels.notes
-        return record
-
-    def _cut(self, scene: Scene, placed: PlacedLabels | None) -> tuple[list[Tile], float]:
-        size = self._size or _UNLABELLED_TILE_SIZE
-        if placed and not self._size:
-            ground = scene.grid.window.box()
-            labelled = ground if placed.area is None else ground.intersection(placed.area)
-            size = choose_tile_size(labelled.area * self._scene_count)
-        # A scene that fails half-way must leave none of its tiles in the dataset.
-        with scratch_folder(self._folder / "scene") as scratch:
-            tiles, left_out = cut_tiles(scene, placed, self._classes, size, scratch, self._progress)
-            if not tiles:
-                raise RsnasError(
-                    f"{scene.path}: the labels of {self._labels.path} cover none of its imagery; "
-                    "check that both show the same place and that each has the right CRS"
-                    if self._labels
-                    else f"{scene.path}: every pixel is nodata; check the file and its nodata value"
-                )
-            for written in scratch.glob("*/*"):
+    def add(self, path: Path, record: Record, cut: Cut | None) -> Record:
+        if cut:
+            for written in cut.folder.glob("*/*"):
                 (self._folder / written.parent.name).mkdir(exist_ok=True)
-                written.rename(self._folder / written.relative_to(scratch))
-        self._size = size
-        return tiles, left_out
+                written.rename(self._folder / written.relative_to(cut.folder))
+            self.tiles[path] = [replace(tile, scene=path) for tile in cut.tiles]
+            self._imagery.append(cut.imagery)
+            self._size = cut.size
+        return record
 
     def finish(self) -> None:
         assert self._size
@@ -152,9 +138,13 @@ class _Tiler:
             splits=self._splits,
         ).save(self._folder / MANIFEST_NAME)
 
-    def summarised(self, record: Record, path: Path, output: Path) -> Record:
+    def summarised(self, record: Record, path: Path) -> Record:
+        """Without the paths, which a run that skips the dataset may spell otherwise."""
+        record = {key: value for key, value in record.items() if key != "input"}
+        if record["status"] != "ok":
+            return record
         tiles = self.tiles[path]
-        record = record | {"output": str(output), "tile_size": self._size, "tiles": len(tiles)}
+        record |= {"tile_size": self._size, "tiles": len(tiles)}
         if not self._labels:
             return record
         sizes = split_sizes(tiles, self._classes)

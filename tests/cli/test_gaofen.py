@@ -35,7 +35,7 @@ def test_an_archive_becomes_one_cog(rsnas, delivery, tmp_path):
     record = rsnas("tile", archive, "--dem", dem, "--whole", "-o", tmp_path).record
     assert record["shift_pan_px"] == pytest.approx((6, -5), abs=0.1)
     assert record["height_source"] == "--dem"
-    assert list(tmp_path.iterdir()) == [tmp_path / f"{NAME}.tif"]
+    assert {path.name for path in tmp_path.iterdir()} == {f"{NAME}.tif", f".{NAME}.tif.rsnas"}
     assert set(archive.parent.iterdir()) == {archive, dem}
     with rasterio.open(record["output"]) as cog:
         assert cog.tags(ns="IMAGE_STRUCTURE")["LAYOUT"] == "COG"
@@ -116,7 +116,7 @@ def test_a_cut_off_archive_does_not_stop_the_batch(rsnas, delivery, tmp_path):
     broken.write_bytes(delivery[0].read_bytes()[:-2000])
     outcome = rsnas("tile", broken, delivery[0], "--whole", "-o", tmp_path / "out")
     assert f"{NAME}-PAN1.tiff" in outcome.error
-    assert [path.name for path in (tmp_path / "out").iterdir()] == [f"{NAME}.tif"]
+    assert {p.name for p in (tmp_path / "out").iterdir()} == {f"{NAME}.tif", f".{NAME}.tif.rsnas"}
 
 
 @pytest.mark.parametrize("options", [["--height", 5, "--dem", "dem.tif"], ["--crs", "nowhere"]])

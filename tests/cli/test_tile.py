@@ -223,7 +223,7 @@ def test_overwriting_needs_the_flag_and_spares_other_files(rsnas, scene, houses)
     assert rsnas("tile", "missing.tif", "-o", "tiles", "--overwrite").error
     assert Path("tiles/train").exists()
     assert rsnas("tile", scene, "-o", "tiles", "--overwrite").record["tiles"] == 1
-    names = {path.name for path in Path("tiles").iterdir()}
+    names = {path.name for path in Path("tiles").iterdir()} - {".dataset.json.rsnas"}
     assert names == {"notes.txt", "images", "dataset.json", "contact-sheet.png"}
 
 

@@ -6,7 +6,7 @@ import tarfile
 import zlib
 from pathlib import Path, PurePosixPath
 
-from rsnas.errors import RsnasError, first_line
+from rsnas.errors import NO_ROOM, RsnasError, WriteError, first_line
 from rsnas.imagery.gaofen.members import member_name
 from rsnas.limits import MAX_MEMBERS, MAX_UNPACKED_BYTES
 
@@ -49,7 +49,7 @@ def unpack(archive: Path, folder: Path) -> None:
             f"{archive}: is cut off or damaged {place} ({first_line(error)}); download it again"
         ) from error
     except OSError as error:
-        raise RsnasError(
+        raise (WriteError if error.errno in NO_ROOM else RsnasError)(
             f"{archive}: cannot be unpacked {place} ({error.strerror}); "
             "check its permissions and the free space"
         ) from error
@@ -75,7 +75,7 @@ def _wanted_name(archive: Path, member: tarfile.TarInfo) -> str | None:
 def _require_space(archive: Path, folder: Path, needed: int) -> None:
     free = shutil.disk_usage(folder).free
     if free < needed:
-        raise RsnasError(
+        raise WriteError(
             f"{archive}: unpacking needs at least {needed / 1e6:,.0f} MB more in {folder.parent}, "
             f"which has {free / 1e6:,.0f} MB free; make room, or write elsewhere"
         )

@@ -1,0 +1,116 @@
+"""Give a set of files their final names: all of them, or none.
+
+No file system renames several files at once, so the earlier set is moved aside first, and is put
+back if anything fails. After `kill -9` in that instant, the next attempt at the set puts it back.
+"""
+
+import hashlib
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from rsnas.errors import RsnasError
+from rsnas.interrupts import uninterrupted
+
+SCRATCH_PREFIX = ".rsnas-"
+_NEW, _OLD, _ARRIVING = "new", "old", "arriving.json"
+
+
+@contextmanager
+def drafts(
+    folder: Path, names: Sequence[str], check: Callable[[], None] = lambda: None, tag: str = ""
+) -> Iterator[Path]:
+    """Yield a hidden folder whose entries move into `folder` on success.
+
+    They replace all of `names`, of which the first marks the set as complete. `check` may refuse,
+    both before the work and after it, since another process may have written there meanwhile.
+    `tag` goes into the hidden folder's name.
+    """
+    recover(folder, names[0])
+    check()
+    folder.mkdir(parents=True, exist_ok=True)
+    scratch = tempfile.TemporaryDirectory(
+        None, SCRATCH_PREFIX + tag, folder, ignore_cleanup_errors=True
+    )
+    try:
+        staged = Path(scratch.name, "set")
+        (staged / _NEW).mkdir(parents=True)
+        yield staged / _NEW
+        with _locked(folder), uninterrupted():
+            _undo(folder, names[0])
+            check()
+            _swap(staged, folder, names)
+    finally:
+        with uninterrupted():
+            scratch.cleanup()
+
+
+def recover(folder: Path, marker: str) -> None:
+    """Put back the earlier set, if a process was killed while it replaced that."""
+    if os.path.lexists(_swap_folder(folder, marker)):
+        with _locked(folder), uninterrupted():
+            _undo(folder, marker)
+
+
+def _swap(staged: Path, folder: Path, names: Sequence[str]) -> None:
+    marker = names[0]
+    arriving = sorted((path.name for path in (staged / _NEW).iterdir()), key=marker.__eq__)
+    leaving = [n for n in dict.fromkeys([*names, *arriving]) if os.path.lexists(folder / n)]
+    for name in leaving:
+        if (folder / name).is_dir() and (staged / _NEW / name).is_file():
+            raise RsnasError(f"{folder / name}: is a folder, but a file goes here; change -o")
+    if arriving == [marker] and leaving in ([], arriving) and (staged / _NEW / marker).is_file():
+        (staged / _NEW / marker).replace(folder / marker)
+        return
+    (staged / _OLD).mkdir()
+    (staged / _ARRIVING).write_text(json.dumps(arriving))
+    swap = staged.rename(_swap_folder(folder, marker))
+    try:
+        for name in leaving:
+            (folder / name).rename(swap / _OLD / name)
+        for name in arriving:
+            (swap / _NEW / name).rename(folder / name)
+    except BaseException:
+        _undo(folder, marker)
+        raise
+    swap.rename(staged)
+
+
+def _undo(folder: Path, marker: str) -> None:
+    """Can itself be killed and run again at any point."""
+    swap = _swap_folder(folder, marker)
+    if not swap.exists():
+        return
+    if any((swap / _NEW).iterdir()):
+        for name in json.loads((swap / _ARRIVING).read_text()):
+            # The name comes from a file, so it must not lead out of the folder.
+            is_moved = name == Path(name).name and not os.path.lexists(swap / _NEW / name)
+            if is_moved and os.path.lexists(folder / name):
+                (folder / name).rename(swap / _NEW / name)
+        for old in sorted((swap / _OLD).iterdir(), key=lambda path: path.name == marker):
+            if not os.path.lexists(folder / old.name):
+                old.rename(folder / old.name)
+    with tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX, dir=folder) as rubbish:
+        swap.rename(Path(rubbish, "set"))
+
+
+def _swap_folder(folder: Path, marker: str) -> Path:
+    return folder / f".rsnas.swap-{hashlib.sha256(os.fsencode(marker)).hexdigest()[:16]}"
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Keep other writers out, where the file system can. The lock dies with its process."""
+    with ExitStack() as stack:
+        if sys.platform != "win32":
+            import fcntl
+
+            with suppress(OSError):
+                descriptor = os.open(folder, os.O_RDONLY)
+                stack.callback(os.close, descriptor)
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield

@@ -1,0 +1,236 @@
+import csv
+from pathlib import Path
+
+import geopandas
+import numpy as np
+import pytest
+import rasterio
+import shapely
+from PIL import Image
+
+from tests.builders import UTM, ground_box, north_up, read_band, write_raster
+from tests.classifiers import COLOURS, chances_of, painted, stub_classifier, write_picture
+
+NAMES = list(COLOURS)
+PLAN = [["red", "red", "blue"], ["green", "red", "blue"]]
+
+
+@pytest.fixture(scope="module")
+def colours(tmp_path_factory):
+    return stub_classifier(tmp_path_factory.mktemp("colours") / "colours.onnx")
+
+
+def rows_of(path):
+    with Path(path).open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def indices(plan):
+    return [[NAMES.index(name) for name in row] for row in plan]
+
+
+def test_an_image_gets_its_label_score_and_runners_up(rsnas, colours):
+    write_picture(Path("a.png"), (190, 100, 40), (50, 20))
+    record = rsnas("classify", "a.png", "-m", colours, "--top", 4).record
+    wanted = sorted(chances_of((190, 100, 40)).items(), key=lambda pair: -pair[1])[:4]
+    assert [entry["label"] for entry in record["top"]] == [name for name, _ in wanted]
+    assert [e["score"] for e in record["top"]] == pytest.approx([s for _, s in wanted], rel=1e-4)
+    assert (record["label"], record["score"]) == ("red", record["top"][0]["score"])
+    assert len(rsnas("classify", "a.png", "-m", colours, "--top", 99).record["top"]) == 7
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_many_images_keep_their_order_and_bad_ones_stop_nothing(rsnas, colours, threads):
+    wanted = {}
+    for number in range(600):
+        name = NAMES[number * 5 % 7]
+        wanted[write_picture(Path(f"in/{number // 250}/x/{number:03}.jpg"), name, (8, 8))] = name
+    cut, text = list(wanted)[255:257]
+    cut.write_bytes(cut.read_bytes()[:-30])
+    text.write_text("no image")
+    Path("in/empty").mkdir()
+    outcome = rsnas(
+        "classify", "in", "-", "-m", colours, "--threads", threads, stdin="in/empty\nno"
+    )
+    wanted |= {cut: None, text: None, "in/empty": None, "no": None}
+    found = [(record["input"], record.get("label")) for record in outcome.records]
+    assert found == [(str(path), name) for path, name in wanted.items()]
+    assert (outcome.code, len(outcome.stderr.splitlines())) == (1, 4)
+
+
+def test_nodata_counts_as_the_mean_and_bands_can_be_chosen(rsnas, colours):
+    pixels = painted([["red", "dark"]])
+    write_raster(Path("half.tif"), pixels, nodata=20)
+    record = rsnas("classify", "half.tif", "-m", colours).record
+    assert record["score"] == pytest.approx(max(chances_of((160, 75, 75)).values()), rel=1e-4)
+    assert record["nodata_share"] == 0.5
+    write_raster(Path("none.tif"), painted([["dark"]]), nodata=20)
+    assert "nodata" in rsnas("classify", "none.tif", "-m", colours).error
+    write_raster(Path("four.tif"), painted([["red"]])[[2, 1, 0, 0]].astype(np.uint16))
+    assert "--bands" in rsnas("classify", "four.tif", "-m", colours).error
+    assert rsnas("classify", "four.tif", "-m", colours, "--bands", "3,2,1").record["label"] == "red"
+
+
+def test_a_deep_model_leaves_a_dark_image_dark_and_flags_another_type(rsnas):
+    model = stub_classifier(Path("deep.onnx"), scale=10, bits=12)
+    write_raster(Path("dark.tif"), painted([["dark"]]).astype(np.uint16) * 10)
+    write_picture(Path("bytes.png"), "red")
+    dark, other = rsnas("classify", "dark.tif", "bytes.png", "-m", model).records
+    assert (dark["label"], "warning" in dark, "warning" in other) == ("dark", False, True)
+
+
+def test_a_whole_scene_is_reduced_in_pieces_and_pointed_to_the_grid(rsnas, colours):
+    write_raster(Path("big.tif"), painted([["green"]], 2100), compress="zstd")
+    record = rsnas("classify", "big.tif", "-m", colours).record
+    assert record["label"] == "green" and "--grid" in record["warning"]
+
+
+def test_a_csv_keeps_names_as_text(rsnas):
+    model = stub_classifier(Path("m.onnx"), ("=1+1", "b", "农田", "d", "@x", "f", "g"))
+    files = [write_picture(Path(n), c) for n, c in [("=cmd.png", "blue"), ('城,"a".png', "green")]]
+    outcome = rsnas("classify", *files, "+gone.png", "-m", model, "--top", 2, "-o", "out/a.csv")
+    assert Path("out/a.csv").read_bytes().startswith(b"\xef\xbb\xbf")
+    rows = rows_of("out/a.csv")
+    assert list(rows[0]) == ["input", "status", "label", "score", "label_2", "score_2", "message"]
+    assert [(row["input"], row["status"], row["label"]) for row in rows] == [
+        ("'=cmd.png", "ok", "'=1+1"),
+        ('城,"a".png', "ok", "农田"),
+        ("'+gone.png", "failed", ""),
+    ]
+    assert float(rows[0]["score"]) == pytest.approx(outcome.records[0]["score"], abs=1e-6)
+    assert rows[2]["message"].startswith("'+gone.png: no such file")
+
+
+def test_an_earlier_csv_is_replaced_only_when_asked_and_only_by_labels(rsnas, colours):
+    write_picture(Path("a.png"), "red")
+    Path("a.csv").write_text("mine")
+    command = ("-m", colours, "-o", "a.csv")
+    assert "--overwrite" in rsnas("classify", "a.png", *command).error
+    assert rsnas("classify", "gone.png", *command, "--overwrite").error
+    assert rsnas("classify", "a.png", "a.csv", *command, "--overwrite").code == 1
+    assert Path("a.csv").read_text() == "mine"
+    assert rsnas("classify", "a.png", *command, "--overwrite").record
+    assert rows_of("a.csv")[0]["label"] == "red"
+
+
+def test_each_kind_of_model_names_its_own_command(rsnas, colours, stub, town):
+    scene = town / "town.tif"
+    assert "run rsnas classify" in rsnas("segment", scene, "-m", colours, "-o", "out").error
+    assert "run rsnas segment" in rsnas("classify", scene, "-m", stub).error
+    assert not Path("out").exists()
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [["-o", "out"], ["--grid"], ["--grid", "-o", "a.csv"], ["--cell", "5"], ["--skip-existing"]],
+)
+def test_options_that_do_not_go_together(rsnas, colours, extra):
+    assert rsnas("classify", "a.png", "-m", colours, *extra).code == 2
+
+
+def test_a_grid_becomes_a_raster_and_polygons(rsnas, colours):
+    plan = [[*row, "white"] for row in PLAN] + [["dark", "yellow", "yellow", "white"]]
+    # The last column of cells is only five pixels wide.
+    write_raster(Path("in/a.tif"), painted(plan)[:, :, :101], nodata=20)
+    record = rsnas("classify", "in", "-m", colours, "--grid", "-o", "in").record
+    assert (record["cell_m"], record["nodata_cells"], record["cells"]["red"]) == (16, 1, 3)
+    assert record["area_m2"]["white"] == 2.5 * 48
+    with rasterio.open("in/a.classes.tif") as raster:
+        assert (raster.crs, raster.transform, raster.nodata) == (UTM, north_up(16), 255)
+        assert raster.read(1).tolist() == [*indices(plan[:2]), [255, 6, 6, 5]]
+        assert (raster.tags()["CLASS_4"], len(set(raster.colormap(1).values())) > 7) == (
+            "red",
+            True,
+        )
+    layer = geopandas.read_file(record["vectors"]).set_index("class")
+    assert sorted(layer.index) == ["blue", "green", "red", "white", "yellow"]
+    red = shapely.union(ground_box(0, 0, 64, 32), ground_box(32, 32, 64, 64))
+    assert layer.geometry["red"].equals(red)
+    assert layer.geometry["white"].equals(ground_box(96, 0, 101, 96))
+    assert layer["area_m2"]["white"] == 2.5 * 48
+    # The edge cells are mirrored, not thinned with the mean.
+    assert layer["confidence"]["white"] == pytest.approx(chances_of((240,) * 3)["white"], abs=0.003)
+    again = rsnas("classify", "in", "-m", colours, "--grid", "-o", "in", "--skip-existing")
+    assert again.record["status"] == "skipped"
+
+
+def test_cells_join_across_blocks_and_need_not_be_whole_pixels(rsnas, colours):
+    plan = np.random.default_rng(0).choice(["red", "blue", "green"], (70, 90))
+    pixels = painted(plan, 25)[:, ::2, ::2]  # cells of 12.5 pixels
+    write_raster(Path("a.tif"), pixels, transform=north_up(2))
+    record = rsnas("classify", "a.tif", "-m", colours, "--grid", "--cell", 25, "-o", ".").record
+    assert read_band(record["raster"]).tolist() == indices(plan)
+    layer = geopandas.read_file(record["vectors"])
+    assert layer.is_valid.all()
+    assert layer.area.groupby(layer["class"]).sum()["red"] == (plan == "red").sum() * 25**2
+
+
+@pytest.mark.parametrize(
+    ("side", "pixel", "trained", "extra"),
+    [
+        (64, 0.25, (0.5, 0.5), []),
+        (32, 7, None, []),
+        (32, None, (0.5, 0.5), []),
+        (16, None, (0.5, 0.5), ["--resolution", 1]),
+    ],
+)
+def test_a_cell_is_the_ground_of_a_training_image(rsnas, side, pixel, trained, extra):
+    model = stub_classifier(Path("m.onnx"), pixel_size=trained)
+    write_raster(Path("a.tif"), painted(PLAN, side), pixel and UTM, north_up(pixel or 1))
+    record = rsnas("classify", "a.tif", "-m", model, "--grid", "-o", "out", *extra).record
+    assert read_band(record["raster"]).tolist() == indices(PLAN)
+
+
+def test_cells_that_cannot_be_laid_out_are_refused(rsnas, colours):
+    write_picture(Path("a.png"), "red")
+    write_raster(Path("b.tif"), painted(PLAN), transform=north_up(30))
+    command = ("-m", colours, "--grid", "-o", "out")
+    assert "--resolution" in rsnas("classify", "a.png", "--cell", 9, *command).error
+    assert "too coarse" in rsnas("classify", "b.tif", *command).error
+    assert "raise --cell" in rsnas("classify", "b.tif", "--cell", 9, *command).error
+
+
+@pytest.fixture
+def truth():
+    """Of four red images one looks blue, and of two white ones one looks dark."""
+    looks = {"red": ["red"] * 3 + ["blue"], "blue": ["blue"] * 2, "white": ["white", "dark"]}
+    for name, shades in looks.items():
+        for number, shade in enumerate(shades):
+            write_picture(Path(f"set/test/{name}/{number}.png"), shade)
+            write_picture(Path(f"set/train/{name}/{number}.png"), name)
+    return Path("set")
+
+
+def test_evaluate_scores_a_classifier_by_class(rsnas, colours, truth):
+    record = rsnas("evaluate", colours, "--truth", truth, "--map", "confusion.png").record
+    assert (record["split"], record["images"], record["accuracy"]) == ("test", 8, 0.75)
+    # To a dark image, white is the least likely of the seven.
+    assert record["top5_accuracy"] == 7 / 8
+    assert record["classes"]["red"] == pytest.approx(
+        {"precision": 1, "recall": 0.75, "f1": 6 / 7, "count": 4}, rel=1e-5
+    )
+    assert record["classes"]["blue"]["precision"] == pytest.approx(2 / 3, rel=1e-5)
+    assert record["classes"]["dark"] == {"precision": 0, "recall": None, "f1": 0, "count": 0}
+    assert min(Image.open("confusion.png").size) > 400
+    held_out = rsnas("evaluate", colours, "--truth", truth, "--split", "val").record
+    assert (held_out["images"], held_out["accuracy"]) == (3, 1)
+    assert rsnas("evaluate", colours, "--truth", "set/test").record["split"] == "all"
+
+
+def test_evaluate_refuses_a_truth_that_it_cannot_score_in_full(rsnas, colours, truth, tiles):
+    assert "folder of images for each" in rsnas("evaluate", colours, "--truth", tiles).error
+    Path("set/test/red/0.png").write_text("no image")
+    assert "0.png" in rsnas("evaluate", colours, "--truth", truth).error
+    write_picture(Path("set/test/pink/0.png"), "red")
+    assert "'pink'" in rsnas("evaluate", colours, "--truth", truth).error
+
+
+def test_info_takes_folders_for_classes_only_under_train(rsnas, truth):
+    record = rsnas("info", truth).record
+    assert (record["type"], record["task"], record["image_size"]) == (
+        "dataset",
+        "classification",
+        32,
+    )
+    assert record["splits"]["test"] == {"images": 8, "by_class": {"blue": 2, "red": 4, "white": 2}}
+    assert [record["type"] for record in rsnas("info", "set/test").records] == ["scene"] * 8
