@@ -1,8 +1,8 @@
 """Run one function over many inputs, with a record for each."""
 
+import hashlib
 import os
 import re
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,7 +37,10 @@ class Shard:
 
     def of_stream(self, paths: Iterable[Path]) -> Iterator[Path]:
         """By a hash of each path, for a list too long to hold."""
-        return (p for p in paths if zlib.crc32(os.fsencode(p)) % self.count == self.index - 1)
+        for path in paths:
+            number = int.from_bytes(hashlib.sha256(os.fsencode(path)).digest())
+            if number % self.count == self.index - 1:
+                yield path
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ still decodes them: other JPEG libraries round and enlarge the colours different
 
 import os
 import warnings
+from contextlib import closing, nullcontext
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,10 @@ from typing import Any
 import numpy as np
 import rasterio
 from numpy.typing import NDArray
+from rasterio._env import del_gdal_config, get_gdal_config, set_gdal_config
 from rasterio._err import CPLE_BaseError
 from rasterio.enums import MaskFlags
+from rasterio.env import hasenv
 from rasterio.errors import NotGeoreferencedWarning, RasterioError
 from rasterio.io import DatasetReader
 
@@ -25,6 +28,7 @@ from rsnas.imagery.scene import Patch, Scene
 from rsnas.urls import address_of
 
 _DRIVERS = {".jpg": "JPEG", ".jpeg": "JPEG", ".png": "PNG"}
+_LISTING = "GDAL_DISABLE_READDIR_ON_OPEN"
 _MAX_PIXELS = 2048**2
 
 # Once and for all: `catch_warnings` is slow, and leaks when threads open images side by side.
@@ -64,18 +68,27 @@ def open_image(path: Path) -> Scene:
 
 
 def _decode(path: Path, driver: str) -> NDArray[Any] | None:
-    with rasterio.Env(GDAL_DISABLE_READDIR_ON_OPEN="EMPTY_DIR"):
-        dataset = DatasetReader(path, driver=driver)
+    with nullcontext() if hasenv() else opening_many():
+        # By hand, since entering an Env takes a third as long as decoding.
+        before = get_gdal_config(_LISTING, normalize=False)
+        set_gdal_config(_LISTING, "EMPTY_DIR")
         try:
-            is_plain = (
-                (dataset.count == 3 or (dataset.count == 1 and driver == "JPEG"))
-                and dataset.dtypes[0] == "uint8"
-                and dataset.width * dataset.height <= _MAX_PIXELS
-                and dataset.mask_flag_enums[0] == [MaskFlags.all_valid]
-            )
-            return dataset.read() if is_plain else None
+            with closing(DatasetReader(path, driver=driver)) as dataset:
+                return dataset.read() if _is_plain(dataset, driver) else None
         finally:
-            dataset.close()
+            if before is None:
+                del_gdal_config(_LISTING)
+            else:
+                set_gdal_config(_LISTING, before, normalize=False)
+
+
+def _is_plain(dataset: DatasetReader, driver: str) -> bool:
+    return (
+        (dataset.count == 3 or (dataset.count == 1 and driver == "JPEG"))
+        and dataset.dtypes[0] == "uint8"
+        and dataset.width * dataset.height <= _MAX_PIXELS
+        and dataset.mask_flag_enums[0] == [MaskFlags.all_valid]
+    )
 
 
 def _may_have_sidecar(path: Path) -> bool:

@@ -67,7 +67,7 @@ def _is_whole(path: Path, is_sparse: bool) -> bool:
     length = path.stat().st_size
     with warnings.catch_warnings(), rasterio.Env(GDAL_DISABLE_READDIR_ON_OPEN="EMPTY_DIR"):
         warnings.simplefilter("ignore", NotGeoreferencedWarning)
-        with rasterio.open(path.absolute(), driver="GTiff") as raster:
+        with rasterio.open(path.absolute(), driver="GTiff", georef_sources="NONE") as raster:
             return all(0 < end <= length or (is_sparse and not end) for end in _block_ends(raster))
 
 

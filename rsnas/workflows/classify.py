@@ -126,14 +126,14 @@ def _read(
     model: Classifier, path: Path, bands: BandChoice | None
 ) -> tuple[Patch | RsnasError | OSError, Record]:
     try:
-        if path.is_dir() and not is_scene(path):
-            raise RsnasError(f"{path}: the folder holds no images; check the path")
         patch, notes = read_image(path, model.card.imagery, model.input_size, bands)
         if not (imagery := int(np.count_nonzero(patch.valid))):
             raise RsnasError(f"{path}: is all nodata; check the file and its nodata value")
     except UsageError:
         raise
     except (RsnasError, OSError) as error:
+        if isinstance(error, RsnasError) and path.is_dir() and not is_scene(path):
+            return RsnasError(f"{path}: the folder holds no images; check the path"), {}
         return error, {}
     if imagery < patch.valid.size:
         notes["nodata_share"] = 1 - imagery / patch.valid.size

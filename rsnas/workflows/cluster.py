@@ -104,8 +104,16 @@ class Cluster:
         )
 
     def _pack(self, value: Any) -> bytes:
-        buffer = io.BytesIO()
-        _Anchoring(buffer, self._anchor).dump(value)
+        """With every relative path within it made absolute."""
+        import cloudpickle  # comes with Dask
+
+        anchor, buffer = self._anchor, io.BytesIO()
+
+        class Anchoring(cloudpickle.Pickler):  # type: ignore[misc]
+            def reducer_override(self, part: Any) -> Any:
+                return _anchored(part, anchor) or super().reducer_override(part)
+
+        Anchoring(buffer).dump(value)
         return buffer.getvalue()
 
     def _as_typed(self, value: Any) -> Any:
@@ -149,21 +157,14 @@ def connect(address: str) -> Iterator[Cluster]:
             client.close(timeout=_PATIENCE_SECONDS)
 
 
-class _Anchoring(pickle.Pickler):
-    """Makes every relative path within a value absolute."""
-
-    def __init__(self, file: io.BytesIO, anchor: Path) -> None:
-        super().__init__(file)
-        self._anchor = anchor
-
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, Path) and not address_of(value):
-            return Path, (str(self._anchor / value),)
-        if isinstance(value, SceneOptions):
-            grid = value.geoid_source
-            if isinstance(grid, Path) and grid.exists():
-                return replace(value, geoid=str(self._anchor / grid)).__reduce_ex__(2)
-        return NotImplemented
+def _anchored(value: Any, anchor: Path) -> Any:
+    """How to pickle a value that names a file; None for any other."""
+    if isinstance(value, Path) and not address_of(value):
+        return Path, (str(anchor / value),)
+    grid = value.geoid_source if isinstance(value, SceneOptions) else None
+    if isinstance(grid, Path) and grid.exists():
+        return replace(value, geoid=str(anchor / grid)).__reduce_ex__(2)
+    return None
 
 
 def _run(version: str, job: bytes, item: bytes) -> Any:

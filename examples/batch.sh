@@ -1,0 +1,10 @@
+#!/usr/bin/env bash
+# Footprints for a folder of scenes, and a table of their counts. Run it again to resume.
+# Usage: batch.sh SCENES OUT [OPTIONS OF SEGMENT...]
+set -euo pipefail
+scenes=$1 out=$2
+shift 2
+
+find "$scenes" -iname '*.tif' | sort |
+    rsnas segment - -o "$out" --skip-existing "$@" |
+    jq -r '[.input, .status, .polygons // .error] | @tsv'

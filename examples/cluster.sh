@@ -1,0 +1,17 @@
+#!/usr/bin/env bash
+# A batch on a Dask cluster of two workers on this machine. For a real one, give the scheduler an
+# address on a private network, and start a worker on each node.
+# Usage: [PORT=8786] cluster.sh SCENES OUT [OPTIONS OF SEGMENT...]
+set -euo pipefail
+scenes=$1 out=$2 port=${PORT:-8786}
+shift 2
+address=tcp://127.0.0.1:$port
+private=(--host 127.0.0.1 --no-dashboard --dashboard-address 127.0.0.1:0)
+trap 'kill $(jobs -p); wait' EXIT
+
+dask scheduler "${private[@]}" --port "$port" >&2 &
+for _ in 1 2; do
+    dask worker "$address" "${private[@]}" --nthreads 1 --no-nanny >&2 &
+done
+
+rsnas segment "$scenes" -o "$out" --scheduler "$address" --threads 1 --skip-existing "$@"
