@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import shapely
+from numpy.typing import NDArray
 
 from rsnas.footprints.ragged import Flags, Floats, Ints
 from rsnas.footprints.records import Footprints, measured_footprints
@@ -15,6 +16,7 @@ from rsnas.imagery.grid import Grid, Window
 
 _CLEARANCE = 0.05  # pixels left between two buildings
 _INSET = 0.001  # pixels by which a new vertex stays inside a wall that may be shared
+_SPRAWLING = 200  # vertices
 
 
 class Spacer:
@@ -42,11 +44,10 @@ class Spacer:
             old * len(polygons) + new, apart[0] * len(polygons) + apart[1]
         )
         one, two = polygons[old[is_due] + held], footprints.geometry[new[is_due]]
-        meet = shapely.intersects(one, two)
+        meet = _overlap(one, two)
         for pair in zip(one[meet], two[meet], strict=True):
-            if shapely.relate_pattern(*pair, "T********"):
-                loser, keeper = _who_gives_way(*pair)
-                self._intruders.setdefault(id(loser), []).append(keeper)
+            loser, keeper = _who_gives_way(*pair)
+            self._intruders.setdefault(id(loser), []).append(keeper)
 
     def release(self, unfinished: Sequence[Window]) -> Footprints:
         """The buildings that are clear of the places where more may yet be found."""
@@ -66,24 +67,40 @@ class Spacer:
     def _trimmed(
         self, polygon: shapely.Polygon, intruders: list[shapely.Polygon]
     ) -> shapely.Polygon:
-        rest = polygon
-        for intruder in sorted(intruders, key=lambda intruder: intruder.bounds):
-            rest = rest.difference(intruder.buffer(_CLEARANCE * self._pixel, join_style="mitre"))
+        # Only the near part of an intruder is grown, for it may sprawl over the whole scene.
+        around = polygon.envelope.buffer(self._pixel, join_style="mitre")
+        near = shapely.intersection(sorted(intruders, key=lambda other: other.bounds), around)
+        grown = shapely.buffer(near, _CLEARANCE * self._pixel, join_style="mitre")
+        rest = polygon.difference(shapely.union_all(grown))
         rest = max(shapely.get_parts(rest), key=lambda part: part.area)
         if rest.is_empty:
             return rest
 
         # Rounding could put a new vertex a hair over a wall, and so inside the house next door.
-        drawn = shapely.get_coordinates(polygon) @ [1, 1j]
+        drawn = set((shapely.get_coordinates(polygon) @ [1, 1j]).tolist())
         rings = []
         for ring in shapely.get_rings(shapely.orient_polygons(rest)):
             points = shapely.get_coordinates(ring)[:-1] @ [1, 1j]
             heading = np.exp(1j * np.angle(np.roll(points, -1) - points))
             inwards = 1j * np.exp(1j * np.angle(heading + np.roll(heading, 1)))
-            points += _INSET * self._pixel * inwards * ~np.isin(points, drawn)
+            is_new = [point not in drawn for point in points.tolist()]
+            points += _INSET * self._pixel * inwards * is_new
             rings.append(np.column_stack([points.real, points.imag]))
         inset = shapely.Polygon(rings[0], rings[1:])
         return inset if inset.is_valid else rest
+
+
+def _overlap(one: NDArray[np.object_], two: NDArray[np.object_]) -> Flags:
+    """Which pairs of polygons share ground.
+
+    Speckle gives one sprawling polygon with thousands of neighbours, so such a one is indexed.
+    """
+    is_first = shapely.get_num_coordinates(one) >= shapely.get_num_coordinates(two)
+    large, small = np.where(is_first, one, two), np.where(is_first, two, one)
+    shapely.prepare(large[shapely.get_num_coordinates(large) > _SPRAWLING])
+    meet = shapely.intersects(large, small)
+    meet[meet] = ~shapely.touches(large[meet], small[meet])
+    return meet
 
 
 def _who_gives_way(
