@@ -62,15 +62,21 @@ def _named_cells(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
         columns = _columns(header)
         if "name" in columns and (start == 0 or len(columns) > 1 or header[0].lower() == "name"):
             for line, cells in rows[start + 1 :]:
+                # Values under a heading that is not known must not pass for notes.
+                others = (cell for at, cell in enumerate(cells) if cell and at != columns["name"])
+                if len(columns) == 1 and any(_look_of(cell) != "name" for cell in others):
+                    raise _unclear(path, line)
                 yield line, {field: "".join(cells[at : at + 1]) for field, at in columns.items()}
             return
     for line, cells in rows:
         named = {_look_of(cell): cell for cell in cells if cell}
         if len(named) != sum(map(bool, cells)):
-            raise RsnasError(
-                f"{path}: line {line}: its columns are unclear; add the header name,value,colour"
-            )
+            raise _unclear(path, line)
         yield line, named
+
+
+def _unclear(path: Path, line: int) -> RsnasError:
+    return RsnasError(f"{path}: line {line}: its columns are unclear; head them name,value,colour")
 
 
 def _rows(path: Path) -> list[tuple[int, list[str]]]:

@@ -33,6 +33,7 @@ class PlacedLabels(ABC):
 
     area: shapely.Geometry | None = None  # the labelled ground in pixels; None for all of it
     polygons: NDArray[Any] | None = None  # in pixels, where the labels are vectors
+    skipped = 0  # features of the file that hold no polygon
 
     def read(self, window: Window) -> Labels:
         labels = self._draw(window)
@@ -155,6 +156,7 @@ class VectorLabels(LabelSource):
         if file.values is not None:
             indices[:] = [self._index_of[value] for value in file.values[places]]
         placed = PlacedPolygons(polygons, indices, self._outside, self.kind)
+        placed.skipped = file.skipped
         if area or not is_blank:
             placed.area = area.area_on(grid, image) if area else labelled_hull(polygons, grid)
         yield placed

@@ -1,6 +1,7 @@
 """The entries of folders as people keep them."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -34,8 +35,13 @@ def subfolder(folder: Path, *names: str) -> Path | None:
 
 def once_each(paths: Iterable[Path]) -> list[Path]:
     """In order of name. A file reached both directly and through a linked folder counts once."""
-    by_depth = sorted(paths, key=lambda path: (path.parent.is_symlink(), len(path.parts), path))
-    return sorted({(_real(path.parent), path.name): path for path in by_depth[::-1]}.values())
+    by_folder = defaultdict(list)
+    for path in paths:
+        by_folder[path.parent].append(path)
+    direct: dict[Path, Path] = {}
+    for folder in sorted(by_folder, key=lambda at: (at.is_symlink(), len(at.parts), at)):
+        direct.setdefault(_real(folder), folder)
+    return sorted(path for folder in direct.values() for path in by_folder[folder])
 
 
 def _leads_back(link: Path) -> bool:

@@ -50,6 +50,7 @@ def compare_with_truth(
             "place and that each has the right CRS"
         )
     record = {"extent": predicted.extent, "unlabelled_share": 1 - scored / survey.predicted_pixels}
+    record |= {"labels_skipped": labels.skipped} if labels.skipped else {}
     record |= survey.confusion.scores([label.name for label in predicted.classes])
     if not is_buildings:
         return record

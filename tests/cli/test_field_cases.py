@@ -76,6 +76,12 @@ def test_labels_in_one_corner_reach_both_splits(rsnas):
     assert record["train"]["buildings"] == record["val"]["buildings"] == 4
 
 
+def test_truth_that_holds_no_polygon_is_counted(rsnas, stub):
+    truth = write_polygons(Path("a.geojson"), [None, *(ground_box(*box) for box in HOUSES)])
+    assert rsnas("segment", write_raster(Path("a.tif"), PIXELS), "-m", stub, "-o", "out").record
+    assert rsnas("evaluate", "out", "--truth", truth).record["labels_skipped"] == 1
+
+
 def test_memory_follows_neither_the_area_nor_the_width(rsnas, stub):
     def peak(width, height):
         profile = {"crs": UTM, "transform": north_up(), "nodata": 0, "tiled": True}
@@ -90,8 +96,9 @@ def test_memory_follows_neither_the_area_nor_the_width(rsnas, stub):
         assert outcome.record["polygons"] == len(HOUSES)
         return most
 
-    small = peak(2048, 2048)
-    assert max(peak(8192, 8192), peak(40_000, 1024)) < 1.3 * small
+    # About 35 MB each. The larger masks alone would take 105 and 100 MB.
+    small = peak(2560, 2560)
+    assert max(peak(10_240, 10_240), peak(100_000, 1000)) < 2 * small
 
 
 @pytest.mark.parametrize(("side", "header"), [(600, b"II*\0"), (45_000, b"II+\0")])
