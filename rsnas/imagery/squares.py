@@ -3,6 +3,7 @@
 Training, `classify` and `evaluate` all read through here, so they cannot disagree.
 """
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,11 @@ from numpy.typing import NDArray
 from rsnas.card import ImagerySpec, ValueRange
 from rsnas.imagery.fitting import BandChoice, choose_bands, fit_bands, fit_values
 from rsnas.imagery.grid import Window
-from rsnas.imagery.raster import RGB
+from rsnas.imagery.raster import RGB, bounded_cache
 from rsnas.imagery.resampling import ResampledScene
 from rsnas.imagery.scene import Patch, Scene, SceneView
 from rsnas.imagery.small import open_image
-from rsnas.imagery.views import AreaView, BandView
+from rsnas.imagery.views import AreaView, BandView, StretchedScene
 
 Bands = tuple[str | None, ...]
 
@@ -25,6 +26,7 @@ _GREYS = ((None,), ("pan",))
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 # A larger window is reduced piece by piece, so that no scene is held whole.
 _MAX_WHOLE_PIXELS = 2048**2
+_CACHED_ROWS = 4096
 # Snow and cloud are a few times brighter than a dataset's 98th percentile. This is another unit.
 _MAX_BRIGHTNESS = 16
 
@@ -34,9 +36,14 @@ def read_image(
 ) -> tuple[Patch, dict[str, Any]]:
     """A whole image as a classifier wants it, and notes: its "shape", and what was done to it."""
     with open_image(path) as source:
-        scene = _fit_small_values(fit_colours(source, spec.bands, bands), spec.values)
-        whole = scene.grid.window
-        patch = read_resized(scene, whole, spec.values, size, size)
+        whole = source.grid.window
+        is_large = whole.width * whole.height > _MAX_WHOLE_PIXELS
+        # A tile carries the range of its scene, and a large image is a scene.
+        is_range_known = is_large or source._values is not None
+        with bounded_cache(source, _CACHED_ROWS) if is_large else nullcontext():
+            scene = fit_colours(source, spec.bands, bands)
+            scene = _fit_small_values(scene, spec.values, is_range_known)
+            patch = read_resized(scene, whole, spec.values, size, size)
         return patch, source.notes | scene.notes | {"shape": whole.shape}
 
 
@@ -107,7 +114,7 @@ class _GreyScene(SceneView):
         return Patch((grey if self.dtype.kind == "f" else np.rint(grey)).astype(self.dtype), valid)
 
 
-def _fit_small_values(scene: Scene, wanted: ValueRange) -> Scene:
+def _fit_small_values(scene: Scene, wanted: ValueRange, is_range_known: bool) -> Scene:
     """One small image says little of its range: if of the model's type, a dark one stays dark."""
     if wanted.bits != 8 and scene.dtype != np.uint8:
         own = scene.values()
@@ -115,4 +122,15 @@ def _fit_small_values(scene: Scene, wanted: ValueRange) -> Scene:
         is_own_type = is_whole if wanted.bits else scene.dtype.kind == "f"
         if is_own_type and np.mean(own.high) <= _MAX_BRIGHTNESS * np.abs(wanted.high).mean():
             return scene
-    return fit_values(scene, wanted)
+    stretched = fit_values(scene, wanted)
+    if stretched is scene or is_range_known:
+        return stretched
+    # Stretching each band would make a calm sea look like a town. One gain keeps colour and calm.
+    own = scene.values()
+    middles = [np.mean([values.low, values.high]) for values in (wanted, own)]
+    if min(middles) <= 0:
+        return stretched
+    low, high = (np.array([own.low, own.high]) * middles[0] / middles[1]).tolist()
+    scaled = StretchedScene(scene, ValueRange(bits=wanted.bits, low=low, high=high))
+    scaled.notes = stretched.notes
+    return scaled

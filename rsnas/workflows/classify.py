@@ -140,7 +140,9 @@ def _read(
     if min(notes.pop("shape")) > _MAX_REDUCTION * model.image_size:
         notes["warning"] = "far larger than the training images; --grid classifies it cell by cell"
     elif "stretched" in notes:
-        notes["warning"] = "not of the model's type, so each image is stretched by its own range"
+        notes["warning"] = (
+            "not of the model's type, so its brightness is guessed; convert the images"
+        )
     return patch, notes
 
 

@@ -77,6 +77,7 @@ def test_a_deep_model_leaves_a_dark_image_dark_and_flags_another_type(rsnas):
     write_picture(Path("bytes.png"), "red")
     dark, other = rsnas("classify", "dark.tif", "bytes.png", "-m", model).records
     assert (dark["label"], "warning" in dark, "warning" in other) == ("dark", False, True)
+    assert other["label"] == "red"
 
 
 def test_a_whole_scene_is_reduced_in_pieces_and_pointed_to_the_grid(rsnas, colours):

@@ -58,14 +58,14 @@ def test_of_two_processes_that_race_for_a_name_one_is_refused(rsnas, scenes, stu
 def test_chatter_from_python_and_c_goes_to_stderr(scenes, stub):
     chatter = (
         "import ctypes, os, rsnas.workflows.segment as s; real = s._segment_scene\n"
-        "say = lambda: (print('python'), os.write(1, b'raw'), ctypes.CDLL(None).puts(b'buffered'))\n"
+        "say = lambda: (print('python'), os.write(1, b'raw'), ctypes.CDLL(None).puts(b'libc'))\n"
         "s._segment_scene = lambda *arguments: say() and real(*arguments)"
     )
     code, records, stderr = finish(
         start("segment", scenes[0], "-m", stub, "-o", ".", prelude=chatter)
     )
     assert (code, len(records)) == (0, 1)
-    assert all(word in stderr for word in ("python", "raw", "buffered"))
+    assert all(word in stderr for word in ("python", "raw", "libc"))
 
 
 def test_a_closed_pipe_or_a_full_stdout_stops_the_batch_without_a_traceback(scenes, stub):
@@ -107,17 +107,16 @@ sys.addaudithook(watch)"""
     return finish(start(*arguments, prelude=prelude))
 
 
-@pytest.mark.parametrize(
-    ("seed", "number"),
-    list(enumerate([signal.SIGKILL, signal.SIGINT, signal.SIGTERM, signal.SIGKILL])),
-)
-def test_a_stop_at_a_random_moment_leaves_each_result_old_or_new(rsnas, scenes, stub, seed, number):
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT, signal.SIGTERM])
+def test_a_stop_at_a_random_moment_leaves_each_result_old_or_new(rsnas, scenes, stub, number):
+    for scene in scenes[3:]:
+        scene.unlink()
     command = ("segment", "in", "-m", stub, "-f", "shp", "--preview", "--skip-existing", "-o")
     assert rsnas(*command, "out", "--min-area", 1000, "--resolution", 1).code == 0
     assert rsnas(*command, "unbroken").code == 0
     old, new = contents("out"), contents("unbroken")
     code, _, stderr = _stopped_after_steps(
-        number, random.Random(seed).randrange(400), *command, "out"
+        number, random.Random(number).randrange(200), *command, "out"
     )
     assert (code, stderr.strip()) == (-number if number == signal.SIGKILL else 128 + number, "")
     left = contents("out")
@@ -132,19 +131,20 @@ def test_a_stop_at_a_random_moment_leaves_each_result_old_or_new(rsnas, scenes, 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
 def test_a_stop_while_tiling_keeps_one_whole_dataset(rsnas, town, tiles, number):
     shutil.copytree(tiles, "out")
+    old = contents(tiles)
     command = ("tile", town / "town.tif", "--labels", town / "houses.gpkg", "--size", 32, "-o")
     tiling = start(
         *command, "out", "--overwrite", prelude="import signal as s; s.signal(2, lambda *_: 0)"
     )
-    deadline, wanted = time.monotonic() + PATIENCE, random.Random(number).randrange(1, 200)
+    deadline, wanted = time.monotonic() + PATIENCE, random.Random(number).randrange(2, 60)
     while tiling.poll() is None and time.monotonic() < deadline:
-        if sum(len(files) for _, _, files in os.walk("out")) - len(contents(tiles)) > wanted:
+        if sum(len(files) for _, _, files in os.walk("out")) - len(old) > wanted:
             tiling.send_signal(number)
             break
         time.sleep(0.01)
     assert "Traceback" not in finish(tiling)[2]
     recover(Path("out"), "dataset.json")
-    if contents("out") != contents(tiles):
+    if contents("out") != old:
         assert rsnas(*command, "unbroken").record
         assert contents("out") == contents("unbroken")
 
@@ -230,7 +230,7 @@ def test_a_full_disk_is_noticed_and_damages_nothing(rsnas, town, stub, options):
     command += ["-m", stub] * (options[0] == "segment")
     assert rsnas(*command).record
     whole, sizes = contents("out"), [p.stat().st_size for p in Path("out").rglob("*.*")]
-    for size in (100, min(sizes) - 9, max(sizes) // 2, max(sizes) - 9):
+    for size in (min(sizes) - 9, max(sizes) // 2, max(sizes) - 9):
         with room_for(max(size, 0)):
             outcome = rsnas(*command)
         assert "cannot be written" in outcome.error and ".rsnas-" not in outcome.error

@@ -51,6 +51,13 @@ def test_a_signed_url_works_and_its_signature_is_written_nowhere(rsnas, stub, si
         assert b"s3cr3t" not in bytes(file) + file.read_bytes()
 
 
+def test_a_url_is_skipped_under_a_new_signature(rsnas, site):
+    command = ("tile", "--whole", "-o", "out", "--skip-existing")
+    for signature, status in (("one", "ok"), ("two", "skipped")):
+        outcome = rsnas(*command, f"{site}/open/old town.v2.tif?sig={signature}")
+        assert outcome.record["status"] == status
+
+
 def test_a_busy_server_is_asked_again(rsnas, stub, site):
     assert rsnas("segment", f"{site}/busy/old town.v2.tif", "-m", stub, "-o", "out").record
     assert (read_band("out/old town.v2.mask.tif") == (PIXELS[0] > 120)).all()
