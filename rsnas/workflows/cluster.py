@@ -132,6 +132,7 @@ def connect(address: str) -> Iterator[Cluster]:
         raise UsageError("--scheduler is empty; give an address, such as tcp://node1:8786")
     try:
         from distributed import Client
+        from distributed.comm import get_address_host_port
     except ImportError as error:
         raise RsnasError(
             f"--scheduler {address}: Dask is not installed; pip install 'rsnas[cluster]'"
@@ -140,6 +141,7 @@ def connect(address: str) -> Iterator[Cluster]:
     for name in ("distributed", "distributed.client", "tornado", "asyncio"):
         logging.getLogger(name).setLevel(logging.CRITICAL + 1)
     try:
+        get_address_host_port(address)  # a client that trips over its address hangs at exit
         client = Client(address, set_as_default=False)
     except (ValueError, TypeError) as error:
         raise UsageError(

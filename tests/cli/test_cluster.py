@@ -137,6 +137,11 @@ def test_a_scheduler_that_does_not_answer_gets_one_line(inputs):
     assert not Path("out").exists()
 
 
+@pytest.mark.parametrize("address", ["foo://127.0.0.1:0", "127.0.0.1", "127.0.0.1:port"])
+def test_a_malformed_address_is_wrong_usage(rsnas, inputs, address):
+    assert rsnas("tile", "in", "-o", "out", "--scheduler", address).code == 2
+
+
 def test_without_dask_the_extra_is_named(rsnas, inputs, monkeypatch):
     monkeypatch.setitem(sys.modules, "distributed", None)
     command = ("segment", "in", "-m", "stub.onnx", "-o", "out", "--scheduler")
