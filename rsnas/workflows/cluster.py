@@ -132,7 +132,7 @@ def connect(address: str) -> Iterator[Cluster]:
         raise UsageError("--scheduler is empty; give an address, such as tcp://node1:8786")
     try:
         from distributed import Client
-        from distributed.comm import get_address_host_port
+        from distributed.comm.addressing import get_address_host_port
     except ImportError as error:
         raise RsnasError(
             f"--scheduler {address}: Dask is not installed; pip install 'rsnas[cluster]'"
