@@ -73,6 +73,17 @@ def street_plan(height, width, step=32):
     ]
 
 
+def write_house_set(folder, count=6, side=128, bands=(0, 1, 2), labelled_share=1.0):
+    """images/ and labels/ without georeferencing. Houses below the share count as background."""
+    for index in range(count):
+        pixels = np.roll(draw_houses(side, side, street_plan(side, side)), 5 * index, axis=2)
+        pixels += np.random.default_rng(index).integers(0, 20, pixels.shape, np.uint8)
+        labels = (pixels[0] > 120) & (np.arange(side) < labelled_share * side)[:, None]
+        write_raster(folder / f"images/{index}.tif", pixels[list(bands)], None)
+        write_raster(folder / f"labels/{index}.png", labels * np.uint8(255), None)
+    return folder
+
+
 def stub_model(path, edge=0, pooled=False, kind="buildings", classes=BUILDING_CLASSES, **fields):
     """Output k is whether band k is above 120.
 

@@ -4,9 +4,12 @@ from typing import Annotated
 from typer import Option
 
 from rsnas.batch import Record
-from rsnas.cli import options, parsing
+from rsnas.cli import learning, options, parsing
 from rsnas.cli.report import report
+from rsnas.nets.genotype import Space
 from rsnas.progress import Progress
+from rsnas.search.methods import MethodName, Plan
+from rsnas.training.recipe import Adjustments
 
 
 def search(
@@ -15,30 +18,48 @@ def search(
     time: options.Time = None,
     epochs: options.Epochs = None,
     max_params: Annotated[
-        int,
+        int | None,
         Option(
-            parser=parsing.count, metavar="N", help="The most parameters that the net may have."
+            parser=parsing.count,
+            metavar="N",
+            help="The most parameters that the net may have.  [default: 250k; paper: 210k]",
         ),
-    ] = "250k",  # type: ignore[assignment]
+    ] = None,
     max_latency: Annotated[
         float | None,
         Option(
             parser=parsing.positive,
             metavar="MS",
-            help="Milliseconds of one core per megapixel.  [default: 1.25 times the starter's]",
+            help="Milliseconds of one core per megapixel.  [default: 1.5 times the starter's; "
+            "paper: any]",
         ),
+    ] = None,
+    space: Annotated[
+        Space, Option(help="fast is built for speed; paper is the published one, for a GPU.")
+    ] = "fast",
+    method: Annotated[
+        MethodName, Option(help="RBPC-NAS, one of its two ablations, or its baseline.")
+    ] = "rbpc",
+    gamma: Annotated[
+        float | None,
+        Option(min=0, max=100, metavar="X", help="paper: how much computation is charged for."),
     ] = None,
     kind: options.Kind = None,
     classes: options.Classes = None,
+    recipe: learning.Recipe = "quick",
+    batch_size: learning.BatchSize = None,
+    crop_size: learning.CropSize = None,
     seed: options.Seed = 0,
     device: options.Device = "auto",
+    resume: learning.Resume = False,
     overwrite: options.Overwrite = False,
 ) -> None:
     """Find a small, fast architecture that suits a dataset.
 
     \b
-    Example:
+    Examples:
       rsnas search tiles/ --time 10m --max-params 250k -o search/
+      rsnas search whu/ --space paper --recipe paper --resume -o search/
     """
 
     def work(progress: Progress) -> Iterable[Record]:
@@ -46,7 +67,9 @@ def search(
         from rsnas.workflows.learning import Learning
         from rsnas.workflows.search import search
 
-        learning = Learning(time, epochs, seed, device, LabelOptions.parse(kind, classes))
-        return [search(dataset, output, max_params, max_latency, learning, overwrite, progress)]
+        plan = Plan(space, method, max_params, max_latency, gamma)
+        labels, adjustments = LabelOptions.parse(kind, classes), Adjustments(batch_size, crop_size)
+        how = Learning(time, epochs, seed, device, labels, None, recipe, adjustments, resume)
+        return filter(None, [search(dataset, output, plan, how, overwrite, progress)])
 
     report(dataset, work)

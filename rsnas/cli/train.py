@@ -1,58 +1,95 @@
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from rsnas.batch import Record
-from rsnas.cli import options, parsing
+from rsnas.cli import learning, options
 from rsnas.cli.report import report
-from rsnas.nets.named import DEFAULT_ARCHITECTURE
+from rsnas.nets.blueprint import Attention, Grouping, Permutation
+from rsnas.nets.named import (
+    DEFAULT_BACKBONE,
+    DEFAULT_CLASSIFIER,
+    DEFAULT_SEGMENTER,
+    NAMED,
+    Ablation,
+)
 from rsnas.progress import Progress
-from rsnas.training.recipe import Recipe
+from rsnas.training.recipe import Adjustments
 
 
 def train(
-    dataset: options.Dataset,
+    dataset: Annotated[
+        Path,
+        Argument(help="The output of rsnas tile, images/ and labels/, or a folder per class."),
+    ],
     output: options.OutputFolder,
     arch: Annotated[
-        str,
-        Option(metavar="NAME|FILE", help="A named architecture, or a genotype from rsnas search."),
-    ] = DEFAULT_ARCHITECTURE,
+        str | None,
+        Option(
+            metavar="NAME|FILE",
+            help=f"{', '.join(NAMED)}, timm:NAME, or a genotype from rsnas search.  "
+            f"[default: {DEFAULT_SEGMENTER}, or {DEFAULT_CLASSIFIER} to classify]",
+        ),
+    ] = None,
     time: options.Time = None,
     epochs: options.Epochs = None,
+    init: Annotated[
+        Path | None,
+        Option(metavar="MODEL", help="Fine-tune a run, an ONNX model, or the bundled: buildings."),
+    ] = None,
+    teacher: Annotated[
+        Path | None, Option(metavar="MODEL", help="Also learn from this run or ONNX model.")
+    ] = None,
+    pretrained: Annotated[
+        bool, Option(help="Start a timm net from its published weights, which are downloaded.")
+    ] = True,
     kind: options.Kind = None,
     classes: options.Classes = None,
     resolution: options.DeclaredResolution = None,
-    batch_size: Annotated[
-        int, Option(min=2, metavar="N", help="Crops per step.")
-    ] = Recipe.batch_size,
-    crop_size: Annotated[
-        int, Option(min=64, max=2048, metavar="PIXELS", help="Side of a crop; a multiple of 32.")
-    ] = Recipe.crop_size,
-    learning_rate: Annotated[
-        float, Option(parser=parsing.positive, metavar="RATE", help="At its peak.")
-    ] = Recipe.learning_rate,
+    recipe: learning.Recipe = "quick",
+    batch_size: learning.BatchSize = None,
+    crop_size: learning.CropSize = None,
+    learning_rate: learning.LearningRate = None,
+    backbone: Annotated[
+        str | None,
+        Option(metavar="NAME", help=f"DenseASPP: its timm encoder.  [default: {DEFAULT_BACKBONE}]"),
+    ] = None,
+    attention: Annotated[Attention | None, Option(help="DenseASPP: which, in what order.")] = None,
+    attention_in_blocks: Annotated[
+        bool | None, Option("--attention-in-blocks", help="DenseASPP: in every block, not once.")
+    ] = None,
+    grouping: Annotated[
+        Grouping | None, Option(help="DenseASPP: which convolutions are grouped.")
+    ] = None,
+    permutation: Annotated[
+        Permutation | None, Option(help="DenseASPP: the order of channels between groups.")
+    ] = None,
     seed: options.Seed = 0,
     device: options.Device = "auto",
+    resume: learning.Resume = False,
     overwrite: options.Overwrite = False,
 ) -> None:
     """Train a net, and keep the weights that validate best.
 
     \b
-    Example:
+    Examples:
       rsnas train tiles/ --arch search/best.json --time 10m -o run/
+      rsnas train tiles/ --init buildings --time 3m -o run/
+      rsnas train gid/ --classes gid5 --arch attention-denseaspp -o run/
     """
 
     def work(progress: Progress) -> Iterable[Record]:
         from rsnas.datasets.classes import LabelOptions
         from rsnas.workflows.learning import Learning
-        from rsnas.workflows.train import train
+        from rsnas.workflows.train import Student, train
 
-        labels, recipe = (
-            LabelOptions.parse(kind, classes),
-            Recipe(batch_size, crop_size, learning_rate),
-        )
-        learning = Learning(time, epochs, seed, device, labels, resolution, recipe)
-        return [train(dataset, output, arch, learning, overwrite, progress)]
+        ablation = Ablation(backbone, attention, attention_in_blocks, grouping, permutation)
+        student = Student(arch, ablation, pretrained, init, teacher)
+        labels = LabelOptions.parse(kind, classes)
+        adjustments = Adjustments(batch_size, crop_size, learning_rate)
+        how = Learning(time, epochs, seed, device, labels, resolution, recipe, adjustments, resume)
+        return filter(None, [train(dataset, output, student, how, overwrite, progress)])
 
     report(dataset, work)

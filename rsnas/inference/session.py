@@ -14,7 +14,7 @@ INPUT_NAME, OUTPUT_NAME = "image", "probabilities"
 _PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 _FATAL_ONLY = 4
 _NO_FOLDER = str(Path(__file__, "no-outside-files"))
-_TIMED_SIDE, _TIMED_RUNS = 512, 8
+_TIMED_SIDE, _TIMED_RUNS, _TIMED_SECONDS = 512, 8, 0.1
 
 
 class Session:
@@ -50,15 +50,15 @@ class Session:
     def run(self, images: NDArray[np.float32]) -> NDArray[np.float32]:
         return self._session.run([OUTPUT_NAME], {INPUT_NAME: images})[0]
 
-    def latency(self, bands: int) -> float:
+    def latency(self, bands: int, side: int = _TIMED_SIDE) -> float:
         """Milliseconds of one core per megapixel. Processor time, so other work matters less."""
-        image = np.zeros((1, bands, _TIMED_SIDE, _TIMED_SIDE), np.float32)
-        times = []
-        for _ in range(_TIMED_RUNS):
+        image = np.zeros((1, bands, side, side), np.float32)
+        times: list[float] = []
+        while len(times) < _TIMED_RUNS and sum(times[1:]) < _TIMED_SECONDS:
             started = time.thread_time()
             self.run(image)
             times.append(time.thread_time() - started)
-        return min(times) * 1e9 / _TIMED_SIDE**2
+        return min(times) * 1e9 / side**2
 
 
 def has_nvidia_gpu() -> bool:

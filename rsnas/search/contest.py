@@ -1,49 +1,117 @@
 """Short real trainings that halve the field until one candidate is left."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import islice
 
 import torch
+from torch.optim.swa_utils import update_bn
 
-from rsnas.search.field import Candidate
+from rsnas.nets.building import build_for
+from rsnas.nets.genotype import Genotype
+from rsnas.search.candidates import Candidate, Limits
+from rsnas.search.field import entrants
+from rsnas.training import ranks
 from rsnas.training.budget import Budget
-from rsnas.training.checkpoint import build_net
 from rsnas.training.loop import Trainer
-from rsnas.training.task import Segmentation
+from rsnas.training.resuming import State
+from rsnas.training.segmentation import Segmentation
 
-MAX_FIELD = 8
-# Less training than this for each candidate's first round would rank them by chance.
-_MIN_SECONDS = 6
+# Sizes of the field, each with the least training that its first round is worth running on.
+_FIELDS = ((16, 30), (8, 6), (4, 6), (2, 0))
+_FIELD_BY_EPOCHS = 8
+_RESIZED_DESIGNS = 2
 
 
 def field_size(budget: Budget) -> int:
-    size = MAX_FIELD
-    while budget.seconds is not None and size > 2:
-        if budget.seconds / (size * math.log2(size)) >= _MIN_SECONDS:
-            break
-        size //= 2
-    return size
+    if budget.seconds is None:
+        return _FIELD_BY_EPOCHS
+    return next(size for size, least in _FIELDS if budget.seconds >= least * size * math.log2(size))
 
 
-def run_contest(
-    candidates: Sequence[Candidate],
-    task: Segmentation,
-    budget: Budget,
-    device: torch.device,
-    seed: int,
-    report: Callable[[float], None],
-) -> Candidate:
-    """Rounds cost the same. Survivors train on from where they were, on the same crops."""
-    field = [(c, Trainer(build_net(c.genotype, task.card), task, device, seed)) for c in candidates]
-    rounds = max(math.ceil(math.log2(len(field))), 1)
-    handed_out = 0.0
-    for _ in range(rounds):
-        share = 1 / rounds / len(field)
-        for candidate, trainer in field:
-            for spent, _ in trainer.run(budget.share_of_rest(share / (1 - handed_out), handed_out)):
-                report(handed_out + share * spent)
-            handed_out += share
-            candidate.scores.append(task.validate(trainer.net)["score"])
-        field.sort(key=lambda entry: -entry[0].scores[-1])
-        del field[math.ceil(len(field) / 2) :]
-    return field[0][0]
+class Contest:
+    """Rounds cost the same. Survivors train on from where they were, on the same crops.
+
+    The first round has two heats: the designs, and then the best of them at other sizes.
+    """
+
+    def __init__(self, task: Segmentation, limits: Limits, device: torch.device, seed: int) -> None:
+        self._task, self._limits, self._device, self._seed = task, limits, device, seed
+        self.field: list[Candidate] = []
+        self.spent = 0.0
+        self._trainers: dict[int, Trainer] = {}
+        self._size, self._heats, self._handed_out, self._is_in_leg = 0, 0, 0.0, False
+
+    def run(self, designs: Sequence[Genotype], budget: Budget, before: float) -> Iterator[None]:
+        """Yields after each step. `before` is the share of the budget that went to the supernet."""
+        self._size = self._size or ranks.from_leader(lambda: field_size(budget.share_of_rest(1)))
+        rounds = int(math.log2(self._size))
+        train = partial(self._train, budget.less(self._size / 2 + 2), before)
+        self._enter(designs, max(self._size // 2, 2), heat=1)
+        yield from train(range(len(self.field)), 0, 1 / rounds / self._size)
+        best = [self.field[number].genotype for number in self._best(range(len(self.field)), 0)]
+        self._enter(best[:_RESIZED_DESIGNS], self._size - len(self.field), heat=2)
+        yield from train(range(len(self.field)), 0, 1 / rounds / self._size)
+        running: Sequence[int] = range(len(self.field))
+        for round_ in range(1, rounds):
+            running = self._best(running, round_ - 1)[: self._size >> round_]
+            self._trainers = {n: t for n, t in self._trainers.items() if n in running}
+            yield from train(running, round_, 1 / rounds / len(running))
+
+    def ranked(self) -> list[Candidate]:
+        return sorted(self.field, key=lambda c: (-len(c.losses), c.losses[-1]))
+
+    def state(self) -> State:
+        return {
+            "field": [candidate.state() for candidate in self.field],
+            "trainers": {number: trainer.state() for number, trainer in self._trainers.items()},
+            "progress": (self._size, self._heats, self._handed_out, self._is_in_leg),
+        }
+
+    def restore(self, state: State) -> None:
+        self.field = list(map(Candidate.restored, state["field"]))
+        self._size, self._heats, self._handed_out, self._is_in_leg = state["progress"]
+        for number, stored in state["trainers"].items():
+            self._trainer(number).restore(stored)
+
+    def _enter(self, designs: Sequence[Genotype], count: int, heat: int) -> None:
+        if self._heats < heat:
+            taken = [candidate.genotype for candidate in self.field]
+            new = islice(entrants(designs, self._task.card, self._limits, taken), count)
+            self.field += ranks.from_leader(lambda: list(new))
+            self._heats = heat
+        if not self.field:
+            raise self._limits.nothing_fits()
+
+    def _best(self, numbers: Sequence[int], round_: int) -> list[int]:
+        return sorted(numbers, key=lambda number: self.field[number].losses[round_])
+
+    def _trainer(self, number: int) -> Trainer:
+        if number not in self._trainers:
+            torch.manual_seed(self._seed)
+            net = build_for(self.field[number].genotype, self._task.card)
+            self._trainers[number] = Trainer(net, self._task, self._device, self._seed)
+        return self._trainers[number]
+
+    def _train(
+        self, budget: Budget, before: float, numbers: Sequence[int], round_: int, share: float
+    ) -> Iterator[None]:
+        """Those that have this round's score, as after a resumption, are passed over."""
+        for number in (n for n in numbers if len(self.field[n].scores) == round_):
+            trainer = self._trainer(number)
+            if not self._is_in_leg:
+                gone = before + (1 - before) * self._handed_out
+                trainer.begin(budget.share_of_rest(share / (1 - self._handed_out), gone))
+            self._is_in_leg = True
+            for _ in trainer.run():
+                self.spent = self._handed_out + share * trainer.leg.spent
+                yield
+            score, loss = ranks.from_leader(partial(self._judge, trainer))
+            self.field[number].scores.append(score)
+            self.field[number].losses.append(loss)
+            self._handed_out, self._is_in_leg = self._handed_out + share, False
+
+    def _judge(self, trainer: Trainer) -> tuple[float, float]:
+        update_bn(trainer.recent_images(), trainer.net)
+        return self._task.validate(trainer.net)["score"], self._task.held_out_loss(trainer.net)

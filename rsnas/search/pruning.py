@@ -1,34 +1,77 @@
-"""Gradual pruning on a schedule, which a short search needs in place of the paper's controller."""
+"""Gradual pruning: by the paper's adaptive controller, or on a schedule."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from rsnas.nets.genotype import CELL_KINDS, INNER_NODES, Link
-from rsnas.search.gates import CANDIDATES, Gates
+from rsnas.search.mixing import Gates
 
-_KEPT_PER_NODE = 2
-ALL = len(CELL_KINDS) * len(CANDIDATES)
-FEWEST = len(CELL_KINDS) * len(INNER_NODES) * _KEPT_PER_NODE
-
-
-def scheduled_count(progress: float) -> int:
-    """How many candidates may live, falling geometrically from all to two per node."""
-    return round(ALL * (FEWEST / ALL) ** progress)
+FEWEST = len(CELL_KINDS) * len(INNER_NODES)
+_EXPECTED_REMOVALS, _FACTOR = 4, 2
+_FIRST_INCREMENT, _MAX_COEFFICIENT = 1e-5, 0.05
+_ALWAYS_BELOW, _PERHAPS_BELOW = 0.01, 0.05
 
 
-def prune_to(gates: Gates, count: int) -> None:
-    """Remove the weakest candidates, one at a time, since each removal shifts the others."""
-    for _ in range(int(gates.live.sum()) - count):
-        _, kind, link = min(_removable(gates))
-        gates.remove(kind, link)
+class Removable(NamedTuple):
+    share: float  # of the live gates that enter its node
+    siblings: int  # those gates, itself included
+    kind: str
+    link: Link
 
 
-def _removable(gates: Gates) -> Iterator[tuple[float, str, Link]]:
-    for kind in CELL_KINDS:
-        strengths = gates.strengths(kind)
+Filter = Callable[[list[Removable]], list[Removable]]
+
+
+def removable(gates: Gates) -> list[Removable]:
+    """All but each node's last learned operation, so that no node is ever cut off.
+
+    Operations without weights look best early on, and would otherwise crowd out the rest.
+    """
+    shares, found = gates.shares()[0].detach().cpu(), []
+    for kind, links in gates.links().items():
         for node in INNER_NODES:
-            entering = [link for link in strengths if link.node == node]
-            learned = [link for link in entering if link.operation != "skip_connect"]
-            # Skips look best early on, and would otherwise crowd out every convolution.
-            for link in entering if len(entering) > _KEPT_PER_NODE else ():
-                if learned != [link]:
-                    yield strengths[link], kind, link
+            entering = [link for link in links if link.node == node]
+            learned = [link for link in entering if link.is_learned]
+            found += [
+                Removable(float(gates.of(shares, kind, link)), len(entering), kind, link)
+                for link in entering
+                if len(entering) > 1 and learned != [link]
+            ]
+    return found
+
+
+def remove_weakest(gates: Gates) -> bool:
+    """Judged against the mean of its node, or nodes with many edges would lose first."""
+    weakest = min(removable(gates), key=lambda r: r.share * r.siblings, default=None)
+    if weakest:
+        gates.remove(weakest.kind, weakest.link)
+    return weakest is not None
+
+
+def scheduled_count(progress: float, candidates: int) -> int:
+    """How many may live, falling geometrically from all to one per node."""
+    return round(candidates * (FEWEST / candidates) ** progress)
+
+
+@dataclass
+class Controller:
+    """Raises the resource loss's coefficient while too few candidates go, else lowers it."""
+
+    coefficient: float = 0.0  # the paper's zeta
+    increment: float = _FIRST_INCREMENT
+
+    def end_round(self, gates: Gates, allowed: Filter = list) -> int:
+        """Gives the number removed. One goes at a time, since each removal shifts the shares."""
+        removed = 0
+        while weakest := min(allowed(removable(gates)), default=None):
+            if weakest.share >= (_PERHAPS_BELOW if removed < _EXPECTED_REMOVALS else _ALWAYS_BELOW):
+                break
+            gates.remove(weakest.kind, weakest.link)
+            removed += 1
+        if removed >= _EXPECTED_REMOVALS:
+            self.increment, self.coefficient = _FIRST_INCREMENT, self.coefficient / _FACTOR
+        else:
+            self.increment = min(self.increment * _FACTOR, _MAX_COEFFICIENT)
+            self.coefficient = min(self.coefficient + self.increment, _MAX_COEFFICIENT)
+        return removed

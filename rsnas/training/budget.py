@@ -3,8 +3,6 @@
 import time
 from dataclasses import dataclass, field, replace
 
-from rsnas.errors import UsageError
-
 DEFAULT_SECONDS = 600.0
 
 
@@ -15,16 +13,12 @@ class Budget:
     started: float = field(default_factory=time.monotonic)
 
     @classmethod
-    def starting_now(cls, seconds: float | None, epochs: float | None) -> "Budget":
-        if seconds is not None and epochs is not None:
-            raise UsageError("give --time or --epochs, not both")
-        return cls(None if epochs else seconds or DEFAULT_SECONDS, epochs)
+    def since(cls, started: float, seconds: float | None, epochs: float | None) -> "Budget":
+        return cls(None if epochs else seconds or DEFAULT_SECONDS, epochs, started)
 
-    def spent(self, epochs_done: float) -> float:
-        """The fraction used, on which schedules run."""
-        if self.epochs is not None:
-            return epochs_done / self.epochs
-        return self.elapsed() / max(self.seconds or 0, 1e-3)
+    def after(self, seconds: float) -> "Budget":
+        """The same budget, of which an earlier process has used some."""
+        return replace(self, started=self.started - seconds)
 
     def elapsed(self) -> float:
         return time.monotonic() - self.started
@@ -48,6 +42,5 @@ class Budget:
         """The same budget with some time kept back, but never more than a fifth of the rest."""
         if self.seconds is None:
             return self
-        return replace(
-            self, seconds=self.seconds - min(seconds, (self.seconds - self.elapsed()) / 5)
-        )
+        rest = max(self.seconds - self.elapsed(), 0)
+        return replace(self, seconds=self.seconds - min(seconds, rest / 5))

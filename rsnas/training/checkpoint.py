@@ -1,74 +1,94 @@
 """A run folder's stored files: the trained net, and a few real tiles to check an export on."""
 
+import random
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import safetensors.numpy
 import safetensors.torch
+import torch
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
-from torch import nn
 
 from rsnas.card import ModelCard
-from rsnas.errors import RsnasError, first_line
+from rsnas.errors import RsnasError, UsageError, first_line
 from rsnas.files import atomic_file, require_file
 from rsnas.imagery.scene import Patch
-from rsnas.nets.fast import FastNet
+from rsnas.nets.base import Net
+from rsnas.nets.blueprint import Architecture, Blueprint
+from rsnas.nets.building import build_for
 from rsnas.nets.genotype import Genotype
 from rsnas.training.store import NO_IMAGERY, Stored
 
 CHECKPOINT_NAME = "checkpoint.safetensors"
 CHECK_TILES_NAME = "check-tiles.safetensors"
-CHECK_TILE_SIZE = 256
-_FORMAT, _VERSION = "rsnas checkpoint", "1"
-_CHECK_TILES = 8
+_FORMAT, _VERSIONS = "rsnas checkpoint", ("1", "2")  # 2 added blueprints
+_CHECK_TILES, _CHECK_TILE_SIZE = 8, 256
 
 
-def build_net(genotype: Genotype, card: ModelCard) -> FastNet:
-    return FastNet(genotype, len(card.imagery.bands), len(card.outputs))
+class Trained(NamedTuple):
+    net: Net
+    architecture: Architecture
+    card: ModelCard
 
 
-def save_checkpoint(path: Path, net: nn.Module, genotype: Genotype, card: ModelCard) -> None:
+def save_checkpoint(path: Path, trained: Trained) -> None:
+    net, architecture, card = trained
     weights = {name: tensor.cpu().contiguous() for name, tensor in net.state_dict().items()}
-    metadata = {"card": card.to_json(), "genotype": genotype.to_json()}
+    key = "genotype" if isinstance(architecture, Genotype) else "blueprint"
+    metadata = {"card": card.to_json(), key: architecture.to_json()}
     with atomic_file(path) as draft:
-        header = {"format": _FORMAT, "version": _VERSION}
+        header = {"format": _FORMAT, "version": _VERSIONS[-1]}
         draft.write_bytes(safetensors.torch.save(weights, header | metadata))
 
 
-def load_checkpoint(run: Path) -> tuple[FastNet, Genotype, ModelCard]:
+def checkpoint_of(run: Path) -> Path:
     """`run` is a run folder or its checkpoint."""
     require_file(run)
-    path = run / CHECKPOINT_NAME if run.is_dir() else run
+    return run / CHECKPOINT_NAME if run.is_dir() else run
+
+
+def load_checkpoint(run: Path) -> Trained:
+    path = checkpoint_of(run)
     try:
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
-        if metadata["format"] == _FORMAT and metadata["version"] != _VERSION:
+        if metadata["format"] == _FORMAT and metadata["version"] not in _VERSIONS:
             raise RsnasError(
-                f"{path}: {_FORMAT} version {metadata['version']}, but this release reads version "
-                f"{_VERSION}; upgrade rsnas"
+                f"{path}: {_FORMAT} version {metadata['version']}, but this release reads up to "
+                f"{_VERSIONS[-1]}; upgrade rsnas"
             )
-        genotype = Genotype.from_json(metadata["genotype"], path)
+        architecture = (
+            Blueprint.from_json(metadata["blueprint"], path)
+            if "blueprint" in metadata
+            else Genotype.from_json(metadata["genotype"], path)
+        )
         card = ModelCard.from_json(metadata["card"], path)
-        net = build_net(genotype, card)
-        net.load_state_dict(safetensors.torch.load_file(path))
-    except (OSError, SafetensorError, KeyError, RuntimeError) as error:
+        weights = safetensors.torch.load_file(path)
+        with torch.device("meta"):  # so that a small file cannot ask for a huge net
+            build_for(architecture, card).load_state_dict(weights, assign=True)
+        net = build_for(architecture, card)
+        net.load_state_dict(weights)
+    except (OSError, SafetensorError, KeyError, RuntimeError, UsageError) as error:
         raise RsnasError(
             f"{path}: not an {_FORMAT} ({first_line(error)}); give a folder that rsnas train wrote"
         ) from error
-    return net.eval(), genotype, card
+    return Trained(net.eval(), architecture, card)
 
 
-def save_check_tiles(path: Path, examples: list[Stored]) -> None:
+def save_check_tiles(path: Path, examples: list[Stored], card: ModelCard) -> None:
     """Keep the tiles with the most imagery, mirrored out to one size."""
-    size = CHECK_TILE_SIZE
+    size = card.input_size or _CHECK_TILE_SIZE
 
     def square(array: NDArray[np.generic]) -> NDArray[np.generic]:
         array = array[:size, :size]
         padding = [(0, size - side) for side in array.shape[:2]] + [(0, 0)] * (array.ndim - 2)
         return np.pad(array, padding, mode="symmetric")
 
-    fullest = sorted(examples, key=lambda example: -min(example.labelled, size**2))[:_CHECK_TILES]
+    # From all over the split, which lists one class or scene after another.
+    spread = random.Random(0).sample(examples, len(examples))
+    fullest = sorted(spread, key=lambda example: -min(example.labelled, size**2))[:_CHECK_TILES]
     pixels = np.stack([square(example.pixels).transpose(2, 0, 1) for example in fullest])
     targets = np.stack([square(example.target) for example in fullest])
     with atomic_file(path) as draft:

@@ -3,13 +3,16 @@
 import torch
 
 from rsnas.errors import RsnasError
+from rsnas.training import ranks
 
 
 def choose_device(name: str) -> torch.device:
     """`name` is auto, cpu or cuda."""
     if name != "cpu" and torch.cuda.is_available():
         torch.backends.cudnn.benchmark = True
-        return torch.device("cuda")
+        device = torch.device("cuda", ranks.own_on_this_machine())
+        torch.cuda.set_device(device)
+        return device
     if name == "cuda":
         raise RsnasError("--device cuda: torch finds no usable GPU; check the driver, or use cpu")
     return torch.device("cpu")

@@ -8,12 +8,15 @@ import numpy as np
 import onnx
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import nn
 
 from rsnas.card import ONNX_CARD_KEY, ModelCard
 from rsnas.inference.ensembles import Run
 from rsnas.inference.session import INPUT_NAME, OUTPUT_NAME
+from rsnas.nets.blueprint import Architecture
+from rsnas.nets.genotype import Genotype
 
+ONNX_GENOTYPE_KEY = "rsnas genotype"
 MAX_DIFFERENCE = 1e-3
 _OPSET = 17
 _HALOS = (16, 32, 48, 64, 96, 128, 192)
@@ -21,42 +24,16 @@ _HALOS = (16, 32, 48, 64, 96, 128, 192)
 _SEAM_CHANGE = 0.25
 
 
-class Predictor(nn.Module):
-    """Raw band values to probabilities."""
-
-    mean: Tensor
-    deviation: Tensor
-
-    def __init__(self, net: nn.Module, card: ModelCard) -> None:
-        super().__init__()
-        self.net, self._is_buildings = net, card.kind == "buildings"
-        self.register_buffer("mean", torch.tensor(card.mean).view(1, -1, 1, 1))
-        self.register_buffer("deviation", torch.tensor(card.deviation).view(1, -1, 1, 1))
-        self.eval()
-
-    def forward(self, image: Tensor) -> Tensor:
-        logits = self.net((image - self.mean) / self.deviation)
-        if self._is_buildings:
-            return logits.sigmoid()
-        # Written out, because ONNX Runtime's Softmax over channels takes longer than the whole net.
-        odds = (logits - logits.amax(dim=1, keepdim=True)).exp()
-        return odds / odds.sum(dim=1, keepdim=True)
-
-    @torch.inference_mode()
-    def run(self, images: NDArray[np.float32]) -> NDArray[np.float32]:
-        return self(torch.from_numpy(images)).numpy()
-
-
-def to_onnx(net: nn.Module, bands: int) -> onnx.ModelProto:
-    """Batch size, height and width stay free."""
-    buffer, free = io.BytesIO(), {0: "batch", 2: "height", 3: "width"}
+def to_onnx(net: nn.Module, bands: int, side: int | None = None) -> onnx.ModelProto:
+    """The batch size stays free, and so do height and width unless `side` fixes them."""
+    buffer, free = io.BytesIO(), {0: "batch"} | ({} if side else {2: "height", 3: "width"})
     with warnings.catch_warnings():
         # The tracing exporter is deprecated, but a search exports every candidate to time it, and
         # the newer one takes several seconds a net. pyproject.toml caps torch accordingly.
         warnings.simplefilter("ignore")
         torch.onnx.export(
             net,
-            (torch.zeros(1, bands, 64, 64),),
+            (torch.zeros(1, bands, side or 64, side or 64),),
             buffer,  # type: ignore[arg-type]
             dynamo=False,
             opset_version=_OPSET,
@@ -67,15 +44,19 @@ def to_onnx(net: nn.Module, bands: int) -> onnx.ModelProto:
     return onnx.load_from_string(buffer.getvalue())
 
 
-def with_card(graph: onnx.ModelProto, card: ModelCard) -> bytes:
-    onnx.helper.set_model_props(graph, {ONNX_CARD_KEY: card.to_json()})
+def with_card(graph: onnx.ModelProto, card: ModelCard, architecture: Architecture) -> bytes:
+    documents = {ONNX_CARD_KEY: card.to_json()}
+    if isinstance(architecture, Genotype):
+        documents[ONNX_GENOTYPE_KEY] = architecture.to_json()
+    onnx.helper.set_model_props(graph, documents)
     graph.graph.output[0].type.tensor_type.shape.dim[1].dim_value = len(card.outputs)
     return graph.SerializeToString()
 
 
-def largest_difference(one: Run, other: Run, images: NDArray[np.float32], multiple: int) -> float:
+def largest_difference(one: Run, other: Run, images: NDArray[np.float32], card: ModelCard) -> float:
     """On the tiles as one batch, and on an oblong piece that the exporter has not seen either."""
-    batches = (images, np.ascontiguousarray(images[:1, :, : 3 * multiple, : 2 * multiple]))
+    height, width = (card.input_size or count * card.size_multiple for count in (3, 2))
+    batches = (images, np.ascontiguousarray(images[:1, :, :height, :width]))
     return float(np.max([abs(one(batch) - other(batch)).max() for batch in batches]))
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from rsnas.files import atomic_file
-from rsnas.training.loop import Check, best_check
+from rsnas.training.fitting import Check, best_check
 
 LOG_NAME, CURVES_NAME = "log.csv", "curves.png"
 

@@ -1,131 +1,144 @@
 """The one training loop."""
 
-import copy
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import asdict, dataclass
 from itertools import count
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from rsnas.errors import RsnasError
+from rsnas.nets.base import Net
 from rsnas.parallel import map_ahead
-from rsnas.training.averaging import WeightAverage
+from rsnas.training import ranks
 from rsnas.training.budget import Budget
 from rsnas.training.devices import fast_precision
-from rsnas.training.optimiser import make_optimisers, schedule
-from rsnas.training.task import Task
+from rsnas.training.optimiser import follow_schedule, make_optimisers
+from rsnas.training.resuming import State
+from rsnas.training.task import Batch, Task
 
-_CHECKS = 20
-_MIN_STEPS_PER_CHECK = 50  # or the first check could use up a short budget
-_MAX_CHECKING_SHARE = 0.05
 _LOADER_THREADS = 4
 _STATISTICS_BATCHES = 24
 
 
-class Trainer:
-    """A net with its optimisers. Those added to `fixed_rate` follow no schedule."""
+@dataclass
+class Leg:
+    """One run through the schedule, which lasts for either seconds or steps."""
 
-    def __init__(self, net: nn.Module, task: Task, device: torch.device, seed: int) -> None:
-        self.net = net.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    seconds: float | None = None
+    steps: float | None = None
+    first_step: int = 0
+    spent: float = 0.0
+
+
+class Trainer:
+    """A net with its optimisers. Each step depends only on the stored state and the seed."""
+
+    def __init__(self, net: Net, task: Task, device: torch.device, seed: int) -> None:
+        self.net: Net = net.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.task, self.device, self.seed = task, device, seed
-        self.steps = 0
-        self.optimisers = make_optimisers(net, task.recipe.learning_rate, task.recipe.weight_decay)
-        self.fixed_rate: list[torch.optim.Optimizer] = []
+        self.steps, self.leg = 0, Leg()
+        # Added to the task's loss. Each takes the images and the net's outputs.
+        self.extra_losses: list[Callable[[Tensor, Tensor], Tensor]] = []
         self._precision = fast_precision(device)
+        self.optimisers = make_optimisers(self.scheduled_part(), task.recipe, self._precision)
+        self._parallel = ranks.in_parallel(net)
         self._scaler = torch.amp.GradScaler(device.type, enabled=self._precision == torch.float16)
 
-    def run(
-        self, budget: Budget, rate: Callable[[float], float] = schedule
-    ) -> Iterator[tuple[float, Tensor]]:
-        """Train until the budget is spent, yielding the fraction spent and each step's loss."""
-        first, spent = self.steps, 0.0
-        for images, targets in self._batches():
-            loss = self._step(images, targets, rate(spent))
-            spent = min(budget.spent((self.steps - first) / self.task.steps_per_epoch), 1)
-            yield spent, loss
-            if spent >= 1:
-                return
+    @property
+    def steps_per_epoch(self) -> float:
+        return max(self.task.batches_per_epoch / ranks.count(), 1)
+
+    def scheduled_part(self) -> nn.Module:
+        """What the recipe's optimisers train."""
+        return self.net
+
+    def begin(self, budget: Budget) -> None:
+        steps = budget.epochs and budget.epochs * self.steps_per_epoch
+        self.leg = Leg(ranks.from_leader(lambda: budget.seconds), steps, self.steps)
+
+    def run(self) -> Iterator[Tensor]:
+        """Train to the end of the leg, yielding each step's loss."""
+        leg, batches, clock = self.leg, self._batches(), ranks.from_leader(time.monotonic)
+        while leg.spent < 1:
+            self._prepare_step()
+            loss = self.step(next(batches))
+            self.steps += 1
+            if leg.steps:
+                leg.spent = min((self.steps - leg.first_step) / leg.steps, 1)
+            else:
+                before, clock = clock, ranks.from_leader(time.monotonic)
+                leg.spent = min(leg.spent + (clock - before) / max(leg.seconds or 0, 1e-3), 1)
+            yield loss
+
+    def step(self, batch: Batch) -> Tensor:
+        return self.learn(batch, self.optimisers)
+
+    def learn(self, batch: Batch, optimisers: Sequence[Optimizer]) -> Tensor:
+        images, targets = (tensor.to(self.device) for tensor in batch)
+        is_mixed = self._precision != torch.float32
+        with torch.autocast(self.device.type, self._precision, enabled=is_mixed):
+            outputs = self._parallel(images)
+        outputs = outputs.to(torch.float32, memory_format=torch.contiguous_format)
+        loss = self.task.loss(outputs, targets)
+        self._scaler.scale(sum((f(images, outputs) for f in self.extra_losses), loss)).backward()
+        if limit := self.task.recipe.max_gradient_norm:
+            for optimiser in optimisers:
+                self._scaler.unscale_(optimiser)
+            nn.utils.clip_grad_norm_(self.scheduled_part().parameters(), limit)
+        for optimiser in optimisers:
+            self._scaler.step(optimiser)
+        self._scaler.update()
+        for optimiser in self.all_optimisers():
+            optimiser.zero_grad()
+        return loss.detach()
+
+    def all_optimisers(self) -> list[Optimizer]:
+        return self.optimisers
+
+    def batch_number(self, step: int) -> int:
+        return step * ranks.count() + ranks.own()
 
     def recent_images(self) -> Iterator[Tensor]:
         for step in range(self.steps)[-_STATISTICS_BATCHES:]:
-            yield self.task.batch(self.seed, step)[0].to(self.device)
+            yield self.task.batch(self.seed, self.batch_number(step))[0].to(self.device)
 
-    def _batches(self) -> Iterator[tuple[Tensor, Tensor]]:
-        draw, steps = partial(self.task.batch, self.seed), count(self.steps)
+    def state(self) -> State:
+        return {
+            "net": self.net.state_dict(),
+            "optimisers": [optimiser.state_dict() for optimiser in self.all_optimisers()],
+            "scaler": self._scaler.state_dict(),
+            "steps": self.steps,
+            "leg": asdict(self.leg),
+        }
+
+    def restore(self, state: State) -> None:
+        self.net.load_state_dict(state["net"])
+        for optimiser, stored in zip(self.all_optimisers(), state["optimisers"], strict=True):
+            optimiser.load_state_dict(stored)
+        if state["scaler"]:
+            self._scaler.load_state_dict(state["scaler"])
+        self.steps, self.leg = state["steps"], Leg(**state["leg"])
+
+    def _batches(self) -> Iterator[Batch]:
+        def draw(step: int) -> Batch:
+            return self.task.batch(self.seed, self.batch_number(step))
+
         if self.device.type == "cpu":  # a loader thread would only take a core from the net
-            return map(draw, steps)
-        drawn = map_ahead(draw, steps, _LOADER_THREADS)
-        return ((images.to(self.device), targets.to(self.device)) for images, targets in drawn)
+            return map(draw, count(self.steps))
+        return map_ahead(draw, count(self.steps), _LOADER_THREADS)
 
-    def _step(self, images: Tensor, targets: Tensor, rate: float) -> Tensor:
+    def _prepare_step(self) -> None:
+        # Seeded afresh and alike on all ranks: they draw the same operations, and a resumed run
+        # needs no stored generator.
+        seed = hash((self.seed, self.steps)) % 2**32
+        torch.default_generator.manual_seed(seed)
+        if self.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
         if not self.net.training:
             self.net.train()
-        is_mixed = self._precision != torch.float32
-        with torch.autocast(self.device.type, self._precision, enabled=is_mixed):
-            outputs = self.net(images)
-        loss = self.task.loss(
-            outputs.to(torch.float32, memory_format=torch.contiguous_format), targets
-        )
-        self._scaler.scale(loss).backward()
+        self.net.advance(self.leg.spent)
+        epochs = self.steps / self.steps_per_epoch
         for optimiser in self.optimisers:
-            for group in optimiser.param_groups:
-                group["lr"] = rate * self.task.recipe.learning_rate
-        for optimiser in (*self.optimisers, *self.fixed_rate):
-            self._scaler.step(optimiser)
-            optimiser.zero_grad()
-        self._scaler.update()
-        self.steps += 1
-        return loss.detach()
-
-
-@dataclass(frozen=True)
-class Check:
-    """The state of training at one validation."""
-
-    step: int
-    epoch: float
-    seconds: float
-    loss: float
-    scores: dict[str, float]
-
-
-def best_check(checks: Sequence[Check]) -> Check:
-    """Of equals, the later, which has trained longer."""
-    return max(reversed(checks), key=lambda check: check.scores["score"])
-
-
-def fit(
-    trainer: Trainer,
-    budget: Budget,
-    report: Callable[[float], None],
-    on_check: Callable[[list[Check], nn.Module], None],
-) -> list[Check]:
-    """Train, validating averaged weights now and then, and leave the net with the best of them."""
-    average = WeightAverage(trainer.net)
-    checks: list[Check] = []
-    best: dict[str, Tensor] = {}
-    losses, due = [], 1 / _CHECKS
-    for spent, loss in trainer.run(budget):
-        losses.append(loss)
-        average.update(trainer.steps)
-        report(spent)
-        if spent < 1 and (spent < due or len(losses) < _MIN_STEPS_PER_CHECK):
-            continue
-        mean_loss = torch.stack(losses).mean()
-        if not mean_loss.isfinite():
-            raise RsnasError(f"training diverged by step {trainer.steps}; lower --learning-rate")
-        started = time.monotonic()
-        net = average.net(trainer.recent_images())
-        scores = trainer.task.validate(net)
-        epoch = trainer.steps / trainer.task.steps_per_epoch
-        checks.append(Check(trainer.steps, epoch, budget.elapsed(), mean_loss.item(), scores))
-        if best_check(checks) is checks[-1]:
-            best = copy.deepcopy(net.state_dict())
-        on_check(checks, net)
-        cost = (time.monotonic() - started) / budget.seconds if budget.seconds else 0
-        losses, due = [], spent + max(1 / _CHECKS, cost / _MAX_CHECKING_SHARE)
-    trainer.net.load_state_dict(best)
-    return checks
+            follow_schedule(optimiser, self.task.recipe, self.leg.spent, epochs)

@@ -1,14 +1,28 @@
-"""The settings of a training. Needs no torch."""
+"""The settings of a training, and the ones that suit each kind of net. Needs no torch."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
+from typing import Literal
 
 from rsnas.errors import UsageError
+from rsnas.nets.blueprint import Architecture
+from rsnas.nets.genotype import Genotype
+
+Preset = Literal["quick", "paper"]
+_WEARING_EPOCHS = (20, 200)
+
+
+def wear(epochs: float) -> float:
+    """From 0 to 1 as a dataset is seen again and again. Before, restraint only slows learning."""
+    first, last = _WEARING_EPOCHS
+    return min(max((epochs - first) / (last - first), 0), 1)
 
 
 @dataclass(frozen=True)
 class Augmentation:
     zoom: float = 1.3  # crops are enlarged or reduced by up to this factor
     turned_share: float = 0.7  # turned by any angle; the rest by quarter turns
+    only_flips: bool = False  # no quarter turns either
+    overhang: float = 0.25  # of a crop, or an image's edges would seldom be seen
     contrast: float = 0.25  # the three below are in band deviations, or their logarithm
     brightness: float = 0.3
     colour: float = 0.1
@@ -21,11 +35,113 @@ class Augmentation:
 @dataclass(frozen=True)
 class Recipe:
     batch_size: int = 8
-    crop_size: int = 128
-    learning_rate: float = 0.015
-    weight_decay: float = 0.05
+    crop_size: int = 128  # of a classifier, the side to which images are resized
+    learning_rate: float = 0.007
+    weight_decay: float = 0.015
+    worn_weight_decay: float | None = 0.1  # what it grows to, as the augmentation does
     augmentation: Augmentation = field(default_factory=Augmentation)
+    optimiser: Literal["muon", "sgd", "rmsprop"] = "muon"
+    schedule: Literal["linear", "cosine", "stairs"] = "linear"
+    final_rate: float = 0.01  # these two are shares of the learning rate
+    backbone_rate: float = 1
+    max_gradient_norm: float | None = None
+    drop_path: float = 0
+    label_smoothing: float = 0
+    epochs: int | None = None  # the budget, unless the user gives one
+
+    def decay_after(self, epochs: float) -> float:
+        worn = self.worn_weight_decay or self.weight_decay
+        return self.weight_decay + wear(epochs) * (worn - self.weight_decay)
+
+
+_FLIPS = Augmentation(
+    zoom=1,
+    turned_share=0,
+    only_flips=True,
+    overhang=0,
+    contrast=0,
+    brightness=0,
+    colour=0,
+    blurred_share=0,
+    distortion=0,
+    band_mixing=0,
+)
+# Dense MobileNetV2's: rotation, mirroring, brightness and contrast.
+_TURNS_AND_LIGHT = replace(
+    _FLIPS, turned_share=0.3, only_flips=False, contrast=0.15, brightness=0.15
+)
+_PAPER_SEGMENTATION = Recipe(
+    batch_size=2,
+    crop_size=512,
+    learning_rate=0.025,
+    weight_decay=3e-4,
+    worn_weight_decay=None,
+    augmentation=_FLIPS,
+    optimiser="sgd",
+    schedule="cosine",
+    final_rate=0,
+    max_gradient_norm=5,
+    drop_path=0.2,
+    epochs=100,
+)
+_PAPER_SEARCH = replace(
+    _PAPER_SEGMENTATION, batch_size=3, learning_rate=0.01, final_rate=0.1, drop_path=0, epochs=60
+)
+_PAPER_CLASSIFICATION = Recipe(
+    batch_size=32,
+    crop_size=224,
+    learning_rate=0.045,
+    weight_decay=4e-5,
+    worn_weight_decay=None,
+    augmentation=_TURNS_AND_LIGHT,
+    optimiser="rmsprop",
+    schedule="stairs",
+)
+_CLASSIFICATION = Recipe(
+    batch_size=32, learning_rate=0.005, augmentation=_TURNS_AND_LIGHT, label_smoothing=0.1
+)
+# Cells at full resolution cost so much that smaller crops, and so more steps, learn more.
+_PAPER_SPACE = Recipe(crop_size=64)
+_PRETRAINED_SHARE, _FINE_TUNING_SHARE = 0.2, 0.4
+
+
+def training_recipe(
+    architecture: Architecture, preset: Preset, image_size: int | None, is_pretrained: bool
+) -> Recipe:
+    """`image_size` is that of a classifier's images."""
+    if preset == "paper":
+        return _PAPER_CLASSIFICATION if image_size else _PAPER_SEGMENTATION
+    if isinstance(architecture, Genotype):
+        return _PAPER_SPACE if architecture.space == "paper" else Recipe()
+    if image_size:
+        size = min(image_size + -image_size % 32, _CLASSIFICATION.crop_size)
+        recipe = replace(_CLASSIFICATION, crop_size=size)
+    else:
+        # The widest dilation of DenseASPP spans 192 pixels.
+        size = 224 if architecture.family == "denseaspp" else Recipe.crop_size
+        recipe = Recipe(crop_size=size, learning_rate=0.004)
+    return replace(recipe, backbone_rate=_PRETRAINED_SHARE) if is_pretrained else recipe
+
+
+def search_recipe(layout: Genotype, preset: Preset) -> Recipe:
+    return _PAPER_SEARCH if preset == "paper" else training_recipe(layout, preset, None, False)
+
+
+def for_fine_tuning(recipe: Recipe) -> Recipe:
+    return replace(recipe, learning_rate=recipe.learning_rate * _FINE_TUNING_SHARE)
+
+
+@dataclass(frozen=True)
+class Adjustments:
+    """What the user sets, in place of the recipe's own."""
+
+    batch_size: int | None = None
+    crop_size: int | None = None
+    learning_rate: float | None = None
 
     def __post_init__(self) -> None:
-        if self.crop_size % 32:
+        if self.crop_size and self.crop_size % 32:
             raise UsageError(f"--crop-size {self.crop_size}: give a multiple of 32")
+
+    def to(self, recipe: Recipe) -> Recipe:
+        return replace(recipe, **{name: value for name, value in asdict(self).items() if value})

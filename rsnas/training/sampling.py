@@ -1,17 +1,15 @@
 """Random, augmented crops of the training examples."""
 
 import math
+from functools import lru_cache
 from typing import NamedTuple
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from rsnas.training.recipe import Augmentation
+from rsnas.training.recipe import Augmentation, wear
 from rsnas.training.store import NO_IMAGERY, Stored
-
-# Between these epochs the stronger augmentations set in; before, they would only slow learning.
-_WEARING_EPOCHS = (20, 200)
 
 
 class Crops(NamedTuple):
@@ -21,6 +19,8 @@ class Crops(NamedTuple):
 
 class CropSampler:
     """A batch depends only on the seed and the step, whichever thread draws it."""
+
+    border = cv2.BORDER_CONSTANT
 
     def __init__(
         self,
@@ -41,64 +41,86 @@ class CropSampler:
         random = np.random.default_rng([seed, step])
         images = np.empty((count, self.size, self.size, len(self._mean)), np.float32)
         targets = np.empty((count, self.size, self.size), np.uint16)
-        epochs = step * count / self.crops_per_epoch()
-        wear = float(np.interp(epochs, _WEARING_EPOCHS, (0, 1)))
-        picks = random.integers(self._cumulative[-1], size=count)
-        for slot, pick in enumerate(np.searchsorted(self._cumulative, picks, side="right")):
-            images[slot], targets[slot] = self._crop(self._examples[pick], random, wear)
+        worn = wear(step * count / self.crops_per_epoch())
+        for slot, pick in enumerate(self._picks(count, random, seed, step)):
+            images[slot], targets[slot] = self._crop(self._examples[pick], random, worn)
         return Crops(images, targets)
 
+    def _picks(
+        self, count: int, random: np.random.Generator, seed: int, step: int
+    ) -> NDArray[np.intp]:
+        pixels = random.integers(self._cumulative[-1], size=count)
+        return np.searchsorted(self._cumulative, pixels, side="right")
+
     def _crop(
-        self, example: Stored, random: np.random.Generator, wear: float
+        self, example: Stored, random: np.random.Generator, worn: float
     ) -> tuple[NDArray[np.float32], NDArray[np.uint16]]:
-        matrix, size = self._placement(example, random, wear), (self.size, self.size)
+        matrix, size = self._placement(example, random, worn), (self.size, self.size)
         inverse = cv2.WARP_INVERSE_MAP
         target = cv2.warpAffine(
-            example.target, matrix, size, flags=cv2.INTER_NEAREST | inverse, borderValue=NO_IMAGERY
+            example.target, matrix, size, None, cv2.INTER_NEAREST | inverse, self.border, NO_IMAGERY
         )
         pixels = cv2.warpAffine(
-            example.pixels,
-            matrix,
-            size,
-            flags=cv2.INTER_LINEAR | inverse,
-            borderMode=cv2.BORDER_REPLICATE,
+            example.pixels, matrix, size, None, cv2.INTER_LINEAR | inverse, cv2.BORDER_REFLECT
         )
         if random.random() < self._augmentation.blurred_share:
             pixels = cv2.GaussianBlur(pixels, (0, 0), random.uniform(0.4, 1.2))
-        image = self._recolour(pixels.reshape(*size, -1), random, wear)
+        image = self._recolour(pixels.reshape(*size, -1), random, worn)
         image[target == NO_IMAGERY] = 0
         return image, target.astype(np.uint16, copy=False)
 
     def _placement(
-        self, example: Stored, random: np.random.Generator, wear: float
+        self, example: Stored, random: np.random.Generator, worn: float
     ) -> NDArray[np.float64]:
         """The affine map from crop pixels to example pixels."""
         settings = self._augmentation
-        turns = (
-            random.uniform(0, 4) if random.random() < settings.turned_share else random.integers(4)
-        )
+        turns = random.uniform(0, 4)
+        if random.random() >= settings.turned_share:
+            turns -= turns % (2 if settings.only_flips else 1)
         cos, sin = math.cos(turns * math.pi / 2), math.sin(turns * math.pi / 2)
         mirror = np.diag([random.choice([-1, 1]), 1])
         linear = (
             np.array([[cos, -sin], [sin, cos]]) @ mirror * settings.zoom ** random.uniform(-1, 1)
         )
-        linear = linear @ (np.eye(2) + random.uniform(-1, 1, (2, 2)) * settings.distortion * wear)
-        # Crops may hang over the edge, or its pixels would seldom be seen.
+        linear = linear @ (np.eye(2) + random.uniform(-1, 1, (2, 2)) * settings.distortion * worn)
         extent = np.array(example.target.shape[::-1])
-        margin = np.minimum(self.size / 4, extent / 2)
+        margin = np.minimum(self.size * (0.5 - settings.overhang), extent / 2)
         centre = random.uniform(margin, extent - margin) - 0.5
-        return np.column_stack([linear, centre - linear.sum(axis=1) * (self.size - 1) / 2])
+        # By whole pixels, so that a crop which is neither turned nor zoomed stays sharp.
+        corner = np.round(centre - linear.sum(axis=1) * (self.size - 1) / 2)
+        return np.column_stack([linear, corner])
 
     def _recolour(
-        self, pixels: NDArray[np.generic], random: np.random.Generator, wear: float
+        self, pixels: NDArray[np.generic], random: np.random.Generator, worn: float
     ) -> NDArray[np.float32]:
         settings, bands = self._augmentation, len(self._mean)
         shared = random.uniform(-1, 1, (2, 1)) * [[settings.contrast], [settings.brightness]]
         log_gain, shift = shared + random.uniform(-1, 1, (2, bands)) * settings.colour
-        mixing = random.uniform(-1, 1, (bands, bands)) * settings.band_mixing * wear
+        mixing = random.uniform(-1, 1, (bands, bands)) * settings.band_mixing * worn
         mixing += np.eye(bands) - mixing.mean(axis=0)  # hues change, but grey stays grey
         matrix = mixing * np.exp(log_gain) / self._deviation[:, None]
         # Along whole rows, because numpy is slow over a short last axis.
         offset = np.tile(shift - self._mean @ matrix, self.size).astype(np.float32)
         rows = (pixels.reshape(-1, bands) @ matrix.astype(np.float32)).reshape(self.size, -1)
         return (rows + offset).reshape(pixels.shape)
+
+
+class ImageSampler(CropSampler):
+    """Whole images for a classifier, each once an epoch, mirrored outwards where they turn."""
+
+    border = cv2.BORDER_REFLECT
+
+    def crops_per_epoch(self) -> float:
+        return len(self._examples)
+
+    def _picks(
+        self, count: int, random: np.random.Generator, seed: int, step: int
+    ) -> NDArray[np.intp]:
+        epochs, places = np.divmod(step * count + np.arange(count), len(self._examples))
+        orders = (_order(len(self._examples), seed, int(epoch)) for epoch in epochs)
+        return np.array([order[place] for order, place in zip(orders, places, strict=True)])
+
+
+@lru_cache(maxsize=4)
+def _order(count: int, seed: int, epoch: int) -> NDArray[np.int64]:
+    return np.random.default_rng([seed, epoch, count]).permutation(count)

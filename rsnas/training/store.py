@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from rsnas.card import IGNORED, Kind
 from rsnas.datasets.dataset import Example
+from rsnas.imagery.scene import Patch
 
 # Targets that mark no class: unlabelled imagery, and no imagery at all.
 UNLABELLED, NO_IMAGERY = 65534, 65535
@@ -20,10 +21,15 @@ class Stored(NamedTuple):
     target: NDArray[np.uint16]  # the class, or for buildings 0 and a number for each building
     labelled: int  # pixels
 
+    def patch(self) -> Patch:
+        return Patch(self.pixels.transpose(2, 0, 1), self.target != NO_IMAGERY)
+
 
 def store_examples(examples: Iterable[Example], kind: Kind, folder: Path) -> list[Stored]:
     """Keep the examples that hold labels. The file has no name, and goes with the last array."""
     layouts, counts = [], []
+    # On the output's disk, but without making its folder for a run that may yet be refused.
+    folder = next(filter(Path.is_dir, (folder, *folder.resolve().parents)))
     with tempfile.TemporaryFile(dir=folder) as file:
         for example in examples:
             labelled = int(np.count_nonzero(example.labels != IGNORED))

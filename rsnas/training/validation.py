@@ -1,20 +1,21 @@
 """Score a net on held-out examples, and choose its thresholds there."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import nn
-from torch.nn import functional as F
 
 from rsnas.card import ModelCard, Thresholds
+from rsnas.inference.ensembles import Run, blend_windows
+from rsnas.inference.model import fill_and_pad, quantise
 from rsnas.inference.tally import Tally
-from rsnas.training.store import NO_IMAGERY, UNLABELLED, Stored
+from rsnas.nets.base import Net
+from rsnas.training.predictor import Predictor
+from rsnas.training.store import UNLABELLED, Stored
 
-_SIZE_MULTIPLE = 64  # suits every net
 # More than this adds time to each check but no certainty.
-_MAX_PIXELS = 16_000_000
+_MAX_PIXELS = 24_000_000
 # Each threshold, the score that it is chosen by, and the values to try beside its default.
 _CANDIDATES = (
     ("building", "building_iou", (0.4, 0.6, 0.7)),
@@ -24,14 +25,15 @@ _CANDIDATES = (
 
 
 class Validator:
-    def __init__(self, examples: list[Stored], card: ModelCard) -> None:
+    def __init__(self, examples: list[Stored], card: ModelCard, crop_size: int) -> None:
+        self._crop_size = crop_size
         pixels = sum(example.target.size for example in examples)
         self._examples, self._card = examples[:: 1 + pixels // _MAX_PIXELS], card
 
-    def scores(self, net: nn.Module) -> dict[str, float]:
+    def scores(self, net: Net) -> dict[str, float]:
         return self._score(self._predict(net), self._card.thresholds)
 
-    def best_thresholds(self, net: nn.Module) -> tuple[Thresholds, dict[str, float]]:
+    def best_thresholds(self, net: Net) -> tuple[Thresholds, dict[str, float]]:
         """Try each threshold in turn. Gives the best, with their scores."""
         predictions = list(self._predict(net))
         best = self._card.thresholds
@@ -43,21 +45,16 @@ class Validator:
                     best, scores = tried, found
         return best, scores
 
-    def _predict(self, net: nn.Module) -> Iterator[NDArray[np.uint8]]:
-        device = next(net.parameters()).device
-        mean, deviation = np.float32(self._card.mean), np.float32(self._card.deviation)  # type: ignore[arg-type]
-        net.eval()
-        for pixels, target, _ in self._examples:
-            height, width = target.shape
-            normalised = (pixels - mean) / deviation
-            normalised[target == NO_IMAGERY] = 0
-            image = torch.from_numpy(normalised).permute(2, 0, 1)[None].to(device)
-            padding = (0, -width % _SIZE_MULTIPLE, 0, -height % _SIZE_MULTIPLE)
-            with torch.inference_mode():
-                logits = net(F.pad(image, padding))[0, :, :height, :width].float()
-                chances = logits.sigmoid() if self._card.kind == "buildings" else logits.softmax(0)
-                quantised = (chances * 255).round().byte().contiguous().cpu().numpy()
-            yield quantised
+    def _predict(self, net: Net) -> Iterator[NDArray[np.uint8]]:
+        """As `segment` would, in the same windows."""
+        window = self._crop_size if net.is_windowed else None
+        card = self._card.model_copy(update={"size_multiple": net.size_multiple, "window": window})
+        run: Run = Predictor(net, card).run
+        if window:
+            run = partial(blend_windows, run, outputs=len(card.outputs), size=window)
+        for example in self._examples:
+            height, width = example.target.shape
+            yield quantise(run(fill_and_pad([example.patch()], card)))[0, :, :height, :width]
 
     def _score(
         self, predictions: Iterable[NDArray[np.uint8]], thresholds: Thresholds

@@ -20,7 +20,8 @@ from rsnas.imagery.listing import subfolder
 from rsnas.imagery.opening import is_scene
 from rsnas.imagery.options import SceneOptions
 from rsnas.inference.model import BUNDLED_MODEL, Model
-from rsnas.nets.named import BEST_NAME, NAMED, find_architecture
+from rsnas.nets.genotype import Genotype
+from rsnas.nets.named import BEST_NAME, find_architecture, is_named
 from rsnas.workflows.scenes import find_scenes, open_input
 
 
@@ -35,7 +36,7 @@ def info(
             return _dataset
         if _is_divided_class_folders(path):
             return _class_folders
-        if str(path) in NAMED or suffix == ".json" or (path / BEST_NAME).exists():
+        if is_named(path) or suffix == ".json" or (path / BEST_NAME).exists():
             return partial(_architecture, classes=classes, bands=bands)
         if suffix == ".onnx" or (str(path) == BUNDLED_MODEL.stem and not is_scene(path)):
             return _model
@@ -115,16 +116,15 @@ def _model(path: Path) -> Record:
 def _run(path: Path) -> Record:
     from rsnas.training.checkpoint import load_checkpoint
 
-    _, genotype, card = load_checkpoint(path)
+    _, architecture, card = load_checkpoint(path)
     described = card.model_dump(mode="json", exclude={"halo", "window", "precision"})
-    return {"type": "run"} | described | {"genotype": genotype.model_dump(mode="json")}
+    key = "genotype" if isinstance(architecture, Genotype) else "blueprint"
+    return {"type": "run"} | described | {key: architecture.model_dump(mode="json")}
 
 
 def _architecture(path: Path, classes: int, bands: int) -> Record:
-    from rsnas.nets.costs import count_macs, count_parameters
-    from rsnas.nets.fast import FastNet
+    from rsnas.nets.costs import describe_costs
 
-    genotype = find_architecture(str(path))
-    net = FastNet(genotype, bands, classes)
-    costs = {"parameters": count_parameters(net), "macs_per_pixel": round(count_macs(net, bands))}
-    return {"type": "architecture"} | costs | genotype.model_dump(mode="json")
+    architecture = find_architecture(str(path))
+    costs = describe_costs(architecture, bands, classes)
+    return {"type": "architecture"} | costs | architecture.model_dump(mode="json")

@@ -1,17 +1,20 @@
-"""What `search` and `train` share: their options, and a dataset made ready to learn from."""
+"""What `search` and `train` share: their options, and the start of a run or its resumption."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from rsnas.datasets.classes import LabelOptions
-from rsnas.datasets.dataset import open_dataset
-from rsnas.progress import Progress
+from rsnas.errors import RsnasError, UsageError
+from rsnas.files import OutputGuard, require_no_file
+from rsnas.training import ranks
 from rsnas.training.budget import Budget
-from rsnas.training.devices import choose_device
-from rsnas.training.recipe import Recipe
-from rsnas.training.task import Segmentation
+from rsnas.training.recipe import Adjustments, Preset
+from rsnas.training.resuming import RESUME_NAME, Resumption
+from rsnas.training.task import Task
 
 
 @dataclass(frozen=True)
@@ -22,17 +25,38 @@ class Learning:
     device: str = "auto"
     labels: LabelOptions = field(default_factory=LabelOptions)
     resolution: float | None = None  # of images without georeferencing
-    recipe: Recipe = field(default_factory=Recipe)
+    recipe: Preset = "quick"
+    adjustments: Adjustments = field(default_factory=Adjustments)
+    resume: bool = False
 
-    def start(
-        self, dataset: Path, output: Path, progress: Progress
-    ) -> tuple[Segmentation, Budget, torch.device]:
-        """The budget runs from this call."""
-        budget = Budget.starting_now(self.seconds, self.epochs)
-        device = choose_device(self.device)
-        progress("reading labels", 0)
-        opened = open_dataset(dataset, self.labels, resolution=self.resolution)
-        output.mkdir(parents=True, exist_ok=True)
-        task = Segmentation(opened, self.recipe, output, progress)
+    def __post_init__(self) -> None:
+        if self.seconds is not None and self.epochs is not None:
+            raise UsageError("give --time or --epochs, not both")
+
+    def may_replace(self, output: Path, names: Iterable[str], overwrite: bool) -> bool:
+        """Refuses to start where results would be lost. A resumed run replaces its own."""
+        require_no_file(output)
+        is_replacing = overwrite or (self.resume and (output / RESUME_NAME).exists())
+        if not is_replacing and (output / RESUME_NAME).exists():
+            raise RsnasError(
+                f"{output}: already holds a run; pass --resume to continue it if it was stopped, "
+                "or --overwrite to replace it, or change -o"
+            )
+        for name in names:
+            OutputGuard(is_replacing).check(output / name)
+        return is_replacing
+
+    def start(self, task: Task, output: Path, started: float, **settings: Any) -> Resumption:
+        """The budget runs from `started`. A run resumes only with the settings that it had."""
+        epochs = self.epochs or (None if self.seconds else task.recipe.epochs)
+        budget = Budget.since(started, self.seconds, epochs)
+        settings |= {
+            "time": budget.seconds,
+            "epochs": budget.epochs,
+            "seed": self.seed,
+            "processes": ranks.count(),
+            "recipe": asdict(task.recipe),
+            "dataset": f"{task.card.to_json()} {task.batches_per_epoch}",
+        }
         torch.manual_seed(self.seed)
-        return task, budget.with_half_left(), device
+        return Resumption(output, settings, budget.with_half_left(), self.resume)

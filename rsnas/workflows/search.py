@@ -1,108 +1,157 @@
 """A dataset to the architecture that suits it."""
 
 import json
+import math
+import time
+from contextlib import ExitStack
+from dataclasses import asdict
 from functools import partial
-from itertools import islice
 from pathlib import Path
 
 from rsnas.batch import Record, succeeded
 from rsnas.card import ModelCard
-from rsnas.errors import UsageError
+from rsnas.datasets.class_folders import is_class_folders
+from rsnas.datasets.dataset import open_dataset
+from rsnas.errors import RsnasError
 from rsnas.files import atomic_folder
 from rsnas.nets.named import BEST_NAME, STARTER
 from rsnas.progress import Progress, silent
-from rsnas.search.contest import field_size, run_contest
-from rsnas.search.field import (
-    DEFAULT_SLOWDOWN,
-    Candidate,
-    Limits,
-    entrants,
-    measure,
-    with_plain_convolutions,
-)
-from rsnas.search.supernet import propose_cells
+from rsnas.search import pictures
+from rsnas.search.candidates import Candidate, Limits, measure, pareto_front
+from rsnas.search.contest import Contest
+from rsnas.search.field import DEFAULT_SLOWDOWN, designs_from, entrants
+from rsnas.search.methods import Plan
+from rsnas.search.proposing import Proposing, start_proposing
+from rsnas.search.survivors import STABLE_ROUNDS, can_fit, ranked_survivors
+from rsnas.training import ranks
+from rsnas.training.devices import choose_device
+from rsnas.training.recipe import search_recipe
+from rsnas.training.resuming import Resumption, State
+from rsnas.training.segmentation import Segmentation
 from rsnas.workflows.learning import Learning
 
-REPORT_NAME, CANDIDATES_NAME = "report.json", "candidates"
-_SUPERNET_SHARE = 0.3
+_REPORT, _ROUNDS, _CANDIDATES = "report.json", "rounds.json", "candidates"
+_CELLS, _PRUNING, _FRONT = "cells.png", "pruning.png", "front.png"
+_RESULTS = (BEST_NAME, _REPORT, _ROUNDS, _CANDIDATES, _CELLS, _PRUNING, _FRONT)
+# The rest goes to the contest, or in the paper's space to timing the survivors.
+_SUPERNET_SHARE, _TIMING_SECONDS = 0.25, 20
 
 
 def search(
     dataset: Path,
     output: Path,
-    max_parameters: int = 250_000,
-    max_latency: float | None = None,
+    plan: Plan = Plan(),
     learning: Learning = Learning(),
     overwrite: bool = False,
     progress: Progress = silent,
-) -> Record:
-    """`max_latency` is in milliseconds of one core per megapixel."""
-    with atomic_folder(output, (BEST_NAME, REPORT_NAME, CANDIDATES_NAME), overwrite) as draft:
-        task, budget, device = learning.start(dataset, output, progress)
-        limits = _limits(task.card, max_parameters, max_latency)
-        proposals, steps = propose_cells(
-            task,
-            budget.share_of_rest(_SUPERNET_SHARE),
-            device,
-            learning.seed,
-            partial(progress, "training the supernet"),
+) -> Record | None:
+    """Under torchrun, only the first process returns a record."""
+    started, is_replacing = time.monotonic(), learning.may_replace(output, _RESULTS, overwrite)
+    if is_class_folders(dataset):
+        raise RsnasError(
+            f"{dataset}: has a folder per class, but search finds nets that segment; train a "
+            "classifier on it, or give a folder with images/ and labels/"
         )
-        progress("timing the candidates", 0)
-        designs = [proposals[0], STARTER, with_plain_convolutions(proposals[0]), *proposals[1:]]
-        size = field_size(budget.share_of_rest(1, _SUPERNET_SHARE))
-        field = list(islice(entrants(designs, task.card, limits), size))
-        if not field:
-            raise _nothing_fits(limits)
-        winner = run_contest(
-            field,
-            task,
-            budget.less(2).share_of_rest(1, _SUPERNET_SHARE),
-            device,
-            learning.seed,
-            partial(progress, f"contest of {len(field)} candidates"),
-        )
-        _write_results(draft, field, winner)
-    return succeeded(
-        dataset,
-        {"output": str(output / BEST_NAME), "winner": winner.genotype.origin.split(",")[0]}
-        | _describe(winner)
-        | {
-            "candidates": len(field),
-            "supernet_steps": steps,
-            "seconds": round(budget.elapsed(), 1),
-        },
-    )
+    device = choose_device(learning.device)
+    with ranks.joined(device), ExitStack() as writing:
+        progress("reading labels", 0)
+        recipe = learning.adjustments.to(search_recipe(plan.layout, learning.recipe))
+        opened = open_dataset(dataset, learning.labels, resolution=learning.resolution)
+        task = Segmentation(opened, recipe, output, progress)
+        run = learning.start(task, output, started, **asdict(plan))
+        if run.record:
+            return run.record | {"status": "skipped"} if ranks.is_leader() else None
+        if ranks.is_leader():
+            draft = writing.enter_context(atomic_folder(output, _RESULTS, is_replacing))
+        proposing = start_proposing(plan, task, device, learning.seed)
+        ranked = _run(proposing, run, progress)
+        if not ranks.is_leader():
+            return None
+        _write_results(draft, ranked, proposing)
+        processes = ranks.count()
+    origin = {"space": plan.space, "method": plan.method}
+    fields = {"output": str(output / BEST_NAME), "winner": ranked[0].genotype.origin.split(",")[0]}
+    counts = {
+        "candidates": len(ranked),
+        "pareto_set": len(pareto_front(ranked)),
+        "supernet_steps": proposing.trainer.steps,
+        "processes": processes,
+        "seconds": round(run.budget.elapsed(), 1),
+    }
+    resumed = {"resumed": True} if run.state else {}
+    return run.finish(succeeded(dataset, fields | origin | _describe(ranked[0]) | counts | resumed))
 
 
-def _limits(card: ModelCard, parameters: int, latency: float | None) -> Limits:
-    limits = Limits(parameters, latency or DEFAULT_SLOWDOWN * measure(STARTER, card).latency)
-    if next(entrants([STARTER], card, limits), None) is None:
-        raise _nothing_fits(limits)
+def _run(proposing: Proposing, run: Resumption, progress: Progress) -> list[Candidate]:
+    """The candidates, best first."""
+    trainer, plan = proposing.trainer, proposing.plan
+    if run.state:
+        limits = Limits(**run.state["limits"])
+    else:
+        limits = ranks.from_leader(partial(_limits, trainer.task.card, plan))
+    contest = Contest(trainer.task, limits, trainer.device, trainer.seed)
+    if run.state:
+        proposing.restore(run.state["supernet"])
+        contest.restore(run.state["contest"])
+    elif plan.space == "fast":
+        trainer.begin(run.budget.share_of_rest(_SUPERNET_SHARE))
+    else:
+        trainer.begin(run.budget.less(_TIMING_SECONDS).share_of_rest(1))
+
+    def state() -> State:
+        return {"limits": asdict(limits), "supernet": proposing.state(), "contest": contest.state()}
+
+    for _ in proposing.run():
+        run.keep(state)
+        progress("training the supernet", trainer.leg.spent)
+    progress("timing the candidates", 0)
+    if plan.space == "paper":
+        return ranks.from_leader(partial(ranked_survivors, proposing, limits))
+    designs = designs_from([proposal.genotype for proposal in proposing.proposals])
+    for _ in contest.run(designs, run.budget, _SUPERNET_SHARE):
+        run.keep(state)
+        progress(f"contest of {len(contest.field)} candidates", contest.spent)
+    return contest.ranked()
+
+
+def _limits(card: ModelCard, plan: Plan) -> Limits:
+    if plan.space == "paper":
+        limits = Limits(plan.parameters, plan.max_latency or math.inf)
+        is_possible = can_fit(card, limits)
+    else:
+        latency = plan.max_latency or DEFAULT_SLOWDOWN * measure(STARTER, card).latency
+        limits = Limits(plan.parameters, latency)
+        is_possible = any(entrants([STARTER], card, limits))
+    if not is_possible:
+        raise limits.nothing_fits()
     return limits
 
 
-def _nothing_fits(limits: Limits) -> UsageError:
-    return UsageError(
-        f"no net of this space fits {limits.parameters:,} parameters and {limits.latency:.3g} ms "
-        "per megapixel; raise --max-params or --max-latency"
-    )
-
-
 def _describe(candidate: Candidate) -> Record:
-    return {
+    record = {
         "origin": candidate.genotype.origin,
         "parameters": candidate.parameters,
         "macs_per_pixel": round(candidate.macs_per_pixel),
         "latency_ms_per_mpx": round(candidate.latency, 1),
         "scores": [round(score, 4) for score in candidate.scores],
     }
+    if candidate.losses:
+        return record | {"losses": [round(loss, 4) for loss in candidate.losses]}
+    if candidate.survived is None:
+        return record
+    return record | {"survived": candidate.survived, "stable": candidate.survived >= STABLE_ROUNDS}
 
 
-def _write_results(folder: Path, field: list[Candidate], winner: Candidate) -> None:
-    report = []
-    for rank, candidate in enumerate(sorted(field, key=lambda c: (-len(c.scores), -c.scores[-1]))):
-        name = f"{CANDIDATES_NAME}/{rank + 1}.json"
+def _write_results(folder: Path, ranked: list[Candidate], proposing: Proposing) -> None:
+    report, front = [], pareto_front(ranked)
+    for rank, candidate in enumerate(ranked, start=1):
+        name = f"{_CANDIDATES}/{rank}.json"
         candidate.genotype.save(folder / name)
-        report.append({"genotype": name} | _describe(candidate))
-    (folder / REPORT_NAME).write_text(json.dumps(report, indent=2) + "\n")
-    winner.genotype.save(folder / BEST_NAME)
+        report.append({"genotype": name} | _describe(candidate) | {"pareto": candidate in front})
+    for name, entries in ((_REPORT, report), (_ROUNDS, list(map(asdict, proposing.rounds)))):
+        (folder / name).write_text(json.dumps(entries, indent=2) + "\n")
+    ranked[0].genotype.save(folder / BEST_NAME)
+    pictures.draw_cells(folder / _CELLS, ranked[0].genotype)
+    pictures.draw_rounds(folder / _PRUNING, proposing.rounds)
+    stage = "of the supernet" if proposing.plan.space == "paper" else "after the first round"
+    pictures.draw_front(folder / _FRONT, ranked, f"validation score {stage}")

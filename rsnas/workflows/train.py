@@ -1,86 +1,216 @@
 """A dataset to a trained net."""
 
-from dataclasses import asdict
+import hashlib
+import time
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
-from torch import nn
+import torch
 
 from rsnas import __version__
 from rsnas.batch import Record, succeeded
-from rsnas.files import OutputGuard
+from rsnas.datasets.class_folders import is_class_folders, open_class_folders
+from rsnas.datasets.classes import LabelOptions
+from rsnas.datasets.dataset import open_dataset
+from rsnas.errors import UsageError
+from rsnas.inference.model import BUNDLED_MODEL
+from rsnas.nets.base import Net
+from rsnas.nets.blueprint import Architecture, Blueprint
+from rsnas.nets.building import build_for, check_suits
+from rsnas.nets.cells import CellNet
 from rsnas.nets.costs import count_parameters
-from rsnas.nets.named import DEFAULT_ARCHITECTURE, find_architecture
+from rsnas.nets.named import DEFAULT_CLASSIFIER, DEFAULT_SEGMENTER, Ablation, find_architecture
 from rsnas.progress import Progress, silent
+from rsnas.training import ranks
 from rsnas.training.checkpoint import (
     CHECK_TILES_NAME,
     CHECKPOINT_NAME,
-    build_net,
+    Trained,
+    checkpoint_of,
     save_check_tiles,
     save_checkpoint,
 )
+from rsnas.training.classification import Classification
+from rsnas.training.devices import choose_device
+from rsnas.training.fitting import Fitting, best_check
 from rsnas.training.history import CURVES_NAME, LOG_NAME, draw_curves, write_log
-from rsnas.training.loop import Check, Trainer, best_check, fit
+from rsnas.training.loop import Trainer
+from rsnas.training.recipe import for_fine_tuning, training_recipe
+from rsnas.training.resuming import Resumption
+from rsnas.training.segmentation import Segmentation
+from rsnas.training.task import Task
+from rsnas.training.teacher import Teacher
+from rsnas.training.transfer import continued_net, load_trained, pretrained_net, refit_norms
 from rsnas.workflows.learning import Learning
 
-# For the last validation, the thresholds and the curves.
-_CLOSING_SECONDS = 5
+_RUN_FILES = (CHECKPOINT_NAME, CHECK_TILES_NAME, LOG_NAME, CURVES_NAME)
+_CLOSING_SECONDS = 3  # for the thresholds and the curves
+_REFITTED_BATCHES = 4
+
+
+@dataclass(frozen=True)
+class Student:
+    """The net to train, and what it learns from besides the labels."""
+
+    architecture: str | Path | None = None  # None: the default for the kind of dataset
+    ablation: Ablation = field(default_factory=Ablation)
+    pretrained: bool = True  # of a net from timm
+    init: Path | None = None  # a run or a model to fine-tune; "buildings" is the bundled one
+    teacher: Path | None = None
+
+    def __post_init__(self) -> None:
+        if self.init and (self.architecture or self.ablation != Ablation()):
+            raise UsageError("--init brings its own architecture; drop --arch and its options")
 
 
 def train(
     dataset: Path,
     output: Path,
-    architecture: str | Path = DEFAULT_ARCHITECTURE,
+    student: Student = Student(),
     learning: Learning = Learning(),
     overwrite: bool = False,
     progress: Progress = silent,
-) -> Record:
-    """The run folder holds the best checkpoint so far, so a run that is stopped still exports."""
-    for name in (CHECKPOINT_NAME, CHECK_TILES_NAME, LOG_NAME, CURVES_NAME):
-        OutputGuard(overwrite).check(output / name)
-    genotype = find_architecture(architecture)
-    task, budget, device = learning.start(dataset, output, progress)
-    net = build_net(genotype, task.card)
-    trainer = Trainer(net, task, device, learning.seed)
-    provenance = {
-        "rsnas": __version__,
-        "dataset": dataset.resolve().name,
-        "architecture": genotype.origin,
-        "seed": learning.seed,
-        "recipe": asdict(learning.recipe),
-    }
-    activity = f"training on {device.type}"
+) -> Record | None:
+    """The run folder holds the best checkpoint so far, so a run that is stopped still exports.
 
-    def save(weights: nn.Module, step: int, **fields: object) -> None:
-        fields |= {"size_multiple": net.size_multiple, "parameters": count_parameters(net)}
-        card = task.card.model_copy(update=fields | {"provenance": provenance | {"steps": step}})
-        save_checkpoint(output / CHECKPOINT_NAME, weights, genotype, card)
+    Under torchrun, only the first process returns a record.
+    """
+    started = time.monotonic()
+    learning.may_replace(output, _RUN_FILES, overwrite)
+    init, teacher = _model_file(student.init), _model_file(student.teacher)
+    if (output / CHECKPOINT_NAME).resolve() in [path.resolve() for path in (init, teacher) if path]:
+        raise UsageError(f"-o {output}: this would replace the run to learn from; change -o")
+    source, classifies = load_trained(init) if init else None, is_class_folders(dataset)
+    name = student.architecture or (DEFAULT_CLASSIFIER if classifies else DEFAULT_SEGMENTER)
+    architecture = source.architecture if source else student.ablation.to(find_architecture(name))
+    check_suits(architecture, classifies)
+    has_backbone = isinstance(architecture, Blueprint) and architecture.backbone is not None
+    is_pretrained = has_backbone and student.pretrained
+    device = choose_device(learning.device)
+    with ranks.joined(device):
+        progress("reading labels", 0)
+        task = _task(dataset, output, architecture, is_pretrained, source, learning, progress)
+        models = {"init": _digest(init), "teacher": _digest(teacher), "pretrained": is_pretrained}
+        run = learning.start(task, output, started, architecture=architecture.to_json(), **models)
+        if run.record:
+            return run.record | {"status": "skipped"} if ranks.is_leader() else None
+        net = _first_net(task, architecture, is_pretrained and not run.state, source)
+        trainer = Trainer(net, task, device, learning.seed)
+        if teacher:
+            trainer.extra_losses.append(Teacher(teacher, task.card, device).loss)
+        provenance = {
+            "rsnas": __version__,
+            "dataset": dataset.resolve().name,
+            "architecture": architecture.origin,
+            "seed": learning.seed,
+            "recipe": asdict(task.recipe),
+        } | {key: value for key, value in models.items() if value}
+        card = task.card.model_copy(update={"provenance": provenance})
+        fields = _fit(trainer, Trained(net, architecture, card), run, output, progress)
+        return fields and run.finish(succeeded(dataset, fields))
 
-    def on_check(checks: list[Check], averaged: nn.Module) -> None:
-        nonlocal activity
-        best = best_check(checks)
-        activity = f"training on {device.type}, best score {best.scores['score']:.3f}"
-        if len(checks) == 1:
-            save_check_tiles(output / CHECK_TILES_NAME, task.held_out)
-        if best is checks[-1]:
-            save(averaged, best.step, scores=best.scores)
-        write_log(output / LOG_NAME, checks)
-        draw_curves(output / CURVES_NAME, checks)
 
-    # A budget of its own, so that the schedule starts at the first step rather than at loading.
-    remaining = budget.less(_CLOSING_SECONDS).share_of_rest(1)
-    checks = fit(trainer, remaining, lambda spent: progress(activity, spent), on_check)
-    thresholds, scores = task.validator.best_thresholds(net)
-    save(net, best_check(checks).step, scores=scores, thresholds=thresholds)
-    return succeeded(
-        dataset,
-        {
-            "output": str(output),
-            "kind": task.card.kind,
-            "parameters": count_parameters(net),
-            "device": device.type,
-            "steps": trainer.steps,
-            "best_step": best_check(checks).step,
-            "validation": scores,
-            "seconds": round(budget.elapsed(), 1),
-        },
-    )
+def _model_file(model: Path | None) -> Path | None:
+    if model == Path(BUNDLED_MODEL.stem) and not (model / CHECKPOINT_NAME).exists():
+        return BUNDLED_MODEL
+    return model and checkpoint_of(model)
+
+
+def _digest(path: Path | None) -> str | None:
+    if path is None:
+        return None
+    with path.open("rb") as file:
+        return "sha256:" + hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _task(
+    dataset: Path,
+    output: Path,
+    architecture: Architecture,
+    is_pretrained: bool,
+    source: Trained | None,
+    learning: Learning,
+    progress: Progress,
+) -> Task:
+    folders = None
+    if is_class_folders(dataset):
+        if learning.labels != LabelOptions():
+            raise UsageError(f"{dataset}: its folders name the classes; drop --kind and --classes")
+        folders = open_class_folders(dataset, resolution=learning.resolution)
+    image_size = folders.image_size if folders else None
+    recipe = training_recipe(architecture, learning.recipe, image_size, is_pretrained)
+    if source:
+        size = source.card.input_size or recipe.crop_size
+        recipe = replace(for_fine_tuning(recipe), crop_size=size)
+    recipe = learning.adjustments.to(recipe)
+    if folders:
+        return Classification(folders, recipe, output, progress)
+    opened = open_dataset(dataset, learning.labels, resolution=learning.resolution)
+    return Segmentation(opened, recipe, output, progress)
+
+
+def _first_net(
+    task: Task, architecture: Architecture, is_pretrained: bool, source: Trained | None
+) -> Net:
+    if source:
+        net = continued_net(source, task.card)
+        refit_norms(net, torch.cat([task.batch(0, n)[0] for n in range(_REFITTED_BATCHES)]))
+    else:
+        net = (pretrained_net if is_pretrained else build_for)(architecture, task.card)
+    if isinstance(net, CellNet):
+        net.drop_path = task.recipe.drop_path
+    return net
+
+
+def _fit(
+    trainer: Trainer, trained: Trained, run: Resumption, output: Path, progress: Progress
+) -> Record | None:
+    fitting, task = Fitting(trainer), trainer.task
+    if run.state:
+        fitting.restore(run.state)
+    else:  # a budget of its own, so that the schedule starts at the first step
+        trainer.begin(run.budget.less(_CLOSING_SECONDS).share_of_rest(1))
+    first_step, activity = trainer.steps, f"training on {trainer.device.type}"
+    save = partial(_save, output, trained)
+    run.keep(fitting.state)
+    for is_check in fitting.run(run.budget.elapsed()):
+        if is_check and ranks.is_leader():
+            best = best_check(fitting.checks)
+            activity = f"training on {trainer.device.type}, best score {best.scores['score']:.3f}"
+            if len(fitting.checks) == 1:
+                save_check_tiles(output / CHECK_TILES_NAME, task.held_out, task.card)
+            if best is fitting.checks[-1]:
+                save(fitting.averaged, best.step, scores=best.scores)
+            write_log(output / LOG_NAME, fitting.checks)
+            draw_curves(output / CURVES_NAME, fitting.checks)
+        run.keep(fitting.state)
+        progress(activity, trainer.leg.spent)
+    if not ranks.is_leader():
+        return None
+    net, best_step = fitting.best(), best_check(fitting.checks).step
+    thresholds, scores = task.calibrate(net)
+    parameters = save(net, best_step, scores=scores, thresholds=thresholds)
+    return {
+        "output": str(output),
+        "task": task.card.task,
+        "kind": task.card.kind,
+        "architecture": trained.architecture.origin,
+        "parameters": parameters,
+        "device": trainer.device.type,
+        "processes": ranks.count(),
+        "steps": trainer.steps,
+        "best_step": best_step,
+        "validation": scores,
+        "seconds": round(run.budget.elapsed(), 1),
+    } | ({"resumed_at_step": first_step} if run.state else {})
+
+
+def _save(output: Path, trained: Trained, net: Net, step: int, **fields: object) -> int:
+    """Gives the number of parameters, less those that pruning has removed."""
+    parameters = count_parameters(net.for_inference())
+    provenance = trained.card.provenance | {"steps": step}
+    fields |= {"size_multiple": net.size_multiple, "parameters": parameters}
+    card = trained.card.model_copy(update=fields | {"provenance": provenance})
+    save_checkpoint(output / CHECKPOINT_NAME, Trained(net, trained.architecture, card))
+    return parameters

@@ -11,6 +11,7 @@ from tests.builders import (
     ground_box,
     street_plan,
     stub_model,
+    write_house_set,
     write_polygons,
     write_raster,
 )
@@ -90,3 +91,9 @@ def model(rsnas, run, tmp_path_factory):
     path = tmp_path_factory.mktemp("model") / "model.onnx"
     assert rsnas("export", run, "-o", path).record
     return path
+
+
+@pytest.fixture(scope="session")
+def few_tiles(tmp_path_factory):
+    """Three images of 64 pixels to train on and one to validate, for nets that are slow."""
+    return write_house_set(tmp_path_factory.mktemp("few_tiles"), count=4, side=64)

@@ -1,12 +1,16 @@
 import json
+import operator
 from pathlib import Path
 
 import pytest
+from PIL import Image
+
+QUICK = ("--epochs", 2, "--crop-size", 32)
 
 
 def test_search_writes_a_genotype_within_budget_that_trains(rsnas, tiles):
     budgets = ("--max-params", "100k", "--max-latency", 10_000)
-    record = rsnas("search", tiles, "--epochs", 24, *budgets, "-o", "search").record
+    record = rsnas("search", tiles, *QUICK, *budgets, "-o", "search").record
     genotype = json.loads(Path("search/best.json").read_text())
     report = json.loads(Path("search/report.json").read_text())
     assert record["winner"] in ("supernet", "starter")
@@ -15,13 +19,54 @@ def test_search_writes_a_genotype_within_budget_that_trains(rsnas, tiles):
     assert {entry["origin"].split(",")[0] for entry in report} == {"supernet", "starter"}
     assert max(entry["parameters"] for entry in report) <= 100_000
     assert json.loads(Path("search", report[0]["genotype"]).read_text()) == genotype
+    assert_front_is_marked(report)
+    assert all(Image.open(f"search/{n}.png").width > 500 for n in ("cells", "pruning", "front"))
     trained = rsnas("train", tiles, "--arch", "search/best.json", "--epochs", 1, "-o", "run").record
     described = rsnas("info", "search/best.json").record
     assert trained["parameters"] == record["parameters"] == described["parameters"]
 
 
-def test_an_impossible_budget_is_refused_before_searching(rsnas, tiles):
-    outcome = rsnas("search", tiles, "--max-params", 500, "-o", "search")
+def assert_front_is_marked(report):
+    costs = [(e["parameters"], e["latency_ms_per_mpx"], -e["scores"][0]) for e in report]
+    assert any(entry["pareto"] for entry in report)
+    for entry, own in zip(report, costs, strict=True):
+        if entry["pareto"]:
+            assert not any(all(map(operator.lt, other, own)) for other in costs)
+
+
+@pytest.mark.parametrize("method", ["rbpc", "pruning-only", "partial-only", "nas-hris"])
+def test_each_method_finds_a_net_of_the_papers_space_within_budget(rsnas, few_tiles, method):
+    options = ("--space", "paper", "--method", method, "--epochs", 2, "--crop-size", 32)
+    record = rsnas("search", few_tiles, *options, "--max-params", "180k", "-o", "search").record
+    described = rsnas("info", "search").record
+    assert (described["space"], record["method"]) == ("paper", method)
+    assert described["parameters"] == record["parameters"] <= 180_000
+    assert_front_is_marked(json.loads(Path("search/report.json").read_text()))
+    live = [entry["live"] for entry in json.loads(Path("search/rounds.json").read_text())]
+    assert len(live) == 60
+    if method in ("rbpc", "pruning-only"):
+        assert live[:9] == [196] * 8 + [192]
+    else:
+        assert all(line.count("+") == 1 for line in described["normal"] + described["reduction"])
+
+
+def test_land_cover_is_searched_by_the_baseline_in_the_fast_space(rsnas, town):
+    labels = ("--labels", town / "houses.gpkg", "--kind", "cover")
+    assert rsnas("tile", town / "town.tif", *labels, "-o", "tiles").record
+    record = rsnas("search", "tiles", "--method", "nas-hris", "--time", "3s", "-o", "search").record
+    assert 0 < record["scores"][-1] <= 1
+
+
+@pytest.mark.parametrize(
+    ("space", "budget"),
+    [
+        ("fast", ("--max-params", 500)),
+        ("paper", ("--max-params", 500)),
+        ("paper", ("--max-latency", 0.01)),
+    ],
+)
+def test_an_impossible_budget_is_refused_before_searching(rsnas, tiles, space, budget):
+    outcome = rsnas("search", tiles, "--space", space, *budget, "-o", "search")
     assert outcome.code == 2
     assert "--max-params" in outcome.stderr
     assert not Path("search").exists()

@@ -1,17 +1,38 @@
 import pytest
 import torch
 
+from rsnas.nets.blueprint import Head
+from rsnas.nets.denseaspp import Block
 from rsnas.nets.genotype import OPERATIONS
 from rsnas.nets.operations import BUILDERS
 
 
-@pytest.mark.parametrize("stride", [1, 2])
-@pytest.mark.parametrize("name", OPERATIONS)
-def test_mixed_precision_gradients_follow_fp32(name, stride):
+@pytest.fixture(autouse=True)
+def _seeded():
     torch.manual_seed(0)
-    operation = BUILDERS[name](16, stride).to(memory_format=torch.channels_last)
-    image = torch.randn(8, 16, 32, 32).to(memory_format=torch.channels_last).requires_grad_()
-    direction = torch.randn(8, 16, 32 // stride, 32 // stride)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize(("space", "name"), [(s, n) for s in OPERATIONS for n in OPERATIONS[s]])
+def test_mixed_precision_gradients_of_operations_follow_fp32(space, name, stride):
+    check_gradients(BUILDERS[space][name](16, stride), 16)
+
+
+@pytest.mark.parametrize("dilation", [1, 3, 24])
+def test_so_do_those_of_grouped_dilated_blocks(dilation):
+    check_gradients(Block(64, dilation, Head()).eval(), 64)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("size", [3, 5])
+def test_so_do_the_undilated_depthwise_convolutions_of_mobile_nets(size, stride):
+    check_gradients(torch.nn.Conv2d(32, 32, size, stride, size // 2, groups=32), 32)
+
+
+def check_gradients(operation, channels):
+    operation = operation.to(memory_format=torch.channels_last)
+    image = torch.randn(8, channels, 32, 32).to(memory_format=torch.channels_last).requires_grad_()
+    direction = torch.randn_like(operation(image))
     kernels = [image, *(weight for weight in operation.parameters() if weight.ndim == 4)]
 
     def gradients(dtype):

@@ -1,0 +1,20 @@
+"""What training and export need to know of any net."""
+
+from torch import nn
+
+
+class Net(nn.Module):
+    """Normalised bands to logits: for each pixel, or for the whole image."""
+
+    size_multiple = 1  # of the input's sides
+    # Whether its answers hold only for windows of the size that it was trained on.
+    is_windowed = False
+    # The share of training from which its structure is final.
+    settles_at = 0.0
+
+    def advance(self, spent: float) -> None:
+        """Called before each step with the share of training that is done."""
+
+    def for_inference(self) -> nn.Module:
+        """A net with the same answers that runs faster, where there is one."""
+        return self

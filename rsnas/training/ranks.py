@@ -1,0 +1,56 @@
+"""The processes that torchrun starts. Without it there is one, and it leads."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import distributed, nn
+from torch.nn.parallel import DistributedDataParallel
+
+Value = TypeVar("Value")
+
+
+@contextmanager
+def joined(device: torch.device) -> Iterator[None]:
+    if not distributed.is_torchelastic_launched():
+        yield
+        return
+    distributed.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+    try:
+        yield
+    finally:
+        distributed.destroy_process_group()
+
+
+def count() -> int:
+    return distributed.get_world_size() if distributed.is_initialized() else 1
+
+
+def own() -> int:
+    return distributed.get_rank() if distributed.is_initialized() else 0
+
+
+def own_on_this_machine() -> int:
+    return int(os.environ.get("LOCAL_RANK", 0))
+
+
+def is_leader() -> bool:
+    """Only the leader writes files and records."""
+    return own() == 0
+
+
+def from_leader(decide: Callable[[], Value]) -> Value:
+    """Whatever rests on a clock or a file is decided once, so that the ranks cannot part ways."""
+    if count() == 1:
+        return decide()
+    decided: list[Any] = [decide() if is_leader() else None]
+    distributed.broadcast_object_list(decided, device=torch.device("cpu"))
+    return decided[0]
+
+
+def in_parallel(net: nn.Module) -> nn.Module:
+    """The net, with gradients averaged over the ranks."""
+    # A supernet runs few of its operations at a time, and a genotype may leave a cell unread.
+    return net if count() == 1 else DistributedDataParallel(net, find_unused_parameters=True)

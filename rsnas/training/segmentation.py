@@ -1,0 +1,125 @@
+"""The task of giving each pixel a class."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rsnas.card import ModelCard, Thresholds, output_names
+from rsnas.datasets.dataset import Dataset, Example
+from rsnas.errors import RsnasError
+from rsnas.inference.model import quantise
+from rsnas.inference.tally import Tally
+from rsnas.nets.base import Net
+from rsnas.progress import Progress
+from rsnas.training import losses
+from rsnas.training.recipe import Recipe
+from rsnas.training.sampling import CropSampler
+from rsnas.training.store import UNLABELLED, Stored, band_statistics, store_examples
+from rsnas.training.task import Batch
+from rsnas.training.validation import Validator
+
+# The card's range of pixel sizes lies well inside what augmentation shows the net.
+_TRUSTED_ZOOM = 0.4
+_SCORED_BATCHES, _LOSS_BATCHES = 16, 128
+
+
+class Segmentation:
+    def __init__(self, dataset: Dataset, recipe: Recipe, scratch: Path, progress: Progress) -> None:
+        self.recipe = recipe
+        kind, classes = dataset.coding.kind, dataset.coding.classes
+        train, self.held_out = (_load(dataset, s, scratch, progress) for s in ("train", "val"))
+        mean, deviation = statistics = band_statistics(train)
+        imagery = dataset.imagery
+        if imagery.pixel_size:
+            zoom = recipe.augmentation.zoom**_TRUSTED_ZOOM
+            sizes = (imagery.pixel_size[0] / zoom, imagery.pixel_size[1] * zoom)
+            imagery = imagery.model_copy(
+                update={"pixel_size": tuple(float(f"{s:.3g}") for s in sizes)}
+            )
+        self.card = ModelCard(
+            kind=kind,
+            classes=classes,
+            imagery=imagery,
+            mean=mean,
+            deviation=deviation,
+            size_multiple=1,
+            outputs=output_names(kind, classes),
+            parameters=0,
+        )
+        self._validator = Validator(self.held_out, self.card, recipe.crop_size)
+        augmentation = recipe.augmentation
+        if kind == "cover":  # which is told by its colours
+            augmentation = replace(augmentation, band_mixing=0)
+        self._samplers = {
+            split: CropSampler(examples, statistics, recipe.crop_size, augmentation)
+            for split, examples in (("train", train), ("val", self.held_out))
+        }
+        self.batches_per_epoch = self._samplers["train"].crops_per_epoch() / recipe.batch_size
+        is_buildings = kind == "buildings"
+        self._targets: Callable[..., np.ndarray] = (
+            losses.building_targets if is_buildings else losses.cover_targets
+        )
+        self._loss = losses.building_loss if is_buildings else losses.cover_loss
+
+    def batch(self, seed: int, number: int, split: str = "train") -> Batch:
+        images, targets = self._samplers[split].draw(self.recipe.batch_size, seed, number)
+        planes = torch.from_numpy(self._targets(targets))
+        return torch.from_numpy(images).permute(0, 3, 1, 2), planes
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return self._loss(outputs, targets)
+
+    def validate(self, net: Net) -> dict[str, float]:
+        return self._validator.scores(net)
+
+    @torch.no_grad()
+    def held_out_loss(self, net: Net) -> float:
+        """On the same crops for every net."""
+        batches = (self.batch(0, number, "val") for number in self._held_out_batches(_LOSS_BATCHES))
+        device = next(net.eval().parameters()).device
+        return fmean(self.loss(net(x.to(device)), y.to(device)).item() for x, y in batches)
+
+    @torch.no_grad()
+    def score_crops(self, net: Net) -> float:
+        """The IoU on a few batches of held-out crops, for a net that normalises by the batch."""
+        sampler, tally = self._samplers["val"], Tally(self.card)
+        device, size = next(net.eval().parameters()).device, self.recipe.batch_size
+        for number in self._held_out_batches(_SCORED_BATCHES):
+            images, targets = sampler.draw(size, 0, number)
+            logits = net(torch.from_numpy(images).permute(0, 3, 1, 2).to(device))
+            chances = logits.sigmoid() if self.card.kind == "buildings" else logits.softmax(dim=1)
+            answers = quantise(chances.contiguous().cpu().numpy())
+            for target, answer in zip(targets, answers, strict=True):
+                tally.add(target, target < UNLABELLED, answer)
+        return next(iter(tally.headline().values()))
+
+    def calibrate(self, net: Net) -> tuple[Thresholds, dict[str, float]]:
+        return self._validator.best_thresholds(net)
+
+    def _held_out_batches(self, limit: int) -> range:
+        """As many as cover the held-out ground twice, since crops fall at random."""
+        covering = 2 * self._samplers["val"].crops_per_epoch() / self.recipe.batch_size
+        return range(min(math.ceil(covering), limit))
+
+
+def _load(dataset: Dataset, split: str, scratch: Path, progress: Progress) -> list[Stored]:
+    def examples() -> Iterator[Example]:
+        pairs = dataset.splits[split]
+        for done, pair in enumerate(pairs):
+            progress(f"reading {split} images", done / len(pairs))
+            yield from dataset.read(pair)
+
+    stored = store_examples(examples(), dataset.coding.kind, scratch)
+    if not stored:
+        raise RsnasError(f"{dataset.path}: no {split} image has labelled imagery; check the labels")
+    has_class = (((example.target > 0) & (example.target < UNLABELLED)).any() for example in stored)
+    if split == "train" and not any(has_class):
+        name = dataset.coding.classes[0].name
+        raise RsnasError(f"{dataset.path}: the training labels are all {name}; check the labels")
+    return stored

@@ -1,0 +1,79 @@
+"""Distillation: a larger model's answers on each crop, as a second target."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from rsnas.card import ModelCard
+from rsnas.errors import RsnasError
+from rsnas.imagery.fitting import is_same_type
+from rsnas.inference.vetting import open_model
+from rsnas.training.checkpoint import load_checkpoint
+from rsnas.training.devices import fast_precision
+from rsnas.training.predictor import Predictor
+
+_WEIGHT = 2  # against the labels' loss
+
+
+class Teacher:
+    """From a run folder, which runs where the student does, or from an ONNX file."""
+
+    def __init__(self, path: Path, student: ModelCard, device: torch.device) -> None:
+        is_onnx = path.suffix.lower() == ".onnx"
+        self._card, self._run = _from_onnx(path) if is_onnx else _from_run(path, device)
+        self._bands = _shared_bands(path, self._card, student)
+        self._mean, self._deviation = (
+            torch.tensor(values, device=device).view(1, -1, 1, 1)
+            for values in (student.mean, student.deviation)
+        )
+
+    def loss(self, images: Tensor, logits: Tensor) -> Tensor:
+        """Cross-entropy with the teacher's probabilities."""
+        chances = self._chances(images)
+        if logits.ndim == 2:
+            return _WEIGHT * F.cross_entropy(logits, chances)
+        if self._card.kind == "buildings":
+            entropy = F.softplus(logits) - logits * chances
+        else:
+            entropy = -chances * logits.log_softmax(dim=1)
+        has_imagery = images.any(dim=1, keepdim=True)
+        return _WEIGHT * (entropy * has_imagery).sum() / has_imagery.sum().clamp(min=1)
+
+    @torch.no_grad()
+    def _chances(self, images: Tensor) -> Tensor:
+        raw = (images * self._deviation + self._mean)[:, self._bands]
+        if self._card.input_size not in (None, raw.shape[-1]):
+            raw = F.interpolate(raw, self._card.input_size, mode="bilinear", antialias=True)
+        return self._run(raw).to(images.device, torch.float32)
+
+
+def _from_onnx(path: Path) -> tuple[ModelCard, Callable[[Tensor], Tensor]]:
+    _, card, session = open_model(path)
+    return card, lambda raw: torch.from_numpy(session.run(raw.contiguous().cpu().numpy()))
+
+
+def _from_run(path: Path, device: torch.device) -> tuple[ModelCard, Callable[[Tensor], Tensor]]:
+    net, _, card = load_checkpoint(path)
+    predictor = Predictor(net.to(device, memory_format=torch.channels_last), card)  # type: ignore[call-overload]
+    precision = fast_precision(device)
+    mixed = torch.autocast(device.type, precision, enabled=precision != torch.float32)
+    return card, mixed(predictor.forward)
+
+
+def _shared_bands(path: Path, teacher: ModelCard, student: ModelCard) -> list[int]:
+    """Where the teacher's bands are among the student's. Refuses a teacher of another job."""
+    wanted, own = teacher.imagery.bands, student.imagery.bands
+    if (teacher.task, teacher.outputs) != (student.task, student.outputs):
+        cause = f"predicts {', '.join(teacher.outputs)[:80]} by {teacher.task}, unlike this dataset"
+    elif not is_same_type(teacher.imagery.values, student.imagery.values):
+        cause = "takes values of another bit depth than this dataset's"
+    elif wanted == own:
+        return list(range(len(own)))
+    elif all(name and name in own for name in wanted):
+        return [own.index(name) for name in wanted]
+    else:
+        cause = "takes bands that this dataset lacks"
+    raise RsnasError(f"{path}: {cause}; train the teacher on the same dataset")

@@ -1,0 +1,188 @@
+"""train and search when they are killed, and when they run as several processes."""
+
+import json
+import os
+import random
+import resource
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.numpy import load_file
+
+from rsnas.training import resuming
+
+SMALL = ("--crop-size", "32", "--batch-size", "4")
+ONE_THREAD = os.environ | {"OMP_NUM_THREADS": "1"}
+
+
+def start(*arguments, launcher=(), **options):
+    command = [sys.executable, *launcher, "-m", "rsnas", *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen(command, env=ONE_THREAD, **pipes, **options)
+
+
+def finish(process):
+    output, errors = process.communicate()
+    assert process.returncode == 0, errors
+    (record,) = map(json.loads, output.splitlines())
+    return record
+
+
+def assert_same_weights(one, other):
+    one, other = (load_file(f"{run}/checkpoint.safetensors") for run in (one, other))
+    assert all((one[name] == other[name]).all() for name in one)
+
+
+def stored_steps():
+    path = Path("broken/resume.pt")
+    return torch.load(path)["state"]["trainer"]["steps"] if path.exists() else 0
+
+
+def test_a_training_killed_at_random_ends_with_the_weights_of_an_unbroken_one(rsnas, few_tiles):
+    command, moments = ("train", few_tiles, *SMALL, "--epochs", 70), random.Random(0)
+    whole = start(*command, "-o", "whole")
+    for number in (signal.SIGKILL, signal.SIGINT):
+        before, process = stored_steps(), start(*command, "--resume", "-o", "broken")
+        while stored_steps() == before and process.poll() is None:
+            time.sleep(0.1)
+        time.sleep(moments.uniform(0, 0.5))
+        process.send_signal(number)
+        assert "Traceback" not in process.communicate()[1]
+        if Path("broken/checkpoint.safetensors").exists():
+            assert rsnas("info", "broken").record["type"] == "run"
+    resumed = finish(start(*command, "--resume", "-o", "broken"))
+    assert 0 < resumed["resumed_at_step"] < resumed["steps"] == finish(whole)["steps"]
+    assert_same_weights("whole", "broken")
+
+
+class StoppedError(Exception):
+    pass
+
+
+@pytest.fixture
+def run_in_pieces(rsnas, monkeypatch):
+    """Stop a command just after each of the given steps is saved, and resume it."""
+    keep = resuming.Resumption.keep
+
+    def run(command, stops):
+        steps = iter(range(10**6))
+
+        def keep_and_stop(self, state):
+            if next(steps) in stops:
+                self._due = 0
+                keep(self, state)
+                raise StoppedError
+
+        with monkeypatch.context() as patch:
+            patch.setattr(resuming.Resumption, "keep", keep_and_stop)
+            for _ in stops:
+                with pytest.raises(StoppedError):
+                    rsnas(*command, "--resume", "-o", "broken")
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("options", "stops"),
+    [
+        (("--epochs", 20, "--max-latency", 10_000), (8, 19, 27, 50)),
+        (("--epochs", 3, "--space", "paper"), (4,)),
+    ],
+)
+def test_a_search_resumes_in_any_stage(rsnas, few_tiles, run_in_pieces, options, stops):
+    command = ("search", few_tiles, *SMALL, *options)
+    assert rsnas(*command, "-o", "whole").record
+    run_in_pieces(command, stops)
+    assert not Path("broken/best.json").exists()
+    assert rsnas(*command, "--resume", "-o", "broken").record["resumed"]
+
+    def results(folder):
+        report = json.loads(Path(folder, "report.json").read_text())
+        texts = [Path(folder, name).read_text() for name in ("best.json", "rounds.json")]
+        return texts, [(entry["scores"], entry.get("losses")) for entry in report]
+
+    assert results("broken") == results("whole")
+
+
+def test_pruning_and_dropout_resume_too(rsnas, few_tiles, run_in_pieces):
+    net = ("--arch", "attention-denseaspp", "--backbone", "test_efficientnet", "--no-pretrained")
+    command = ("train", few_tiles, *SMALL, *net, "--epochs", 5)
+    assert rsnas(*command, "-o", "whole").record
+    run_in_pieces(command, (7,))
+    assert rsnas(*command, "--resume", "-o", "broken").record["resumed_at_step"] == 7
+    assert_same_weights("whole", "broken")
+
+
+def test_a_run_resumes_only_when_asked_and_with_its_own_settings(rsnas, few_tiles, run_in_pieces):
+    command = ("train", few_tiles, *SMALL, "--epochs", 3, "--learning-rate", 0.01)
+    run_in_pieces(command, (3,))
+    assert "--resume" in rsnas(*command, "-o", "broken").error
+    changed = rsnas(*command, "--learning-rate", 0.02, "--resume", "-o", "broken")
+    assert "learning rate 0.01, not 0.02" in changed.error
+    assert rsnas(*command, "--resume", "-o", "broken").record["status"] == "ok"
+    assert rsnas(*command, "--resume", "-o", "broken").record["status"] == "skipped"
+
+
+def test_a_resume_file_is_never_executed(rsnas, few_tiles):
+    class Intruder:
+        def __reduce__(self):
+            return os.mkdir, ("executed",)
+
+    Path("run").mkdir()
+    torch.save(Intruder(), "run/resume.pt")
+    assert "resume.pt: not an" in rsnas("train", few_tiles, "--resume", "-o", "run").error
+    assert not Path("executed").exists()
+
+
+def test_a_full_disk_gets_one_line_and_leaves_no_partial_file(few_tiles):
+    def limit_files():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (10**6, 10**6))
+
+    process = start("train", few_tiles, *SMALL, "--epochs", 1, "-o", "run", preexec_fn=limit_files)
+    output, errors = process.communicate()
+    assert json.loads(output)["status"] == "failed"
+    assert len(errors.splitlines()) == 1
+    assert not list(Path("run").glob("*"))
+
+
+TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
+TWO_PROCESSES = (*TORCHRUN, "--nproc-per-node=2")
+
+
+def test_two_processes_share_the_epochs_and_give_one_record(few_tiles):
+    options = (*SMALL, "--epochs", 60, "-o", "run")
+    record = finish(start("train", few_tiles, *options, launcher=TWO_PROCESSES))
+    assert (record["processes"], record["steps"]) == (2, 60 * 3 * 64**2 / (2 * 4 * 32**2))
+    assert record["validation"]["building_iou"] > 0.7
+
+
+@pytest.mark.parametrize("options", [("--space", "paper", "--epochs", 4), ("--time", "4s")])
+def test_two_processes_agree_on_operations_and_pruning(few_tiles, options):
+    """Each rank runs the command line, then writes what it drew and what it ended with."""
+    Path("spy.py").write_text(
+        "import atexit, os, pathlib\n"
+        "from rsnas.cli.main import main\n"
+        "from rsnas.search.mixing import Mixer\n"
+        "mix, seen = Mixer.mix, []\n"
+        "def spy(self, kind):\n"
+        "    drawn = mix(self, kind)\n"
+        "    if self.training:\n"
+        "        seen.append((list(drawn.operations), self.logits.sum().item(), self.live.sum()))\n"
+        "    return drawn\n"
+        "Mixer.mix = spy\n"
+        "atexit.register(lambda: pathlib.Path(os.environ['RANK']).write_text(repr(seen)))\n"
+        "main()\n"
+    )
+    arguments = map(str, ("search", few_tiles, *SMALL, *options, "-o", "search"))
+    command = [sys.executable, *TWO_PROCESSES, "spy.py", *arguments]
+    done = subprocess.run(command, env=ONE_THREAD, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["processes"] == 2
+    assert "conv" in Path("0").read_text()
+    assert Path("0").read_text() == Path("1").read_text()

@@ -1,0 +1,69 @@
+from pathlib import Path
+
+import pytest
+import rasterio
+import torch
+
+from rsnas.training.checkpoint import load_checkpoint
+from rsnas.training.transfer import continued_net, load_trained, refit_norms
+from tests.builders import write_house_set
+
+BRIEF = ("--epochs", 1, "--crop-size", 64)
+
+
+@pytest.mark.parametrize("start", ["run", "model"])
+def test_one_epoch_from_a_trained_net_is_enough(rsnas, request, tiles, start):
+    record = rsnas(
+        "train", tiles, "--init", request.getfixturevalue(start), *BRIEF, "-o", "a"
+    ).record
+    scratch = rsnas("train", tiles, *BRIEF, "-o", "b").record
+    assert record["validation"]["building_iou"] > 0.85 > scratch["validation"]["building_iou"]
+
+
+def test_a_model_gives_back_the_net_that_it_was_exported_from(run, model):
+    images = torch.randn(8, 3, 64, 64, generator=torch.Generator().manual_seed(0))
+    net = load_trained(model).net
+    refit_norms(net, images)
+    expected = load_checkpoint(run).net(images).sigmoid()
+    torch.testing.assert_close(net(images).sigmoid(), expected, atol=1e-3, rtol=0)
+    assert (net.train()(images).sigmoid() - expected).abs().mean() < 0.01
+
+
+def test_bands_are_matched_by_name_and_new_ones_start_silent(run):
+    source, image = load_checkpoint(run), torch.randn(1, 3, 32, 32)
+    imagery = source.card.imagery.model_copy(update={"bands": ("nir", "blue", "green", "red")})
+    net = continued_net(source, source.card.model_copy(update={"imagery": imagery})).eval()
+    reordered = torch.cat([torch.randn(1, 1, 32, 32), image.flip(1)], dim=1)
+    torch.testing.assert_close(net(reordered), source.net(image), atol=1e-3, rtol=0)
+
+
+def test_fine_tuning_takes_other_bands_and_classes(rsnas, model, tmp_path):
+    folder = write_house_set(tmp_path / "set", bands=(0,))
+    options = ("--classes", "field,roof", "--init", model, "--epochs", 10, "--crop-size", 64)
+    assert rsnas("train", folder, *options, "-o", "run").record["validation"]["mean_iou"] > 0.7
+    assert rsnas("info", "run").record["outputs"] == ["field", "roof"]
+
+
+@pytest.mark.parametrize("teacher", ["run", "model"])
+def test_a_student_finds_what_its_teacher_does_and_the_labels_miss(
+    rsnas, request, tmp_path, teacher
+):
+    folder = write_house_set(tmp_path / "set", labelled_share=0.25)
+    options = ("--teacher", request.getfixturevalue(teacher), "--epochs", 40, "--crop-size", 64)
+    assert rsnas("train", folder, *options, "-o", "run").record
+    net, _, card = load_checkpoint(Path("run"))
+    with rasterio.open(folder / "images/0.tif") as raster:
+        pixels = torch.from_numpy(raster.read()).float()
+    mean, deviation = (torch.tensor(v)[:, None, None] for v in (card.mean, card.deviation))
+    chances = net(((pixels - mean) / deviation)[None])[0, 0].sigmoid()
+    assert chances[pixels[0] > 120].mean() > 0.45  # from the labels alone, about a quarter
+
+
+def test_models_that_cannot_serve_are_refused(rsnas, tiles, run, model, stub, tmp_path):
+    folder = write_house_set(tmp_path / "set", bands=(0,))
+    assert "bands" in rsnas("train", folder, "--teacher", model, *BRIEF, "-o", "a").error
+    cover = ("--classes", "a,b", "--teacher", run)
+    assert "predicts building" in rsnas("train", folder, *cover, *BRIEF, "-o", "a").error
+    assert "run folder" in rsnas("train", tiles, "--init", stub, *BRIEF, "-o", "a").error
+    assert rsnas("train", tiles, "--init", run, "--arch", "starter", "-o", "a").code == 2
+    assert rsnas("train", tiles, "--init", run, "-o", run, "--overwrite").code == 2

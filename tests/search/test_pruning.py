@@ -1,0 +1,93 @@
+import math
+
+import pytest
+import torch
+
+from rsnas.inference.model import Model
+from rsnas.nets.building import build_cell_net
+from rsnas.nets.genotype import CELL_KINDS, EDGES, INNER_NODES
+from rsnas.nets.named import NAS_HRIS
+from rsnas.search.mixing import Gates
+from rsnas.search.pruning import Controller, remove_weakest, scheduled_count
+from rsnas.search.resources import CostTable, resource_loss, zero_one_loss
+from tests.builders import stub_model
+
+
+def gates_with(count):
+    """Each node keeps `count` equal gates, on its first edge."""
+    gates = Gates("paper")
+    gates.live[:] = False
+    gates.live[:, [EDGES.index((node, 0)) for node in INNER_NODES], -count:] = True
+    return gates
+
+
+def test_the_coefficient_doubles_its_steps_while_nothing_goes_up_to_its_cap():
+    gates, controller, coefficients = gates_with(4), Controller(), []
+    for _ in range(14):
+        assert controller.end_round(gates) == 0
+        coefficients.append(controller.coefficient)
+    assert coefficients[:4] == pytest.approx([2e-5, 6e-5, 14e-5, 30e-5])
+    assert coefficients[-3:] == [0.05] * 3
+
+
+@pytest.mark.parametrize(
+    ("weak", "faint", "removed", "after"),
+    [
+        (3, 0, 3, (0.0105, 0.0005)),  # too few: the increment doubles and is added
+        (6, 0, 4, (0.005, 1e-5)),  # shares under 0.05 go only until four have
+        (2, 6, 6, (0.005, 1e-5)),  # shares under 0.01 always go
+    ],
+)
+def test_a_round_removes_by_the_two_thresholds(weak, faint, removed, after):
+    gates, controller = gates_with(2), Controller(0.01, 0.00025)
+    places = [(kind, EDGES.index((node, 0)), -1) for kind in (0, 1) for node in INNER_NODES]
+    # Beside one gate of 0.5, logits of -4 and -7 have shares of 0.035 and 0.002.
+    for place, logit in zip(places, [-4] * weak + [-7] * faint, strict=False):
+        gates.logits.data[place] = logit
+    assert controller.end_round(gates) == removed == 16 - gates.live.sum()
+    assert (controller.coefficient, controller.increment) == pytest.approx(after)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_no_node_is_ever_cut_off_or_left_without_weights(seed):
+    torch.manual_seed(seed)
+    gates, controller = Gates("paper"), Controller()
+    gates.logits.data.normal_(std=4)
+    gates.logits.data[..., :3] += 9  # pools and skips lead, as they do in a short search
+    while controller.end_round(gates) or remove_weakest(gates):
+        pass
+    for kind in CELL_KINDS:
+        links = gates.links()[kind]
+        assert [(link.node, link.is_learned) for link in links] == [(n, True) for n in INNER_NODES]
+    net = build_cell_net(NAS_HRIS.with_links(gates.links(), ""), 3, 2)
+    assert net(torch.randn(2, 3, 8, 8)).shape == (2, 2, 8, 8)
+
+
+def test_the_schedule_falls_geometrically_and_takes_the_weakest_first():
+    assert [scheduled_count(progress, 128) for progress in (0, 0.5, 1)] == [128, 32, 8]
+    gates = Gates("fast")
+    gates.logits.data[1, 7, 1] = -9
+    assert remove_weakest(gates)
+    assert (~gates.live).nonzero().tolist() == [[1, 7, 1]]
+
+
+def test_the_losses_on_gates_match_their_formulas():
+    gates = gates_with(2)
+    gates.logits.data[0, 0, -1] = math.log(3)  # gates 0.5 and 0.75, so shares 0.4 and 0.6
+    costs = torch.zeros_like(gates.logits)
+    costs[..., -1] = 2
+    even = 7 * (1 + 2) * math.log(2)
+    expected = even + math.log(1 + 2 * 0.4) + (1 + 0.5 * 2) * math.log(1 + 2 * 0.6)
+    assert resource_loss(gates, costs, gamma=0.5).item() == pytest.approx(expected)
+    assert zero_one_loss(gates).item() == pytest.approx(-(0.25**2) / 16)
+
+
+def test_a_candidate_costs_its_macs_in_every_cell_that_shares_it(tmp_path):
+    def unit(width):
+        return 9 * width + width**2
+
+    table = CostTable(NAS_HRIS, Model(stub_model(tmp_path / "m.onnx")).card)
+    normal, reduction = table.macs[:, 0]
+    assert normal[:3].tolist() == [0, 0, 0]
+    assert normal[5] == pytest.approx(2 * (unit(12) + unit(24) / 4 + unit(48) / 16))
+    assert reduction[3] == pytest.approx(2 * (unit(24) / 4 + unit(48) / 16))
