@@ -3,18 +3,13 @@
 import argparse
 import json
 from pathlib import Path
-from typing import Any
 
 import geopandas
 import numpy as np
 import shapely
 
-from benchmarks.common import RSNAS, bare_rates, data_folder, plain_net_graph, timed
+from benchmarks.common import bare_rates, data_folder, plain_net_graph, rsnas
 from rsnas.scoring.shapes import corner_counts
-
-
-def rsnas(*arguments: object) -> dict[str, Any]:
-    return timed(*RSNAS, *arguments).record
 
 
 def geometry_faults(path: Path) -> dict[str, float]:

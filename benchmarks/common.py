@@ -48,12 +48,31 @@ def timed(*command: object) -> Timed:
     return Timed(seconds, cpu_seconds, kilobytes * 1024 / 1e6, "\n".join(lines))
 
 
-def plain_net_graph() -> bytes:
+def rsnas(*arguments: object, command: tuple[str, ...] = RSNAS) -> dict[str, Any]:
+    return timed(*command, *arguments).record
+
+
+def train_and_score(
+    dataset: Path, run: Path, *options: object, command: tuple[str, ...] = RSNAS
+) -> dict[str, Any]:
+    """The records of train, export, and evaluate on the test split."""
+    model = run / "model.onnx"
+    return {
+        "train": rsnas("train", dataset, *options, "-o", run, command=command),
+        "export": rsnas("export", run, "-o", model, command=command),
+        "test": rsnas("evaluate", model, "--truth", dataset),
+    }
+
+
+def plain_net_class() -> Any:
     """The hand-made reference net, which is kept beside the data."""
+    return runpy.run_path(str(data_folder().parent / "plain_net.py"))["Plain"]
+
+
+def plain_net_graph() -> bytes:
     from rsnas.training.export import to_onnx
 
-    net = runpy.run_path(str(data_folder().parent / "plain_net.py"))["Plain"]().eval()
-    return to_onnx(net, 3).SerializeToString()
+    return to_onnx(plain_net_class()().eval(), 3).SerializeToString()
 
 
 def bare_rates(*graphs: bytes) -> list[float]:

@@ -1,0 +1,15 @@
+"""The rsnas command, with the reference net in place of any net of the fast space."""
+
+from benchmarks.common import plain_net_class
+from rsnas.cli.main import main
+from rsnas.nets import building
+from rsnas.nets.base import Net
+
+
+class Plain(plain_net_class(), Net):
+    size_multiple = 16
+
+
+if __name__ == "__main__":
+    building.FastNet = lambda genotype, bands, outputs, make_cell: Plain(bands, outputs)
+    main()
