@@ -7,7 +7,8 @@ scenes=$1 out=$2 port=${PORT:-8786}
 shift 2
 address=tcp://127.0.0.1:$port
 private=(--host 127.0.0.1 --no-dashboard --dashboard-address 127.0.0.1:0)
-trap 'kill $(jobs -p); wait' EXIT
+# The workers stop first, or they would wait for the scheduler to take their leave.
+trap 'kill %2 %3 && wait %2 %3 || true; kill %1; wait' EXIT
 
 dask scheduler "${private[@]}" --port "$port" >&2 &
 for _ in 1 2; do

@@ -25,5 +25,5 @@ rsnas tile scenes/ --labels "$gid/label_5classes" --classes gid5 --skip-existing
 rsnas search tiles/ --space paper --recipe paper --resume -o search/ "$@"
 rsnas train tiles/ --arch search/ --recipe paper --resume -o run/ "$@"
 rsnas export run/ -o model.onnx --overwrite
-# The paper's 69.53 is mean_iou.
+# The paper's 69.53 is a mean_iou, but may count unlabelled ground as a sixth class, as NAS-HRIS does.
 rsnas evaluate model.onnx --truth held-out/ --classes gid5

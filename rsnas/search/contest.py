@@ -22,6 +22,7 @@ from rsnas.training.segmentation import Segmentation
 _FIELDS = ((16, 30), (8, 6), (4, 6), (2, 0))
 _FIELD_BY_EPOCHS = 8
 _RESIZED_DESIGNS = 2
+_DIVERGED = 1e9  # a loss that sorts last, and that JSON can hold
 
 
 def field_size(budget: Budget) -> int:
@@ -114,4 +115,5 @@ class Contest:
 
     def _judge(self, trainer: Trainer) -> tuple[float, float]:
         update_bn(trainer.recent_images(), trainer.net)
-        return self._task.validate(trainer.net)["score"], self._task.held_out_loss(trainer.net)
+        loss = self._task.held_out_loss(trainer.net)
+        return self._task.validate(trainer.net)["score"], loss if math.isfinite(loss) else _DIVERGED

@@ -22,7 +22,7 @@ METHODS: dict[MethodName, Method] = {
     "nas-hris": Method(is_gated=False, divisor=1),
 }
 _MAX_PARAMETERS = {"fast": 250_000, "paper": 210_000}
-_GAMMA = 0.1
+_GAMMA = 0.5
 _FAST_LAYOUT = STARTER.model_copy(
     update={"stages": (Stage(width=32, cells=1), Stage(width=32, cells=2))}
 )
@@ -39,6 +39,8 @@ class Plan:
     gamma: float | None = None  # how much the paper's resource loss charges for computation
 
     def __post_init__(self) -> None:
+        if (self.space, self.method) == ("fast", "pruning-only"):
+            raise UsageError("in the fast space, pruning-only is rbpc itself; add --space paper")
         if self.gamma is not None and not (self.space == "paper" and self.mechanics.is_gated):
             raise UsageError("--gamma is for --space paper, with --method rbpc or pruning-only")
 

@@ -4,18 +4,20 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
+
 from rsnas.nets.genotype import CELL_KINDS, INNER_NODES, Link
 from rsnas.search.mixing import Gates
 
 FEWEST = len(CELL_KINDS) * len(INNER_NODES)
 _EXPECTED_REMOVALS, _FACTOR = 4, 2
-_FIRST_INCREMENT, _MAX_COEFFICIENT = 1e-5, 0.05
-_ALWAYS_BELOW, _PERHAPS_BELOW = 0.01, 0.05
+_FIRST_INCREMENT, _MAX_COEFFICIENT = 1e-5, 0.5
+# Strengths. GOLD-NAS's fixed shares would prune wide nodes blindly, and stall on narrow ones.
+_ALWAYS_BELOW, _PERHAPS_BELOW = 0.5, 0.85
 
 
 class Removable(NamedTuple):
-    share: float  # of the live gates that enter its node
-    siblings: int  # those gates, itself included
+    strength: float  # its gate over the mean of the live gates that enter its node
     kind: str
     link: Link
 
@@ -28,13 +30,13 @@ def removable(gates: Gates) -> list[Removable]:
 
     Operations without weights look best early on, and would otherwise crowd out the rest.
     """
-    shares, found = gates.shares()[0].detach().cpu(), []
+    strengths, found = torch.mul(*gates.shares()).detach().cpu(), []
     for kind, links in gates.links().items():
         for node in INNER_NODES:
             entering = [link for link in links if link.node == node]
             learned = [link for link in entering if link.is_learned]
             found += [
-                Removable(float(gates.of(shares, kind, link)), len(entering), kind, link)
+                Removable(float(gates.of(strengths, kind, link)), kind, link)
                 for link in entering
                 if len(entering) > 1 and learned != [link]
             ]
@@ -42,8 +44,7 @@ def removable(gates: Gates) -> list[Removable]:
 
 
 def remove_weakest(gates: Gates) -> bool:
-    """Judged against the mean of its node, or nodes with many edges would lose first."""
-    weakest = min(removable(gates), key=lambda r: r.share * r.siblings, default=None)
+    weakest = min(removable(gates), default=None)
     if weakest:
         gates.remove(weakest.kind, weakest.link)
     return weakest is not None
@@ -62,10 +63,11 @@ class Controller:
     increment: float = _FIRST_INCREMENT
 
     def end_round(self, gates: Gates, allowed: Filter = list) -> int:
-        """Gives the number removed. One goes at a time, since each removal shifts the shares."""
+        """Gives the number removed. One goes at a time, since each removal shifts the rest."""
         removed = 0
         while weakest := min(allowed(removable(gates)), default=None):
-            if weakest.share >= (_PERHAPS_BELOW if removed < _EXPECTED_REMOVALS else _ALWAYS_BELOW):
+            limit = _PERHAPS_BELOW if removed < _EXPECTED_REMOVALS else _ALWAYS_BELOW
+            if weakest.strength >= limit:
                 break
             gates.remove(weakest.kind, weakest.link)
             removed += 1

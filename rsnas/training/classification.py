@@ -19,7 +19,7 @@ from rsnas.progress import Progress
 from rsnas.training.predictor import Predictor
 from rsnas.training.recipe import Recipe
 from rsnas.training.sampling import ImageSampler
-from rsnas.training.store import NO_IMAGERY, Stored, band_statistics, store_examples
+from rsnas.training.store import NO_IMAGERY, Stored, band_statistics, checksum, store_examples
 from rsnas.training.task import Batch
 
 # More than this adds time to each check but no certainty.
@@ -35,6 +35,7 @@ class Classification:
         self.recipe, size = recipe, recipe.crop_size
         train, val = (_load(dataset, s, size, scratch, progress) for s in ("train", "val"))
         self.held_out = val[:: 1 + len(val) // _MAX_VALIDATED]
+        self.checksum = checksum(train + self.held_out)
         mean, deviation = statistics = band_statistics(train)
         self.card = ModelCard(
             task="classification",

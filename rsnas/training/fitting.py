@@ -53,7 +53,7 @@ class Fitting:
         """Yields after each step, with whether it ended in a check."""
         trainer, started = self._trainer, time.monotonic() - seconds_so_far
         for loss in trainer.run():
-            self._loss += loss
+            self._loss += loss.nan_to_num(0, 0)  # in fp16 a step may overflow, and is then skipped
             self._average.update(trainer.steps)
             steps = trainer.steps - (self.checks[-1].step if self.checks else 0)
             spent = trainer.leg.spent
@@ -85,7 +85,7 @@ class Fitting:
 
     def _check(self, loss: float, started: float) -> None:
         trainer, leg = self._trainer, self._trainer.leg
-        if not self._loss.isfinite():
+        if not all(weights.isfinite().all() for weights in trainer.net.parameters()):
             raise RsnasError(f"training diverged by step {trainer.steps}; lower --learning-rate")
 
         def validate() -> tuple[dict[str, float], float]:

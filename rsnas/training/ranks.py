@@ -9,6 +9,8 @@ import torch
 from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from rsnas.errors import RsnasError
+
 Value = TypeVar("Value")
 
 
@@ -45,8 +47,15 @@ def from_leader(decide: Callable[[], Value]) -> Value:
     """Whatever rests on a clock or a file is decided once, so that the ranks cannot part ways."""
     if count() == 1:
         return decide()
-    decided: list[Any] = [decide() if is_leader() else None]
+    try:
+        decided: list[Any] = [decide() if is_leader() else None]
+    except RsnasError as error:
+        decided = [error]
     distributed.broadcast_object_list(decided, device=torch.device("cpu"))
+    if isinstance(decided[0], RsnasError):
+        if is_leader():
+            raise decided[0]
+        raise SystemExit  # the leader reports it, and its exit code fails the job
     return decided[0]
 
 

@@ -25,7 +25,7 @@ State = dict[str, Any]
 
 
 class Resumption:
-    """`state` is where a stopped run was, and `record` what a finished one reported.
+    """`state` is where a stopped run was.
 
     Only the leader reads and writes the file, so the ranks need no shared disk.
     """
@@ -36,9 +36,20 @@ class Resumption:
         self._path, self._settings = folder / RESUME_NAME, json.loads(json.dumps(settings))
         stored = ranks.from_leader(lambda: self._read() if resume and self._path.exists() else {})
         self.state: State = stored.get("state", {})
-        self.record: Record | None = stored.get("record")
+        self._record: Record | None = stored.get("record")
         self.budget = budget.after(stored.get("seconds", 0))
         self._due = 0.0
+
+    def finished(self, source: Path, result: Path) -> Record | None:
+        """The record of a run that has ended, if its `result` is still there."""
+        if not (self._record and ranks.from_leader(result.exists)):
+            return None
+        return self._record | {"input": str(source), "status": "skipped"}
+
+    def begin(self) -> Budget:
+        """Call this once all is loaded, so that slow loading cannot starve the training."""
+        self.budget = self.budget.with_half_left()
+        return self.budget
 
     def keep(self, state: Callable[[], State]) -> None:
         """Call this between steps. It saves at the first call, and then now and again."""
@@ -75,8 +86,8 @@ class Resumption:
             )
         if difference := next(_differences(stored["settings"], self._settings), None):
             raise RsnasError(
-                f"{self._path}: the run had {difference}; repeat its command, or start a new run, "
-                "from its weights with --init"
+                f"{self._path}: the run had {difference}; repeat its command, start a new run from "
+                "its weights with --init, or pass --overwrite in place of --resume"
             )
         return stored
 

@@ -20,7 +20,7 @@ from rsnas.progress import Progress
 from rsnas.training import losses
 from rsnas.training.recipe import Recipe
 from rsnas.training.sampling import CropSampler
-from rsnas.training.store import UNLABELLED, Stored, band_statistics, store_examples
+from rsnas.training.store import UNLABELLED, Stored, band_statistics, checksum, store_examples
 from rsnas.training.task import Batch
 from rsnas.training.validation import Validator
 
@@ -34,6 +34,7 @@ class Segmentation:
         self.recipe = recipe
         kind, classes = dataset.coding.kind, dataset.coding.classes
         train, self.held_out = (_load(dataset, s, scratch, progress) for s in ("train", "val"))
+        self.checksum = checksum(train + self.held_out)
         mean, deviation = statistics = band_statistics(train)
         imagery = dataset.imagery
         if imagery.pixel_size:

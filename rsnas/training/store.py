@@ -1,7 +1,9 @@
 """Decoded examples in a memory-mapped scratch file, so that a dataset need not fit in memory."""
 
 import tempfile
+import zlib
 from collections.abc import Iterable
+from functools import reduce
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -48,6 +50,12 @@ def store_examples(examples: Iterable[Example], kind: Kind, folder: Path) -> lis
         memory = np.memmap(file, mode="r")
     arrays = [np.ndarray(shape, dtype, memory, offset) for shape, dtype, offset in layouts]
     return list(map(Stored, arrays[::2], arrays[1::2], counts))
+
+
+def checksum(examples: Iterable[Stored]) -> int:
+    """Changes with any pixel or label."""
+    arrays = (array for example in examples for array in (example.pixels, example.target))
+    return reduce(lambda total, array: zlib.crc32(array.data, total), arrays, 0)
 
 
 def band_statistics(examples: list[Stored]) -> tuple[tuple[float, ...], tuple[float, ...]]:

@@ -17,6 +17,7 @@ class Task(Protocol):
     card: ModelCard  # describes the data; whoever trains a net fills in the rest
     held_out: list[Stored]
     batches_per_epoch: float
+    checksum: int  # of the training and validation data
 
     def batch(self, seed: int, number: int) -> Batch: ...
 

@@ -16,6 +16,7 @@ from rsnas.training.devices import fast_precision
 from rsnas.training.predictor import Predictor
 
 _WEIGHT = 2  # against the labels' loss
+_SCALE = 2  # the factor by which the two ranges of pixel size may lie apart
 
 
 class Teacher:
@@ -66,10 +67,13 @@ def _from_run(path: Path, device: torch.device) -> tuple[ModelCard, Callable[[Te
 def _shared_bands(path: Path, teacher: ModelCard, student: ModelCard) -> list[int]:
     """Where the teacher's bands are among the student's. Refuses a teacher of another job."""
     wanted, own = teacher.imagery.bands, student.imagery.bands
+    sizes, own_sizes = teacher.imagery.pixel_size, student.imagery.pixel_size
     if (teacher.task, teacher.outputs) != (student.task, student.outputs):
         cause = f"predicts {', '.join(teacher.outputs)[:80]} by {teacher.task}, unlike this dataset"
     elif not is_same_type(teacher.imagery.values, student.imagery.values):
         cause = "takes values of another bit depth than this dataset's"
+    elif sizes and own_sizes and max(sizes[0] / own_sizes[1], own_sizes[0] / sizes[1]) > _SCALE:
+        cause = f"knows pixels of {sizes[0]:.2g} to {sizes[1]:.2g} m, far from this dataset's"
     elif wanted == own:
         return list(range(len(own)))
     elif all(name and name in own for name in wanted):

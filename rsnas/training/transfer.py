@@ -1,7 +1,7 @@
 """Start a net from another's weights, whatever their bands and classes."""
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from pathlib import Path
 
 import onnx
@@ -10,7 +10,7 @@ from onnx import numpy_helper
 from torch import Tensor, nn
 
 from rsnas.card import ModelCard
-from rsnas.errors import RsnasError
+from rsnas.errors import RsnasError, UsageError
 from rsnas.imagery.raster import RGB
 from rsnas.inference.vetting import open_model
 from rsnas.nets.base import Net
@@ -20,6 +20,8 @@ from rsnas.nets.genotype import Genotype
 from rsnas.training.checkpoint import Trained, load_checkpoint
 from rsnas.training.export import MAX_DIFFERENCE, ONNX_GENOTYPE_KEY
 from rsnas.training.predictor import Predictor
+
+_FEWEST_CHANNELS = 4  # of any hidden layer
 
 Names = Sequence[str | None]
 
@@ -43,9 +45,9 @@ def _transfer(source: Net, bands: Names, outputs: Names, net: Net, card: ModelCa
     """Bands and outputs are matched by name. Outputs that are new keep their fresh weights."""
     layers = [name for name, m in net.named_modules() if isinstance(m, nn.Conv2d | nn.Linear)]
     shared = [name for name in card.outputs if name in outputs]
-    old = source.state_dict()
+    old, on_the_image = source.state_dict(), _kernels_on_the_image(source, len(bands))
     for name, weights in net.state_dict().items():
-        if name == f"{layers[0]}.weight":
+        if name in on_the_image:
             weights.copy_(_for_bands(old[name], bands, card.imagery.bands))
         elif name.startswith(f"{layers[-1]}."):
             # An output may have several rows, one for each pixel that a position predicts.
@@ -53,9 +55,22 @@ def _transfer(source: Net, bands: Names, outputs: Names, net: Net, card: ModelCa
             for output in shared:
                 own = old[name].unflatten(0, (len(outputs), -1))[outputs.index(output)]
                 rows[card.outputs.index(output)] = own
-        elif weights.shape == old[name].shape:  # a transformer's positions depend on the size
+        elif weights.shape == old[name].shape:
             weights.copy_(old[name])
+        else:  # such as a transformer's positions
+            raise UsageError(
+                f"this net's weights {name} do not carry over to another image size or number of "
+                "bands; drop --crop-size, or choose another net"
+            )
     return net
+
+
+def _kernels_on_the_image(net: Net, bands: int) -> set[str]:
+    """The first, and those of a stem's other branches, which follow it and read as many bands."""
+    kernels = [name for name, layer in net.named_modules() if isinstance(layer, nn.Conv2d)]
+    alike = takewhile(lambda name: net.get_submodule(name).in_channels == bands, kernels)
+    is_distinct = bands < _FEWEST_CHANNELS
+    return {f"{name}.weight" for name in (alike if is_distinct else kernels[:1])}
 
 
 def _for_bands(kernel: Tensor, old: Names, new: Names) -> Tensor:

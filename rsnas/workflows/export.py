@@ -30,6 +30,8 @@ from rsnas.training.export import (
 from rsnas.training.predictor import Predictor
 from rsnas.training.store import UNLABELLED
 
+_NOTABLE_LOSS = 0.02
+
 
 def export(
     run: Path,
@@ -62,6 +64,10 @@ def export(
         latency = _latency(narrow, card)
         record["cpu_speed_against_fp32"], record[speed] = record[speed] / latency, latency
         record["score_change"] = {name: after[name] - before[name] for name in before}
+        change = abs(narrow.run(images) - exact.run(images)).mean()
+        record["mean_probability_change"] = float(change)
+        if min(record["score_change"].values()) < -_NOTABLE_LOSS:
+            record["warning"] = f"{precision} scores worse; evaluate it beside an fp32 export"
     reach = {} if card.input_size else _reach(net, exact, images, card)
     card = card.model_copy(update=reach | {"precision": precision, "description": description})
     with atomic_file(output) as draft:

@@ -56,7 +56,7 @@ class Learning:
             "seed": self.seed,
             "processes": ranks.count(),
             "recipe": asdict(task.recipe),
-            "dataset": f"{task.card.to_json()} {task.batches_per_epoch}",
+            "dataset": f"{task.card.to_json()} {task.checksum}",
         }
         torch.manual_seed(self.seed)
-        return Resumption(output, settings, budget.with_half_left(), self.resume)
+        return Resumption(output, settings, budget, self.resume)

@@ -59,8 +59,8 @@ def search(
         opened = open_dataset(dataset, learning.labels, resolution=learning.resolution)
         task = Segmentation(opened, recipe, output, progress)
         run = learning.start(task, output, started, **asdict(plan))
-        if run.record:
-            return run.record | {"status": "skipped"} if ranks.is_leader() else None
+        if record := run.finished(dataset, output / BEST_NAME):
+            return record | {"output": str(output / BEST_NAME)} if ranks.is_leader() else None
         if ranks.is_leader():
             draft = writing.enter_context(atomic_folder(output, _RESULTS, is_replacing))
         proposing = start_proposing(plan, task, device, learning.seed)
@@ -94,9 +94,9 @@ def _run(proposing: Proposing, run: Resumption, progress: Progress) -> list[Cand
         proposing.restore(run.state["supernet"])
         contest.restore(run.state["contest"])
     elif plan.space == "fast":
-        trainer.begin(run.budget.share_of_rest(_SUPERNET_SHARE))
+        trainer.begin(run.begin().share_of_rest(_SUPERNET_SHARE))
     else:
-        trainer.begin(run.budget.less(_TIMING_SECONDS).share_of_rest(1))
+        trainer.begin(run.begin().less(_TIMING_SECONDS).share_of_rest(1))
 
     def state() -> State:
         return {"limits": asdict(limits), "supernet": proposing.state(), "contest": contest.state()}

@@ -13,7 +13,7 @@ from rsnas.batch import Record, succeeded
 from rsnas.datasets.class_folders import is_class_folders, open_class_folders
 from rsnas.datasets.classes import LabelOptions
 from rsnas.datasets.dataset import open_dataset
-from rsnas.errors import UsageError
+from rsnas.errors import UsageError, first_line
 from rsnas.inference.model import BUNDLED_MODEL
 from rsnas.nets.base import Net
 from rsnas.nets.blueprint import Architecture, Blueprint
@@ -84,6 +84,8 @@ def train(
     source, classifies = load_trained(init) if init else None, is_class_folders(dataset)
     name = student.architecture or (DEFAULT_CLASSIFIER if classifies else DEFAULT_SEGMENTER)
     architecture = source.architecture if source else student.ablation.to(find_architecture(name))
+    if source and (source.card.task == "classification") != classifies:
+        raise UsageError(f"--init {init}: is for {source.card.task}, but this dataset is not")
     check_suits(architecture, classifies)
     has_backbone = isinstance(architecture, Blueprint) and architecture.backbone is not None
     is_pretrained = has_backbone and student.pretrained
@@ -93,8 +95,8 @@ def train(
         task = _task(dataset, output, architecture, is_pretrained, source, learning, progress)
         models = {"init": _digest(init), "teacher": _digest(teacher), "pretrained": is_pretrained}
         run = learning.start(task, output, started, architecture=architecture.to_json(), **models)
-        if run.record:
-            return run.record | {"status": "skipped"} if ranks.is_leader() else None
+        if record := run.finished(dataset, output / CHECKPOINT_NAME):
+            return record | {"output": str(output)} if ranks.is_leader() else None
         net = _first_net(task, architecture, is_pretrained and not run.state, source)
         trainer = Trainer(net, task, device, learning.seed)
         if teacher:
@@ -155,9 +157,18 @@ def _first_net(
 ) -> Net:
     if source:
         net = continued_net(source, task.card)
-        refit_norms(net, torch.cat([task.batch(0, n)[0] for n in range(_REFITTED_BATCHES)]))
     else:
         net = (pretrained_net if is_pretrained else build_for)(architecture, task.card)
+    try:
+        with torch.no_grad():
+            net.eval()(task.batch(0, 0)[0][:1])
+    except RuntimeError as error:
+        raise UsageError(
+            f"{architecture.origin} cannot take images of {task.recipe.crop_size} pixels "
+            f"({first_line(error)}); raise --crop-size, or choose another net"
+        ) from error
+    if source:
+        refit_norms(net, torch.cat([task.batch(0, n)[0] for n in range(_REFITTED_BATCHES)]))
     if isinstance(net, CellNet):
         net.drop_path = task.recipe.drop_path
     return net
@@ -170,7 +181,10 @@ def _fit(
     if run.state:
         fitting.restore(run.state)
     else:  # a budget of its own, so that the schedule starts at the first step
-        trainer.begin(run.budget.less(_CLOSING_SECONDS).share_of_rest(1))
+        trainer.begin(run.begin().less(_CLOSING_SECONDS).share_of_rest(1))
+        # Or, until the first check, an overwritten run's net would pass for this one's.
+        for name in _RUN_FILES if ranks.is_leader() else ():
+            (output / name).unlink(missing_ok=True)
     first_step, activity = trainer.steps, f"training on {trainer.device.type}"
     save = partial(_save, output, trained)
     run.keep(fitting.state)

@@ -73,7 +73,7 @@ def stripes(tmp_path_factory):
     return folder
 
 
-def test_a_classifier_learns_exports_and_teaches(rsnas, stripes):
+def test_a_classifier_learns_exports_and_teaches(rsnas, stripes, few_tiles):
     options = ("--no-pretrained", "--epochs", 16, "--batch-size", 16)
     assert rsnas("train", stripes, "--arch", f"timm:{TINY}", *options, "-o", "run").record
     assert rsnas("export", "run", "-o", "m.onnx").record["latency_ms_per_image"] > 0
@@ -82,12 +82,14 @@ def test_a_classifier_learns_exports_and_teaches(rsnas, stripes):
     student = ("--arch", "dense-mobilenet", "--recipe", "paper", "--crop-size", 32, "--epochs", 1)
     assert rsnas("train", stripes, *student, "--teacher", "m.onnx", "-o", "small").record
     assert rsnas("export", "small", "-o", "small.onnx").record["input_size"] == 32
+    assert "is for classification" in rsnas("train", few_tiles, "--init", "run", "-o", "no").stderr
 
 
 @pytest.mark.parametrize(
     ("dataset", "options", "cause"),
     [
         ("stripes", ("--arch", "starter"), "folder per class"),
+        ("stripes", ("--arch", "timm:inception_v3", "--crop-size", 32), "raise --crop-size"),
         ("tiles", ("--arch", "dense-mobilenet"), "folder per class"),
         ("tiles", ("--attention", "none"), "--attention is for"),
         ("tiles", ("--arch", "timm:hf-hub:someone/net"), "plain name"),

@@ -15,6 +15,7 @@ import torch
 from safetensors.numpy import load_file
 
 from rsnas.training import resuming
+from tests.builders import write_house_set
 
 SMALL = ("--crop-size", "32", "--batch-size", "4")
 ONE_THREAD = os.environ | {"OMP_NUM_THREADS": "1"}
@@ -126,6 +127,15 @@ def test_a_run_resumes_only_when_asked_and_with_its_own_settings(rsnas, few_tile
     assert "learning rate 0.01, not 0.02" in changed.error
     assert rsnas(*command, "--resume", "-o", "broken").record["status"] == "ok"
     assert rsnas(*command, "--resume", "-o", "broken").record["status"] == "skipped"
+
+
+def test_a_finished_run_is_skipped_only_while_its_data_and_result_stand(rsnas, tmp_path):
+    command = ("train", write_house_set(tmp_path / "set", 4, 64), *SMALL, "--epochs", 1, "--resume")
+    assert rsnas(*command, "-o", "run").record
+    Path("run/checkpoint.safetensors").unlink()
+    assert rsnas(*command, "-o", "run").record["status"] == "ok"
+    write_house_set(tmp_path / "set", 4, 64, labelled_share=0.5)
+    assert "another dataset" in rsnas(*command, "-o", "run").error
 
 
 def test_a_resume_file_is_never_executed(rsnas, few_tiles):

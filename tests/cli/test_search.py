@@ -45,7 +45,7 @@ def test_each_method_finds_a_net_of_the_papers_space_within_budget(rsnas, few_ti
     live = [entry["live"] for entry in json.loads(Path("search/rounds.json").read_text())]
     assert len(live) == 60
     if method in ("rbpc", "pruning-only"):
-        assert live[:9] == [196] * 8 + [192]
+        assert live[7] == 196 > live[-1]
     else:
         assert all(line.count("+") == 1 for line in described["normal"] + described["reduction"])
 

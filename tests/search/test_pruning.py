@@ -23,26 +23,26 @@ def gates_with(count):
 
 def test_the_coefficient_doubles_its_steps_while_nothing_goes_up_to_its_cap():
     gates, controller, coefficients = gates_with(4), Controller(), []
-    for _ in range(14):
+    for _ in range(17):
         assert controller.end_round(gates) == 0
         coefficients.append(controller.coefficient)
     assert coefficients[:4] == pytest.approx([2e-5, 6e-5, 14e-5, 30e-5])
-    assert coefficients[-3:] == [0.05] * 3
+    assert coefficients[-3:] == [0.5] * 3
 
 
 @pytest.mark.parametrize(
     ("weak", "faint", "removed", "after"),
     [
         (3, 0, 3, (0.0105, 0.0005)),  # too few: the increment doubles and is added
-        (6, 0, 4, (0.005, 1e-5)),  # shares under 0.05 go only until four have
-        (2, 6, 6, (0.005, 1e-5)),  # shares under 0.01 always go
+        (6, 0, 4, (0.005, 1e-5)),  # strengths under 0.85 go only until four have
+        (2, 6, 6, (0.005, 1e-5)),  # strengths under 0.5 always go
     ],
 )
 def test_a_round_removes_by_the_two_thresholds(weak, faint, removed, after):
     gates, controller = gates_with(2), Controller(0.01, 0.00025)
     places = [(kind, EDGES.index((node, 0)), -1) for kind in (0, 1) for node in INNER_NODES]
-    # Beside one gate of 0.5, logits of -4 and -7 have shares of 0.035 and 0.002.
-    for place, logit in zip(places, [-4] * weak + [-7] * faint, strict=False):
+    # Beside one gate of 0.5, logits of -1 and -2 are 0.70 and 0.39 of the mean.
+    for place, logit in zip(places, [-1] * weak + [-2] * faint, strict=False):
         gates.logits.data[place] = logit
     assert controller.end_round(gates) == removed == 16 - gates.live.sum()
     assert (controller.coefficient, controller.increment) == pytest.approx(after)
