@@ -1,5 +1,6 @@
 """Nets from timm: as classifiers, as encoders, and inside a U-Net."""
 
+import logging
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ _DECODER_WIDTHS = (128, 64, 32, 16)
 def _create(name: str, **options: Any) -> Any:
     import timm  # slow to import
 
+    logging.getLogger("timm").setLevel(logging.ERROR)  # it warns of the head that an encoder drops
     try:
         return timm.create_model(name, **options)
     except Exception as error:  # the hub's and the HTTP client's errors share no base class

@@ -12,6 +12,12 @@ class Net(nn.Module):
     # The share of training from which its structure is final.
     settles_at = 0.0
 
+    @property
+    def is_mostly_separable(self) -> bool:
+        """Whether depthwise convolutions take much of its time."""
+        layers = (layer for layer in self.modules() if isinstance(layer, nn.Conv2d))
+        return any(layer.groups == layer.in_channels > 1 for layer in layers)
+
     def advance(self, spent: float) -> None:
         """Called before each step with the share of training that is done."""
 

@@ -14,6 +14,8 @@ STEM_STRIDE = 4
 
 
 class FastNet(CellNet):
+    is_mostly_separable = False  # whatever its cells hold, the stem and decoder are plain
+
     def __init__(
         self, genotype: Genotype, bands: int, outputs: int, make_cell: MakeCell | None = None
     ) -> None:

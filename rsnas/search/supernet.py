@@ -93,6 +93,10 @@ class Supernet(Net):
         # Statistics gathered under sampling would not fit the expectation that validation runs.
         replace_all_batch_norm_modules_(self.body)
 
+    @property
+    def is_mostly_separable(self) -> bool:
+        return self.body.is_mostly_separable
+
     def forward(self, image: Tensor) -> Tensor:
         return self.body(image)
 

@@ -3,6 +3,7 @@
 import torch
 
 from rsnas.errors import RsnasError
+from rsnas.nets.base import Net
 from rsnas.training import ranks
 
 
@@ -18,9 +19,11 @@ def choose_device(name: str) -> torch.device:
     return torch.device("cpu")
 
 
-def fast_precision(device: torch.device) -> torch.dtype:
+def fast_precision(device: torch.device, net: Net) -> torch.dtype:
     """The narrowest type that the hardware computes natively; emulated bf16 is slower than fp32."""
     if device.type == "cuda":
         has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
         return torch.bfloat16 if has_bf16 else torch.float16
-    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+    # On a CPU, mobile nets take up to twice as long in bf16.
+    is_faster = torch.cpu._is_avx512_bf16_supported() and not net.is_mostly_separable
+    return torch.bfloat16 if is_faster else torch.float32

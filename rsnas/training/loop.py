@@ -41,7 +41,7 @@ class Trainer:
         self.steps, self.leg = 0, Leg()
         # Added to the task's loss. Each takes the images and the net's outputs.
         self.extra_losses: list[Callable[[Tensor, Tensor], Tensor]] = []
-        self._precision = fast_precision(device)
+        self._precision = fast_precision(device, net)
         self.optimisers = make_optimisers(self.scheduled_part(), task.recipe, self._precision)
         self._parallel = ranks.in_parallel(net)
         self._scaler = torch.amp.GradScaler(device.type, enabled=self._precision == torch.float16)

@@ -14,8 +14,7 @@ _WARM_UP, _HOLD_UNTIL = 0.02, 0.3
 # Dense MobileNetV2's rates, as shares of the first. Its authors stepped down by hand.
 _STAIRS = (1, 1 / 2, 5 / 18, 1 / 9)
 _MOMENTUM = 0.9
-# Below this many rows or columns a weight is not a matrix worth orthogonalising.
-_MIN_MATRIX_SIDE = 16
+_MIN_MATRIX_SIDE, _MAX_MATRIX_WORK = 16, 2**25
 
 
 def follow_schedule(optimiser: Optimizer, recipe: Recipe, spent: float, epochs: float) -> None:
@@ -98,14 +97,20 @@ def make_optimisers(net: nn.Module, recipe: Recipe, precision: torch.dtype) -> l
 
         return [RMSpropTF(_groups(weights, recipe), alpha=0.9, eps=1.0, momentum=_MOMENTUM)]
     layers = [name for name, m in net.named_modules() if isinstance(m, nn.Conv2d | nn.Linear)]
-    # The first and the last layer face the data, and depthwise kernels are not matrices.
+    # The first and the last layer face the data.
     hidden = {
         name: weights.pop(name)
         for name in (f"{layer}.weight" for layer in layers[1:-1])
-        if min(weights[name].shape[:2]) >= _MIN_MATRIX_SIDE
+        if _suits_muon(weights[name])
     }
     adam = torch.optim.AdamW(_groups(weights, recipe), betas=(0.9, 0.99), fused=True)
     return [adam, Muon(_groups(hidden, recipe), precision)] if hidden else [adam]
+
+
+def _suits_muon(weight: Tensor) -> bool:
+    """Depthwise kernels are not matrices, and a large matrix would cost more than the step."""
+    short, long = sorted(weight.flatten(1).shape)
+    return min(weight.shape[:2]) >= _MIN_MATRIX_SIDE and short**2 * long <= _MAX_MATRIX_WORK
 
 
 def _groups(weights: dict[str, nn.Parameter], recipe: Recipe) -> list[dict[str, Any]]:

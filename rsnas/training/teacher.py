@@ -59,7 +59,7 @@ def _from_onnx(path: Path) -> tuple[ModelCard, Callable[[Tensor], Tensor]]:
 def _from_run(path: Path, device: torch.device) -> tuple[ModelCard, Callable[[Tensor], Tensor]]:
     net, _, card = load_checkpoint(path)
     predictor = Predictor(net.to(device, memory_format=torch.channels_last), card)  # type: ignore[call-overload]
-    precision = fast_precision(device)
+    precision = fast_precision(device, net)
     mixed = torch.autocast(device.type, precision, enabled=precision != torch.float32)
     return card, mixed(predictor.forward)
 
