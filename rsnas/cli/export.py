@@ -7,12 +7,11 @@ from typer import Argument, Option
 from rsnas.batch import Record
 from rsnas.cli import options
 from rsnas.cli.report import report
-from rsnas.errors import UsageError
 from rsnas.progress import Progress
 
 
 def export(
-    run: Annotated[Path, Argument(help="The output of rsnas train.")],
+    run: Annotated[Path, Argument(help="A run, a model, or the bundled one: buildings.")],
     output: Annotated[
         Path, Option("-o", "--output", metavar="FILE", help="The .onnx file to write.")
     ],
@@ -23,21 +22,25 @@ def export(
     description: Annotated[
         str, Option(metavar="TEXT", help="For the card: the data, its credit, the model's limits.")
     ] = "",
+    tool: Annotated[
+        Literal["rsnas", "deepness"], Option("--for", help="deepness is a plugin of QGIS.")
+    ] = "rsnas",
+    stac: Annotated[
+        bool, Option("--stac", help="Also write <stem>.stac.json, a STAC MLM item.")
+    ] = False,
     overwrite: options.Overwrite = False,
 ) -> None:
     """Write a trained net as one self-contained ONNX file.
 
     \b
-    Example:
+    Examples:
       rsnas export run/ -o model.onnx
+      rsnas export buildings --for deepness -o qgis.onnx
     """
 
     def work(progress: Progress) -> Iterable[Record]:
-        if output.suffix.lower() != ".onnx":
-            raise UsageError(f"-o {output}: name the file to write, ending in .onnx")
+        from rsnas.workflows.export import ExportOptions, export
 
-        from rsnas.workflows.export import export
-
-        return [export(run, output, precision, description, overwrite)]
+        return [export(run, output, ExportOptions(precision, description, tool, stac), overwrite)]
 
     report(run, work)

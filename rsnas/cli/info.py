@@ -7,19 +7,23 @@ from typer import Argument, Option
 from rsnas.batch import Record
 from rsnas.cli import options, parsing
 from rsnas.cli.report import report
+from rsnas.errors import UsageError
 from rsnas.progress import Progress
 from rsnas.urls import as_input
 
 
 def info(
     things: Annotated[
-        list[Path],
+        list[Path] | None,
         Argument(
             parser=as_input,
             metavar="THING...",
             help="Paths, URLs, names, or - for a list on stdin.",
         ),
-    ],
+    ] = None,
+    system: Annotated[
+        bool, Option("--system", help="Describe this installation, for a bug report.")
+    ] = False,
     classes: Annotated[
         int, Option(min=1, max=254, metavar="N", help="Size an architecture for this many classes.")
     ] = 2,
@@ -39,13 +43,20 @@ def info(
     \b
     Examples:
       rsnas info town.tif tiles/ run/ model.onnx
-      rsnas info starter --classes 5
+      rsnas info rbpc --classes 5
     """
 
     def work(progress: Progress) -> Iterable[Record]:
+        if system == bool(things):
+            raise UsageError("give either things to describe, or --system")
+        if not things:
+            from rsnas.workflows.system import describe_system
+
+            return [describe_system()]
+
         from rsnas.workflows.info import info
 
         scene = options.scene_options(dem, height, geoid, crs, pansharpen, reflectance, gains)
         return info(parsing.with_stdin(things), classes, bands, scene)
 
-    report(things[0], work)
+    report(things[0] if things else Path("system"), work)

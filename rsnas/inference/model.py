@@ -20,6 +20,12 @@ from rsnas.inference.vetting import cannot_run, open_model
 BUNDLED_MODEL = Path(__file__).parent.parent / "models" / "buildings.onnx"
 
 
+def named_model(path: Path) -> Path:
+    """The name "buildings" stands for the bundled model, unless it is a run's folder."""
+    is_bundled = path == Path(BUNDLED_MODEL.stem) and not any(path.glob("*.safetensors"))
+    return BUNDLED_MODEL if is_bundled else path
+
+
 class Model:
     """`device` is auto, cpu or cuda. `turns` averages the eight flips and turns of each window."""
 

@@ -14,7 +14,7 @@ from rsnas.datasets.class_folders import is_class_folders, open_class_folders
 from rsnas.datasets.classes import LabelOptions
 from rsnas.datasets.dataset import open_dataset
 from rsnas.errors import UsageError, first_line
-from rsnas.inference.model import BUNDLED_MODEL
+from rsnas.inference.model import named_model
 from rsnas.nets.base import Net
 from rsnas.nets.blueprint import Architecture, Blueprint
 from rsnas.nets.building import build_for, check_suits
@@ -114,9 +114,7 @@ def train(
 
 
 def _model_file(model: Path | None) -> Path | None:
-    if model == Path(BUNDLED_MODEL.stem) and not (model / CHECKPOINT_NAME).exists():
-        return BUNDLED_MODEL
-    return model and checkpoint_of(model)
+    return model and checkpoint_of(named_model(model))
 
 
 def _digest(path: Path | None) -> str | None:

@@ -4,11 +4,14 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
+import rasterio
 import torch
 
 from rsnas.training.checkpoint import load_checkpoint
+from tests.builders import read_band
 
 
 @pytest.mark.parametrize("shape", [(1, 3, 16, 16), (3, 3, 48, 160), (8, 3, 96, 32)])
@@ -54,3 +57,32 @@ def test_a_pickle_is_never_loaded(rsnas):
     Path("run").mkdir()
     torch.save({"weights": torch.zeros(1)}, "run/checkpoint.safetensors")
     assert "not an rsnas checkpoint" in rsnas("export", "run", "-o", "m.onnx").error
+
+
+def test_deepness_gets_the_mask_that_segment_does(rsnas, town, model):
+    """Run as the plugin does: a zero-padded tile, divided by 255 and standardised, then argmax."""
+    assert rsnas("export", model, "--for", "deepness", "-o", "qgis.onnx").record
+    session = onnxruntime.InferenceSession("qgis.onnx", providers=["CPUExecutionProvider"])
+    keys = {k: json.loads(v) for k, v in session.get_modelmeta().custom_metadata_map.items()}
+    assert session.get_inputs()[0].shape[1:] == [3, keys["tile_size"], keys["tile_size"]]
+    assert (keys["model_type"], keys["class_names"]["1"]) == ("Segmentor", "building")
+    assert keys["resolution"] == pytest.approx(50, abs=1)
+    with rasterio.open(town / "town.tif") as raster:
+        tile = np.pad(raster.read(), ((0, 0), (0, 128), (0, 128))) / 255
+    mean, std = (np.reshape(keys[f"standardization_{k}"], (3, 1, 1)) for k in ("mean", "std"))
+    (chances,) = session.run(None, {"image": np.float32((tile - mean) / std)[None]})[0]
+    assert rsnas("segment", town / "town.tif", "-m", model, "-o", "out").record
+    np.testing.assert_allclose(chances.sum(axis=0), 1, atol=1e-5)
+    agrees = chances.argmax(axis=0)[:320, :320] == read_band("out/town.mask.tif")[:320, :320]
+    assert agrees.mean() > 0.998
+    assert onnx.load("qgis.onnx").ir_version <= 8  # the plugin's oldest ONNX Runtime
+
+
+def test_a_stac_item_describes_the_model_beside_it(rsnas):
+    record = rsnas("export", "buildings", "--stac", "-o", "out/my model.onnx").record
+    item = json.loads(Path(record["stac"]).read_text())
+    (taken,), (given,) = item["properties"]["mlm:input"], item["properties"]["mlm:output"]
+    assert item["assets"]["model"]["href"] == "./my%20model.onnx"
+    assert (taken["bands"], taken["input"]["shape"]) == (["red", "green", "blue"], [-1, 3, -1, -1])
+    assert [label["name"] for label in given["classification:classes"]] == ["building", "outline"]
+    assert "--overwrite" in rsnas("export", "buildings", "-o", "out/my model.onnx").error

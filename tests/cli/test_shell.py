@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -78,3 +79,10 @@ def test_info_describes_each_kind_of_thing(rsnas, town, tiles, run, model):
     # Each class adds a weight for each of 32 channels and a bias, for each of 16 sub-pixels.
     wider = rsnas("info", "starter", "--classes", 5).record["parameters"]
     assert wider - nets[0]["parameters"] == 3 * 16 * (32 + 1)
+
+
+def test_the_system_report_names_versions_but_no_path(rsnas):
+    record = rsnas("info", "--system").record
+    assert record["packages"]["rasterio"] == version("rasterio")
+    assert sys.prefix not in str(record)
+    assert rsnas("info").code == 2
