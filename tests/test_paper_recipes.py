@@ -1,24 +1,20 @@
 """The recipes for the full WHU and GID sets, on small folders of the same layout."""
 
 import json
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
 from tests.builders import draw_houses, street_plan
+from tests.processes import bash
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 BRIEFLY = ("--epochs", "1", "--crop-size", "32", "--batch-size", "4")
 
 
 def run_recipe(name, source, folder):
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    command = ["bash", EXAMPLES / name, source, folder, *BRIEFLY]
-    done = subprocess.run(command, env=os.environ | {"PATH": path}, capture_output=True, text=True)
+    done = bash(EXAMPLES / name, source, folder, *BRIEFLY)
     assert done.returncode == 0, done.stderr
     assert json.loads((folder / "search/best.json").read_text())["space"] == "paper"
     return json.loads(done.stdout.splitlines()[-1])

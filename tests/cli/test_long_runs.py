@@ -7,7 +7,6 @@ import resource
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -16,22 +15,24 @@ from safetensors.numpy import load_file
 
 from rsnas.training import resuming
 from tests.builders import write_house_set
+from tests.processes import finish, start
 
 SMALL = ("--crop-size", "32", "--batch-size", "4")
 ONE_THREAD = os.environ | {"OMP_NUM_THREADS": "1"}
 
 
-def start(*arguments, launcher=(), **options):
-    command = [sys.executable, *launcher, "-m", "rsnas", *map(str, arguments)]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen(command, env=ONE_THREAD, **pipes, **options)
-
-
-def finish(process):
-    output, errors = process.communicate()
-    assert process.returncode == 0, errors
-    (record,) = map(json.loads, output.splitlines())
+def record_of(process):
+    code, records, errors = finish(process)
+    assert code == 0, errors
+    (record,) = records
     return record
+
+
+def in_two_processes(*arguments):
+    launcher = ("torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
+    command = [sys.executable, "-m", *launcher, "--nproc-per-node=2", *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return record_of(subprocess.Popen(command, env=ONE_THREAD, **pipes))
 
 
 def assert_same_weights(one, other):
@@ -39,25 +40,35 @@ def assert_same_weights(one, other):
     assert all((one[name] == other[name]).all() for name in one)
 
 
-def stored_steps():
-    path = Path("broken/resume.pt")
-    return torch.load(path)["state"]["trainer"]["steps"] if path.exists() else 0
+# Saves at every step, so that the signal may well land in a write, and waits for it if need be.
+KILLED = """
+import itertools, os, threading, time
+from rsnas.training.resuming import Resumption
+keep, steps = Resumption.keep, itertools.count()
+def keep_until_killed(self, state):
+    self._due, step = 0, next(steps)
+    if step == {step}:
+        threading.Timer({delay}, os.kill, (os.getpid(), {signal})).start()
+    keep(self, state)
+    if step == {step} + 15:
+        time.sleep(600)
+Resumption.keep = keep_until_killed
+"""
 
 
 def test_a_training_killed_at_random_ends_with_the_weights_of_an_unbroken_one(rsnas, few_tiles):
-    command, moments = ("train", few_tiles, *SMALL, "--epochs", 70), random.Random(0)
-    whole = start(*command, "-o", "whole")
+    command, draw = ("train", few_tiles, *SMALL, "--epochs", 45), random.Random(0)
+    whole = rsnas(*command, "-o", "whole").record
+    threads = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
     for number in (signal.SIGKILL, signal.SIGINT):
-        before, process = stored_steps(), start(*command, "--resume", "-o", "broken")
-        while stored_steps() == before and process.poll() is None:
-            time.sleep(0.1)
-        time.sleep(moments.uniform(0, 0.5))
-        process.send_signal(number)
-        assert "Traceback" not in process.communicate()[1]
-        if Path("broken/checkpoint.safetensors").exists():
-            assert rsnas("info", "broken").record["type"] == "run"
-    resumed = finish(start(*command, "--resume", "-o", "broken"))
-    assert 0 < resumed["resumed_at_step"] < resumed["steps"] == finish(whole)["steps"]
+        moment = {"step": draw.randrange(40, 50), "delay": draw.uniform(0, 0.6)}
+        prelude = KILLED.format(**moment, signal=int(number))
+        process = start(*command, "--resume", "-o", "broken", prelude=prelude, env=threads)
+        code, _, errors = finish(process)
+        assert (code, errors) in ((-signal.SIGKILL, ""), (130, ""))
+    assert rsnas("info", "broken").record["type"] == "run"
+    resumed = rsnas(*command, "--resume", "-o", "broken").record
+    assert 0 < resumed["resumed_at_step"] < resumed["steps"] == whole["steps"]
     assert_same_weights("whole", "broken")
 
 
@@ -155,19 +166,15 @@ def test_a_full_disk_gets_one_line_and_leaves_no_partial_file(few_tiles):
         resource.setrlimit(resource.RLIMIT_FSIZE, (10**6, 10**6))
 
     process = start("train", few_tiles, *SMALL, "--epochs", 1, "-o", "run", preexec_fn=limit_files)
-    output, errors = process.communicate()
-    assert json.loads(output)["status"] == "failed"
+    _, (record,), errors = finish(process)
+    assert record["status"] == "failed"
     assert len(errors.splitlines()) == 1
     assert not list(Path("run").glob("*"))
 
 
-TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
-TWO_PROCESSES = (*TORCHRUN, "--nproc-per-node=2")
-
-
 def test_two_processes_share_the_epochs_and_give_one_record(few_tiles):
     options = (*SMALL, "--epochs", 60, "-o", "run")
-    record = finish(start("train", few_tiles, *options, launcher=TWO_PROCESSES))
+    record = in_two_processes("-m", "rsnas", "train", few_tiles, *options)
     assert (record["processes"], record["steps"]) == (2, 60 * 3 * 64**2 / (2 * 4 * 32**2))
     assert record["validation"]["building_iou"] > 0.7
 
@@ -189,10 +196,7 @@ def test_two_processes_agree_on_operations_and_pruning(few_tiles, options):
         "atexit.register(lambda: pathlib.Path(os.environ['RANK']).write_text(repr(seen)))\n"
         "main()\n"
     )
-    arguments = map(str, ("search", few_tiles, *SMALL, *options, "-o", "search"))
-    command = [sys.executable, *TWO_PROCESSES, "spy.py", *arguments]
-    done = subprocess.run(command, env=ONE_THREAD, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout)["processes"] == 2
+    record = in_two_processes("spy.py", "search", few_tiles, *SMALL, *options, "-o", "search")
+    assert record["processes"] == 2
     assert "conv" in Path("0").read_text()
     assert Path("0").read_text() == Path("1").read_text()
