@@ -97,23 +97,26 @@ def main() -> None:
     parser.add_argument("--peer-python", type=Path, help="of an environment with geoai-py")
     parser.add_argument("--run", type=Path, help="the bundled model's run, for geoai to run too")
     parser.add_argument("--peer-side", type=int, default=10_000, help="for geoai's default net")
+    parser.add_argument("--quick", action="store_true", help="no scene over 20,000 px")
     arguments = parser.parse_args()
     folder, peer = arguments.folder, arguments.peer_python
 
-    rows = {size: measure(folder, size) for size in (*SIZES, TENTH_OF_LARGEST)}
+    sizes = SIZES[:3] if arguments.quick else (*SIZES, TENTH_OF_LARGEST)
+    rows = {size: measure(folder, size) for size in sizes}
     ours, plain = bare_rates(BUNDLED_MODEL.read_bytes(), plain_net_graph())
     mask_only = measure(folder, SIZES[2], "--no-polygons")
     one_tile = min(measure(folder, (512, 512))["seconds"] for _ in range(3))
-    peaks = [rows[size]["peak_mb"] for size in SIZES]
+    peaks = [row["peak_mb"] for row in rows.values()]
     ratios = {
         "bare_mpx_per_s": {"bundled": ours, "plain": plain},
         "share_of_bare_plain_with_polygons": rows[SIZES[2]]["mpx_per_s"] / plain,
         "share_of_bare_plain_mask_only": mask_only["mpx_per_s"] / plain,
         "largest_over_smallest_peak": max(peaks) / min(peaks),
-        "time_per_pixel_at_ten_times": rows[TENTH_OF_LARGEST]["mpx_per_s"]
-        / rows[SIZES[3]]["mpx_per_s"],
         "agreement_with_one_pass": agreement_with_one_pass(folder),
     }
+    if not arguments.quick:
+        tenth, largest = (rows[size]["mpx_per_s"] for size in (TENTH_OF_LARGEST, SIZES[3]))
+        ratios["time_per_pixel_at_ten_times"] = tenth / largest
     if peer:
         importing = min(timed(peer, "-c", "import geoai.train").seconds for _ in range(2))
         ratios |= {

@@ -16,6 +16,24 @@ from rsnas.nets.blueprint import (
 )
 from rsnas.nets.genotype import Genotype, Stage
 
+# From examples/find_default_net.sh: "supernet, at 8 operations, plain convolutions, chained".
+RBPC = Genotype(
+    origin="rbpc",
+    stem_blocks=1,
+    stages=(Stage(width=32, cells=1), Stage(width=48, cells=1)),
+    normal=(
+        "2 = atrous_conv_3x3(1)",
+        "3 = conv_3x3(2)",
+        "4 = atrous_conv_3x3(3)",
+        "5 = atrous_conv_3x3(4)",
+    ),
+    reduction=(
+        "2 = conv_3x3(1)",
+        "3 = conv_3x3(2)",
+        "4 = conv_3x3(3)",
+        "5 = atrous_conv_3x3(4)",
+    ),
+)
 STARTER = Genotype(
     origin="starter",
     stages=(Stage(width=16, cells=2), Stage(width=32, cells=2)),
@@ -56,6 +74,7 @@ _ORIGINAL_HEAD = Head(attention="none", grouping="none", dilations=(3, 6, 12, 18
 NAMED: dict[str, Architecture] = {
     architecture.origin: architecture
     for architecture in (
+        RBPC,
         STARTER,
         NAS_HRIS,
         Blueprint(
@@ -68,7 +87,7 @@ NAMED: dict[str, Architecture] = {
     )
 }
 TIMM_PREFIX = "timm:"
-DEFAULT_SEGMENTER, DEFAULT_CLASSIFIER = "starter", "timm:mobilenetv2_100"
+DEFAULT_SEGMENTER, DEFAULT_CLASSIFIER = "rbpc", "timm:mobilenetv2_100"
 BEST_NAME = "best.json"  # the winner, in a search folder
 
 

@@ -104,6 +104,6 @@ class Fitting:
         if leg.seconds:
             apart = max(apart, cost / leg.seconds / _MAX_CHECKING_SHARE)
             if len(self.checks) == 1:  # the last check and the final scores take time too
-                leg.seconds = max(leg.seconds - 2 * cost, 0.8 * leg.seconds)
+                leg.seconds = max(leg.seconds - 4 * cost, 0.8 * leg.seconds)
         self._due = leg.spent + apart
         self._loss.zero_()

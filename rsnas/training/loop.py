@@ -19,7 +19,7 @@ from rsnas.training.resuming import State
 from rsnas.training.task import Batch, Task
 
 _LOADER_THREADS = 4
-_STATISTICS_BATCHES = 24
+_STATISTICS_BATCHES = 16
 
 
 @dataclass

@@ -34,9 +34,9 @@ class Augmentation:
 
 @dataclass(frozen=True)
 class Recipe:
-    batch_size: int = 8
+    batch_size: int = 16
     crop_size: int = 128  # of a classifier, the side to which images are resized
-    learning_rate: float = 0.007
+    learning_rate: float = 0.008
     weight_decay: float = 0.015
     worn_weight_decay: float | None = 0.1  # what it grows to, as the augmentation does
     augmentation: Augmentation = field(default_factory=Augmentation)
@@ -54,7 +54,7 @@ class Recipe:
         return self.weight_decay + wear(epochs) * (worn - self.weight_decay)
 
 
-_FLIPS = Augmentation(
+FLIPS = Augmentation(
     zoom=1,
     turned_share=0,
     only_flips=True,
@@ -68,7 +68,7 @@ _FLIPS = Augmentation(
 )
 # Dense MobileNetV2's: rotation, mirroring, brightness and contrast.
 _TURNS_AND_LIGHT = replace(
-    _FLIPS, turned_share=0.3, only_flips=False, contrast=0.15, brightness=0.15
+    FLIPS, turned_share=0.3, only_flips=False, contrast=0.15, brightness=0.15
 )
 _PAPER_SEGMENTATION = Recipe(
     batch_size=2,
@@ -76,7 +76,7 @@ _PAPER_SEGMENTATION = Recipe(
     learning_rate=0.025,
     weight_decay=3e-4,
     worn_weight_decay=None,
-    augmentation=_FLIPS,
+    augmentation=FLIPS,
     optimiser="sgd",
     schedule="cosine",
     final_rate=0,
@@ -101,7 +101,7 @@ _CLASSIFICATION = Recipe(
     batch_size=32, learning_rate=0.005, augmentation=_TURNS_AND_LIGHT, label_smoothing=0.1
 )
 # Cells at full resolution cost so much that smaller crops, and so more steps, learn more.
-_PAPER_SPACE = Recipe(crop_size=64)
+_PAPER_SPACE = Recipe(batch_size=8, crop_size=64)
 _PRETRAINED_SHARE, _FINE_TUNING_SHARE = 0.2, 0.4
 
 
@@ -119,7 +119,7 @@ def training_recipe(
     else:
         # The widest dilation of DenseASPP spans 192 pixels.
         size = 224 if architecture.family == "denseaspp" else Recipe.crop_size
-        recipe = Recipe(crop_size=size, learning_rate=0.004)
+        recipe = Recipe(batch_size=8, crop_size=size, learning_rate=0.004)
     return replace(recipe, backbone_rate=_PRETRAINED_SHARE) if is_pretrained else recipe
 
 

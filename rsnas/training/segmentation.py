@@ -1,14 +1,16 @@
 """The task of giving each pixel a class."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim.swa_utils import update_bn
 
 from rsnas.card import ModelCard, Thresholds, output_names
 from rsnas.datasets.dataset import Dataset, Example
@@ -18,7 +20,7 @@ from rsnas.inference.tally import Tally
 from rsnas.nets.base import Net
 from rsnas.progress import Progress
 from rsnas.training import losses
-from rsnas.training.recipe import Recipe
+from rsnas.training.recipe import FLIPS, Recipe
 from rsnas.training.sampling import CropSampler
 from rsnas.training.store import UNLABELLED, Stored, band_statistics, checksum, store_examples
 from rsnas.training.task import Batch
@@ -26,7 +28,8 @@ from rsnas.training.validation import Validator
 
 # The card's range of pixel sizes lies well inside what augmentation shows the net.
 _TRUSTED_ZOOM = 0.4
-_SCORED_BATCHES, _LOSS_BATCHES = 16, 128
+_SCORED_BATCHES, _LOSS_BATCHES = 16, 64
+_PLAIN_SIDE, _PLAIN_CROPS = 256, 16  # as many batches as crops in each, at most
 
 
 class Segmentation:
@@ -34,6 +37,7 @@ class Segmentation:
         self.recipe = recipe
         kind, classes = dataset.coding.kind, dataset.coding.classes
         train, self.held_out = (_load(dataset, s, scratch, progress) for s in ("train", "val"))
+        self._train = train
         self.checksum = checksum(train + self.held_out)
         mean, deviation = statistics = band_statistics(train)
         imagery = dataset.imagery
@@ -101,7 +105,24 @@ class Segmentation:
         return next(iter(tally.headline().values()))
 
     def calibrate(self, net: Net) -> tuple[Thresholds, dict[str, float]]:
-        return self._validator.best_thresholds(net)
+        """Also tries batch statistics of plain imagery, which is what the net will be given."""
+        as_trained, weights = self._validator.best_thresholds(net), copy.deepcopy(net.state_dict())
+        device = next(net.parameters()).device
+        update_bn(self._plain_images(net), net, device)
+        refitted = self._validator.best_thresholds(net)
+        if refitted[1]["score"] > as_trained[1]["score"]:
+            return refitted
+        net.load_state_dict(weights)
+        return as_trained
+
+    def _plain_images(self, net: Net) -> Iterator[Tensor]:
+        """Unaugmented, and large, since the edges of small crops skew the statistics."""
+        side = int(median(min(example.target.shape) for example in self._train))
+        largest = max(min(side - side % 32, _PLAIN_SIDE), 32)
+        size = self.recipe.crop_size if net.is_windowed else largest
+        sampler = CropSampler(self._train, (self.card.mean, self.card.deviation), size, FLIPS)
+        for number in range(min(math.ceil(sampler.crops_per_epoch() / _PLAIN_CROPS), _PLAIN_CROPS)):
+            yield torch.from_numpy(sampler.draw(_PLAIN_CROPS, 0, number).images).permute(0, 3, 1, 2)
 
     def _held_out_batches(self, limit: int) -> range:
         """As many as cover the held-out ground twice, since crops fall at random."""

@@ -27,4 +27,4 @@ class Task(Protocol):
         """Scores on the validation data; "score" is the one to choose by."""
 
     def calibrate(self, net: Net) -> tuple[Thresholds, dict[str, float]]:
-        """The thresholds that validate best, with their scores."""
+        """Tune the finished net on validation. Gives its thresholds and scores."""

@@ -18,9 +18,9 @@ from rsnas.training.store import UNLABELLED, Stored
 _MAX_PIXELS = 24_000_000
 # Each threshold, the score that it is chosen by, and the values to try beside its default.
 _CANDIDATES = (
-    ("building", "building_iou", (0.4, 0.6, 0.7)),
+    ("building", "building_iou", (0.3, 0.4, 0.6, 0.7)),
     ("outline", "object_f1", (0.3, 0.4, 0.6, 0.7)),
-    ("confidence", "object_f1", (0.65, 0.7, 0.75)),
+    ("confidence", "object_f1", (0.7, 0.75, 0.8)),
 )
 
 

@@ -20,6 +20,12 @@ def test_one_epoch_from_a_trained_net_is_enough(rsnas, request, tiles, start):
     assert record["validation"]["building_iou"] > 0.85 > scratch["validation"]["building_iou"]
 
 
+def test_the_bundled_model_is_fine_tuned_by_name(rsnas, few_tiles):
+    record = rsnas("train", few_tiles, "--init", "buildings", *BRIEF, "-o", "run").record
+    assert record["architecture"] == "rbpc"
+    assert rsnas("info", "run").record["provenance"]["init"].startswith("sha256:")
+
+
 def test_a_model_gives_back_the_net_that_it_was_exported_from(run, model):
     images = torch.randn(8, 3, 64, 64, generator=torch.Generator().manual_seed(0))
     net = load_trained(model).net

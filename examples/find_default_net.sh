@@ -1,0 +1,7 @@
+#!/usr/bin/env bash
+# The search that found --arch rbpc, on one core. A budget of time does not repeat exactly.
+# Usage: RSNAS_DATA=... find_default_net.sh FOLDER
+set -euo pipefail
+
+OMP_NUM_THREADS=1 rsnas search "$RSNAS_DATA/buildings/mixed" --time 1h --max-params 250k \
+    --batch-size 8 -o "$1"
