@@ -42,8 +42,9 @@ def assert_same_weights(one, other):
 
 # Saves at every step, so that the signal may well land in a write, and waits for it if need be.
 KILLED = """
-import itertools, os, threading, time
+import itertools, os, signal, threading, time
 from rsnas.training.resuming import Resumption
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
 keep, steps = Resumption.keep, itertools.count()
 def keep_until_killed(self, state):
     self._due, step = 0, next(steps)

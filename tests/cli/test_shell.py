@@ -69,7 +69,7 @@ def test_wrong_usage_exits_with_2(rsnas, arguments):
 
 
 def test_info_describes_each_kind_of_thing(rsnas, town, tiles, run, model):
-    records = rsnas("info", town / "town.tif", tiles, run, model, "starter").records
+    records = rsnas("info", town / "town.tif", tiles, run, model, "rbpc").records
     assert [r["type"] for r in records] == ["scene", "dataset", "run", "model", "architecture"]
     scene, dataset, *nets = records
     assert (scene["crs"], scene["pixel_size"]) == (UTM, [0.5, 0.5])
@@ -77,7 +77,7 @@ def test_info_describes_each_kind_of_thing(rsnas, town, tiles, run, model):
     assert sum(split["buildings"] for split in dataset["splits"].values()) == 144
     assert len({net["parameters"] for net in nets}) == 1
     # Each class adds a weight for each of 32 channels and a bias, for each of 16 sub-pixels.
-    wider = rsnas("info", "starter", "--classes", 5).record["parameters"]
+    wider = rsnas("info", "rbpc", "--classes", 5).record["parameters"]
     assert wider - nets[0]["parameters"] == 3 * 16 * (32 + 1)
 
 

@@ -1,8 +1,11 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 from torch.nn import functional as F
 
+from rsnas.parallel import map_ahead
 from rsnas.training.export import measure_halo
 from rsnas.training.losses import building_loss, building_targets, cover_loss, cover_targets
 from rsnas.training.recipe import Augmentation
@@ -51,3 +54,12 @@ def test_the_halo_is_the_reach_of_the_net():
 
     assert measure_halo(looks_40_away, tiles, 16) == 48
     assert measure_halo(looks_everywhere, tiles, 16) is None
+
+
+def test_loader_threads_draw_the_batches_that_one_thread_does():
+    """There are no loader processes, so nothing rests on how a platform starts them."""
+    pixels = np.random.default_rng(0).integers(0, 255, (96, 96, 3), np.uint8)
+    example = Stored(pixels, np.ones((96, 96), np.uint16), 96**2)
+    draw = partial(CropSampler([example], ((0,) * 3, (1,) * 3), 32, Augmentation()).draw, 4, 7)
+    for ahead, alone in zip(map_ahead(draw, range(9), 2), map(draw, range(9)), strict=True):
+        np.testing.assert_array_equal(ahead.images, alone.images)
