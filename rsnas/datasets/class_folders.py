@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from rsnas.card import IGNORED, ImagerySpec, LabelClass
 from rsnas.datasets.classes import coloured
-from rsnas.datasets.dataset import is_dataset
+from rsnas.datasets.dataset import HELD_OUT_SHARE, SPLIT_FOLDERS, is_dataset
 from rsnas.errors import RsnasError
 from rsnas.files import require_file
 from rsnas.imagery.listing import visible_entries
@@ -23,10 +23,8 @@ from rsnas.imagery.scene import Patch, measure_values
 from rsnas.imagery.small import open_image
 from rsnas.imagery.squares import Bands, fit_colours, read_image
 
-_HELD_OUT_SHARE = 0.1
 _SURVEYED_IMAGES = 256
 _SAMPLED_PIXELS = 2**12  # of each surveyed image
-_SPLIT_FOLDERS = {"train": ("train",), "val": ("val", "valid", "validation"), "test": ("test",)}
 
 Labelled = list[tuple[Path, int]]
 
@@ -59,7 +57,7 @@ def class_split_folders(path: Path) -> dict[str, Path]:
     by_name = {folder.name.lower(): folder for folder in _subfolders(path)}
     found = {
         split: by_name[name]
-        for split, names in _SPLIT_FOLDERS.items()
+        for split, names in SPLIT_FOLDERS.items()
         for name in names
         if name in by_name and _subfolders(by_name[name])
     }
@@ -134,7 +132,7 @@ def hold_out(
     """A tenth of each class, by name, so that every run gets the same. A lone image trains."""
     train, val = {}, {}
     for name, images in classes.items():
-        count = min(max(1, round(_HELD_OUT_SHARE * len(images))), len(images) - 1)
+        count = min(max(1, round(HELD_OUT_SHARE * len(images))), len(images) - 1)
         ranked = sorted(images, key=lambda image: hashlib.sha256(os.fsencode(image.name)).digest())
         held = set(ranked[:count])
         train[name] = [image for image in images if image not in held]

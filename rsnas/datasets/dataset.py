@@ -28,9 +28,9 @@ from rsnas.imagery.scene import Patch, Scene, measure_values
 
 # Larger images are handed out in pieces.
 EXAMPLE_SIZE = 1024
-_HELD_OUT_SHARE = 0.1
+HELD_OUT_SHARE = 0.1
 _SURVEYED_IMAGES = 64
-_SPLIT_FOLDERS = {"train": ("train",), "val": ("val", "valid", "validation"), "test": ("test",)}
+SPLIT_FOLDERS = {"train": ("train",), "val": ("val", "valid", "validation"), "test": ("test",)}
 
 
 class Pair(NamedTuple):
@@ -103,7 +103,7 @@ def split_folders(path: Path) -> dict[str, Path]:
     """The folders that hold images/, by split. An undivided dataset is all "train"."""
     found = {
         split: folder
-        for split, names in _SPLIT_FOLDERS.items()
+        for split, names in SPLIT_FOLDERS.items()
         for name in names
         if (folder := subfolder(path, name)) and subfolder(folder, "images")
     }
@@ -171,10 +171,10 @@ def _hold_out(pairs: list[Pair], path: Path) -> tuple[list[Pair], list[Pair]]:
     is_made_up = len(set(places)) == 1 and places[0].plane != "degrees"
     if is_made_up or all(isinstance(place.plane, Path) for place in places):
         names = [hashlib.sha256(bytes(Path(pair.image.stem))).digest() for pair in pairs]
-        last = sorted(names)[max(1, round(_HELD_OUT_SHARE * len(pairs))) - 1]
+        last = sorted(names)[max(1, round(HELD_OUT_SHARE * len(pairs))) - 1]
         splits: list[str | None] = ["val" if name <= last else "train" for name in names]
     else:
-        splits = split_ground(places, np.ones((len(pairs), 1)), _HELD_OUT_SHARE, seed=0)
+        splits = split_ground(places, np.ones((len(pairs), 1)), HELD_OUT_SHARE, seed=0)
     if "train" not in splits:
         raise RsnasError(
             f"{path}: its images cover too little ground to both train and validate on; cut them "
