@@ -75,7 +75,11 @@ def test_a_wrong_checksum(package, archive, refusal):
     assert "CRC" in refusal()
 
 
-@pytest.mark.parametrize("content", [b"", b"<html>Not found</html>", gzip.compress(b"text" * 999)])
+@pytest.mark.parametrize(
+    "content",
+    [b"", b"<html>Not found</html>", gzip.compress(b"text" * 999)],
+    ids=["empty", "a page", "no tar"],  # gzip stamps the time, and workers must agree on names
+)
 def test_not_an_archive(archive, refusal, content):
     archive.write_bytes(content)
     assert "damaged at its start" in refusal()
