@@ -8,7 +8,11 @@ from rsnas.cli import parsing
 from rsnas.training.recipe import Preset
 
 Recipe = Annotated[
-    Preset, Option(help="quick suits minutes on a CPU; paper is the published one, for a GPU.")
+    Preset,
+    Option(
+        help="quick suits minutes on a CPU; robust also learns coarser and hazy imagery; paper "
+        "is the published one, for a GPU."
+    ),
 ]
 BatchSize = Annotated[
     int | None,

@@ -7,14 +7,26 @@ from rsnas.errors import UsageError
 from rsnas.nets.blueprint import Architecture
 from rsnas.nets.genotype import Genotype
 
-Preset = Literal["quick", "paper"]
+Preset = Literal["quick", "robust", "paper"]
 _WEARING_EPOCHS = (20, 200)
+_TRUSTED_ZOOM = 0.4
 
 
 def wear(epochs: float) -> float:
     """From 0 to 1 as a dataset is seen again and again. Before, restraint only slows learning."""
     first, last = _WEARING_EPOCHS
     return min(max((epochs - first) / (last - first), 0), 1)
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """Other sensors and other weather than the dataset's."""
+
+    coarse_share: float = 0.3
+    coarsening: float = 3  # the pixels of those crops are up to this many times as wide
+    hazy_share: float = 0.2
+    haze: float = 0.5  # the share of the light that it may replace
+    faded_share: float = 0.2  # towards grey
 
 
 @dataclass(frozen=True)
@@ -30,6 +42,12 @@ class Augmentation:
     # These grow to their full strength as a small dataset is seen again and again.
     distortion: float = 0.2  # stretch and shear
     band_mixing: float = 0.5
+    conditions: Conditions | None = None
+
+    def trusted_sizes(self, finest: float, coarsest: float) -> tuple[float, float]:
+        """The pixel sizes that a net may be given, well inside those that it was shown."""
+        zoom = self.zoom**_TRUSTED_ZOOM
+        return finest / zoom, coarsest * (self.conditions.coarsening if self.conditions else zoom)
 
 
 @dataclass(frozen=True)
@@ -103,6 +121,8 @@ _CLASSIFICATION = Recipe(
 # Cells at full resolution cost so much that smaller crops, and so more steps, learn more.
 _PAPER_SPACE = Recipe(batch_size=8, crop_size=64)
 _PRETRAINED_SHARE, _FINE_TUNING_SHARE = 0.2, 0.4
+# Published weights were learned on large images, so small ones are enlarged for them.
+_PRETRAINED_SIDES = (96, 160)
 
 
 def training_recipe(
@@ -111,16 +131,26 @@ def training_recipe(
     """`image_size` is that of a classifier's images."""
     if preset == "paper":
         return _PAPER_CLASSIFICATION if image_size else _PAPER_SEGMENTATION
+    recipe = _quick_recipe(architecture, image_size, is_pretrained)
+    if preset == "robust":
+        if image_size:
+            raise UsageError("--recipe robust is for segmenters; choose quick or paper")
+        recipe = replace(recipe, augmentation=Augmentation(conditions=Conditions()))
+    return replace(recipe, backbone_rate=_PRETRAINED_SHARE) if is_pretrained else recipe
+
+
+def _quick_recipe(
+    architecture: Architecture, image_size: int | None, is_pretrained: bool
+) -> Recipe:
     if isinstance(architecture, Genotype):
         return _PAPER_SPACE if architecture.space == "paper" else Recipe()
     if image_size:
-        size = min(image_size + -image_size % 32, _CLASSIFICATION.crop_size)
-        recipe = replace(_CLASSIFICATION, crop_size=size)
-    else:
-        # The widest dilation of DenseASPP spans 192 pixels.
-        size = 224 if architecture.family == "denseaspp" else Recipe.crop_size
-        recipe = Recipe(batch_size=8, crop_size=size, learning_rate=0.004)
-    return replace(recipe, backbone_rate=_PRETRAINED_SHARE) if is_pretrained else recipe
+        least, most = _PRETRAINED_SIDES if is_pretrained else (32, _CLASSIFICATION.crop_size)
+        size = min(max(image_size + -image_size % 32, least), most)
+        return replace(_CLASSIFICATION, crop_size=size)
+    # The widest dilation of DenseASPP spans 192 pixels.
+    size = 224 if architecture.family == "denseaspp" else Recipe.crop_size
+    return Recipe(batch_size=8, crop_size=size, learning_rate=0.004)
 
 
 def search_recipe(layout: Genotype, preset: Preset) -> Recipe:

@@ -2,14 +2,17 @@
 
 import math
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from rsnas.training.recipe import Augmentation, wear
+from rsnas.training.recipe import Augmentation, Conditions, wear
 from rsnas.training.store import NO_IMAGERY, Stored
+
+_ALIASING = 1.4  # a greater reduction needs several samples for each pixel
+_AIRLIGHT = (1, 2.5)  # the brightness of haze, in deviations above the mean
 
 
 class Crops(NamedTuple):
@@ -55,14 +58,16 @@ class CropSampler:
     def _crop(
         self, example: Stored, random: np.random.Generator, worn: float
     ) -> tuple[NDArray[np.float32], NDArray[np.uint16]]:
-        matrix, size = self._placement(example, random, worn), (self.size, self.size)
+        conditions, coarsening = self._augmentation.conditions, 1.0
+        if conditions and random.random() < conditions.coarse_share:
+            # The root favours the coarse end, which is the harder to learn.
+            coarsening = conditions.coarsening ** math.sqrt(random.random())
+        matrix, size = self._placement(example, random, worn, coarsening), (self.size, self.size)
         inverse = cv2.WARP_INVERSE_MAP
         target = cv2.warpAffine(
             example.target, matrix, size, None, cv2.INTER_NEAREST | inverse, self.border, NO_IMAGERY
         )
-        pixels = cv2.warpAffine(
-            example.pixels, matrix, size, None, cv2.INTER_LINEAR | inverse, cv2.BORDER_REFLECT
-        )
+        pixels = _warp(example.pixels, matrix, self.size, 2 if coarsening > _ALIASING else 1)
         if random.random() < self._augmentation.blurred_share:
             pixels = cv2.GaussianBlur(pixels, (0, 0), random.uniform(0.4, 1.2))
         image = self._recolour(pixels.reshape(*size, -1), random, worn)
@@ -70,7 +75,7 @@ class CropSampler:
         return image, target.astype(np.uint16, copy=False)
 
     def _placement(
-        self, example: Stored, random: np.random.Generator, worn: float
+        self, example: Stored, random: np.random.Generator, worn: float, coarsening: float
     ) -> NDArray[np.float64]:
         """The affine map from crop pixels to example pixels."""
         settings = self._augmentation
@@ -79,12 +84,11 @@ class CropSampler:
             turns -= turns % (2 if settings.only_flips else 1)
         cos, sin = math.cos(turns * math.pi / 2), math.sin(turns * math.pi / 2)
         mirror = np.diag([random.choice([-1, 1]), 1])
-        linear = (
-            np.array([[cos, -sin], [sin, cos]]) @ mirror * settings.zoom ** random.uniform(-1, 1)
-        )
+        scale = coarsening * settings.zoom ** random.uniform(-1, 1)
+        linear = np.array([[cos, -sin], [sin, cos]]) @ mirror * scale
         linear = linear @ (np.eye(2) + random.uniform(-1, 1, (2, 2)) * settings.distortion * worn)
         extent = np.array(example.target.shape[::-1])
-        margin = np.minimum(self.size * (0.5 - settings.overhang), extent / 2)
+        margin = np.minimum(coarsening * self.size * (0.5 - settings.overhang), extent / 2)
         centre = random.uniform(margin, extent - margin) - 0.5
         # By whole pixels, so that a crop which is neither turned nor zoomed stays sharp.
         corner = np.round(centre - linear.sum(axis=1) * (self.size - 1) / 2)
@@ -99,10 +103,34 @@ class CropSampler:
         mixing = random.uniform(-1, 1, (bands, bands)) * settings.band_mixing * worn
         mixing += np.eye(bands) - mixing.mean(axis=0)  # hues change, but grey stays grey
         matrix = mixing * np.exp(log_gain) / self._deviation[:, None]
+        if settings.conditions:
+            matrix, shift = _weathered(matrix, shift, settings.conditions, random)
         # Along whole rows, because numpy is slow over a short last axis.
         offset = np.tile(shift - self._mean @ matrix, self.size).astype(np.float32)
         rows = (pixels.reshape(-1, bands) @ matrix.astype(np.float32)).reshape(self.size, -1)
         return (rows + offset).reshape(pixels.shape)
+
+
+def _warp(pixels: NDArray[Any], matrix: NDArray[np.float64], size: int, fine: int) -> NDArray[Any]:
+    """Each pixel of the crop is the mean of `fine` by `fine` samples."""
+    linear = matrix[:, :2] / fine
+    matrix = np.column_stack([linear, matrix[:, 2] - linear.sum(axis=1) * (fine - 1) / 2])
+    flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+    warped = cv2.warpAffine(pixels, matrix, (size * fine,) * 2, None, flags, cv2.BORDER_REFLECT)
+    return warped if fine == 1 else cv2.resize(warped, (size, size), interpolation=cv2.INTER_AREA)
+
+
+def _weathered(
+    matrix: NDArray[Any], shift: NDArray[Any], conditions: Conditions, random: np.random.Generator
+) -> tuple[NDArray[Any], NDArray[Any]]:
+    """A map of colours, followed now and then by fading and by haze."""
+    if random.random() < conditions.faded_share:
+        matrix = matrix + random.random() * (matrix.mean(axis=1, keepdims=True) - matrix)
+    if random.random() < conditions.hazy_share:
+        haze = random.uniform(0, conditions.haze)
+        airlight = random.uniform(*_AIRLIGHT) + random.uniform(-0.3, 0.3, len(shift))
+        matrix, shift = (1 - haze) * matrix, (1 - haze) * shift + haze * airlight
+    return matrix, shift
 
 
 class ImageSampler(CropSampler):

@@ -26,8 +26,6 @@ from rsnas.training.store import UNLABELLED, Stored, band_statistics, checksum, 
 from rsnas.training.task import Batch
 from rsnas.training.validation import Validator
 
-# The card's range of pixel sizes lies well inside what augmentation shows the net.
-_TRUSTED_ZOOM = 0.4
 _SCORED_BATCHES, _LOSS_BATCHES = 16, 64
 _PLAIN_SIDE, _PLAIN_CROPS = 256, 16  # as many batches as crops in each, at most
 
@@ -42,8 +40,7 @@ class Segmentation:
         mean, deviation = statistics = band_statistics(train)
         imagery = dataset.imagery
         if imagery.pixel_size:
-            zoom = recipe.augmentation.zoom**_TRUSTED_ZOOM
-            sizes = (imagery.pixel_size[0] / zoom, imagery.pixel_size[1] * zoom)
+            sizes = recipe.augmentation.trusted_sizes(*imagery.pixel_size)
             imagery = imagery.model_copy(
                 update={"pixel_size": tuple(float(f"{s:.3g}") for s in sizes)}
             )

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -8,7 +9,7 @@ from torch.nn import functional as F
 from rsnas.parallel import map_ahead
 from rsnas.training.export import measure_halo
 from rsnas.training.losses import building_loss, building_targets, cover_loss, cover_targets
-from rsnas.training.recipe import Augmentation
+from rsnas.training.recipe import FLIPS, Augmentation, Conditions
 from rsnas.training.sampling import CropSampler
 from rsnas.training.store import NO_IMAGERY, UNLABELLED, Stored
 
@@ -33,14 +34,42 @@ def test_unlabelled_pixels_and_nodata_get_no_gradient(targets, loss):
     assert not logits.grad[..., :3].any()
 
 
-def test_augmented_labels_stay_on_their_pixels():
+@pytest.mark.parametrize(
+    ("conditions", "agreement"), [(None, 0.995), (Conditions(1, hazy_share=0), 0.97)]
+)
+def test_augmented_labels_stay_on_their_pixels(conditions, agreement):
     target = (np.indices((96, 128)) // 16).sum(axis=0).astype(np.uint16) % 2
     example = Stored(target[..., None].astype(np.uint8) * 200, target, target.size)
     geometry_only = Augmentation(band_mixing=0, contrast=0, brightness=0, colour=0, blurred_share=0)
-    images, targets = CropSampler([example], ((100,), (1,)), 64, geometry_only).draw(32, 0, 999)
+    augmentation = replace(geometry_only, conditions=conditions)
+    images, targets = CropSampler([example], ((100,), (1,)), 64, augmentation).draw(32, 0, 999)
     inside = targets != NO_IMAGERY
-    assert ((images[..., 0] > 0) == targets)[inside].mean() > 0.995
+    assert ((images[..., 0] > 0) == targets)[inside].mean() > agreement
     assert not images[~inside].any()
+
+
+def crops_under(conditions, pixels):
+    example = Stored(pixels, np.zeros(pixels.shape[:2], np.uint16), pixels[..., 0].size)
+    statistics = ((100,) * pixels.shape[2], (50,) * pixels.shape[2])
+    sampler = CropSampler([example], statistics, 32, replace(FLIPS, conditions=conditions))
+    return sampler.draw(200, 0, 0).images
+
+
+def test_coarse_crops_span_up_to_three_times_the_ground():
+    ramp = np.tile(np.arange(250, dtype=np.uint8), (250, 1))[..., None]
+    crops = crops_under(Conditions(hazy_share=0), ramp)
+    spans = np.ptp(crops, axis=(1, 2, 3)) * 50 / 31
+    assert np.mean(spans > 1.01) == pytest.approx(0.3, abs=0.08)
+    assert 2.8 < spans.max() < 3.05
+
+
+def test_haze_brightens_and_flattens_a_crop():
+    chequers = (np.indices((64, 64, 1)).sum(axis=0) % 2 * 100 + 50).astype(np.uint8)
+    crops = crops_under(Conditions(coarse_share=0, hazy_share=1), chequers)
+    contrast, brightness = crops.std(axis=(1, 2, 3)), crops.mean(axis=(1, 2, 3))
+    assert 0.5 <= contrast.min() < 0.55
+    assert contrast.max() <= 1
+    assert (brightness >= 0.69 * (1 - contrast)).all()
 
 
 def test_the_halo_is_the_reach_of_the_net():
