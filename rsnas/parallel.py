@@ -5,10 +5,11 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+Device = Literal["auto", "cpu", "cuda"]  # where a net works; auto takes a GPU if there is one
 
 _sharers = 1
 

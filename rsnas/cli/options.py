@@ -5,8 +5,9 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from rsnas import batch
+from rsnas import batch, parallel
 from rsnas.cli import parsing
+from rsnas.footprints import style
 from rsnas.imagery.options import SceneOptions
 from rsnas.urls import as_input
 
@@ -34,12 +35,9 @@ Shard = Annotated[
     str | None, Option(metavar="I/N", help="Take only part I of N of the inputs, from 1/N to N/N.")
 ]
 Threads = Annotated[int | None, Option(min=1, max=256, metavar="N", help="[default: one per core]")]
-VectorFormat = Annotated[
-    Literal["gpkg", "geojson", "fgb", "shp", "parquet"],
-    Option("-f", "--format", help="Of the polygons."),
-]
+VectorFormat = Annotated[style.VectorFormat, Option("-f", "--format", help="Of the polygons.")]
 Seed = Annotated[int, Option(min=0, max=2**32, metavar="N", help="Seed of every random choice.")]
-Device = Annotated[Literal["auto", "cpu", "cuda"], Option(help="auto takes a GPU if one works.")]
+Device = Annotated[parallel.Device, Option(help="auto takes a GPU if one works.")]
 Time = Annotated[
     float | None,
     Option(parser=parsing.duration, metavar="TIME", help="Wall-clock budget.  [default: 10m]"),

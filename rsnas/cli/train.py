@@ -82,8 +82,8 @@ def train(
 
     def work(progress: Progress) -> Iterable[Record]:
         from rsnas.datasets.classes import LabelOptions
-        from rsnas.workflows.learning import Learning
-        from rsnas.workflows.train import Student, train
+        from rsnas.workflows.learning import Learning, Student
+        from rsnas.workflows.train import train
 
         ablation = Ablation(backbone, attention, attention_in_blocks, grouping, permutation)
         student = Student(arch, ablation, pretrained, init, teacher)

@@ -7,14 +7,9 @@ from typing import Literal, get_args
 from rsnas.errors import UsageError
 
 Shape = Literal["raw", "simple", "square"]
+VectorFormat = Literal["gpkg", "geojson", "fgb", "shp", "parquet"]
 
-FORMATS = {
-    "gpkg": ".gpkg",
-    "geojson": ".geojson",
-    "fgb": ".fgb",
-    "shp": ".shp",
-    "parquet": ".parquet",
-}
+FORMATS = {name: f".{name}" for name in get_args(VectorFormat)}
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""One function per command: the Python API."""
+"""One function per command, which `rsnas.api` offers to other programs."""

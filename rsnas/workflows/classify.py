@@ -21,7 +21,7 @@ from rsnas.imagery.small import opening_many
 from rsnas.imagery.squares import read_image
 from rsnas.inference.classifier import Classifier
 from rsnas.inference.model import Model
-from rsnas.parallel import available_cores, in_batches, map_ahead
+from rsnas.parallel import Device, available_cores, in_batches, map_ahead
 from rsnas.progress import Progress, silent
 from rsnas.workflows.label_table import written_to_csv
 from rsnas.workflows.scenes import find_scenes
@@ -34,7 +34,7 @@ _MAX_REDUCTION = 8  # beyond this, an image is likelier a scene than a picture o
 @dataclass(frozen=True)
 class ClassifyOptions:
     bands: BandChoice | None = None
-    device: str = "auto"
+    device: Device = "auto"
     threads: int | None = None
 
 

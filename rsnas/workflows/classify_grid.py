@@ -17,7 +17,7 @@ from rsnas.files import stem
 from rsnas.footprints.cover import CoverTracer
 from rsnas.footprints.layers import layer_files, layer_writer
 from rsnas.footprints.records import Footprints, measured_footprints
-from rsnas.footprints.style import FORMATS, FootprintStyle
+from rsnas.footprints.style import FORMATS, FootprintStyle, VectorFormat
 from rsnas.imagery.fitting import MAX_ENLARGEMENT, fit_values
 from rsnas.imagery.options import SceneOptions
 from rsnas.imagery.raster import bounded_cache
@@ -39,7 +39,7 @@ from rsnas.workflows.spreading import SceneJob, result_folder, run_scenes
 class Cells:
     metres: float | None = None  # None: the ground that a training image covered
     resolution: float | None = None  # of images without georeferencing
-    vector_format: str = "gpkg"
+    vector_format: VectorFormat = "gpkg"
 
 
 def classify_grid(

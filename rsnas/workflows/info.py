@@ -19,7 +19,7 @@ from rsnas.datasets.manifest import MANIFEST_NAME, Manifest
 from rsnas.imagery.listing import subfolder
 from rsnas.imagery.opening import is_scene
 from rsnas.imagery.options import SceneOptions
-from rsnas.inference.model import BUNDLED_MODEL, Model
+from rsnas.inference.model import Model, named_model
 from rsnas.nets.genotype import Genotype
 from rsnas.nets.named import BEST_NAME, find_architecture, is_named
 from rsnas.workflows.scenes import find_scenes, open_input
@@ -38,7 +38,7 @@ def info(
             return _class_folders
         if is_named(path) or suffix == ".json" or (path / BEST_NAME).exists():
             return partial(_architecture, classes=classes, bands=bands)
-        if suffix == ".onnx" or (str(path) == BUNDLED_MODEL.stem and not is_scene(path)):
+        if suffix == ".onnx" or (named_model(path) != path and not is_scene(path)):
             return _model
         if suffix == ".safetensors" or any(path.glob("*.safetensors")):
             return _run
@@ -108,7 +108,7 @@ def _class_folders(path: Path) -> Record:
 
 
 def _model(path: Path) -> Record:
-    path = path if path.suffix else BUNDLED_MODEL
+    path = named_model(path)
     card = Model(path).card
     return {"type": "model", "bytes": path.stat().st_size} | card.model_dump(mode="json")
 

@@ -1,20 +1,13 @@
-"""What `search` and `train` share: their options, and the start of a run or its resumption."""
+"""The options of `train` and `search`. Needs no torch."""
 
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
-
-import torch
 
 from rsnas.datasets.classes import LabelOptions
-from rsnas.errors import RsnasError, UsageError
-from rsnas.files import OutputGuard, require_no_file
-from rsnas.training import ranks
-from rsnas.training.budget import Budget
+from rsnas.errors import UsageError
+from rsnas.nets.named import Ablation
+from rsnas.parallel import Device
 from rsnas.training.recipe import Adjustments, Preset
-from rsnas.training.resuming import RESUME_NAME, Resumption
-from rsnas.training.task import Task
 
 
 @dataclass(frozen=True)
@@ -22,7 +15,7 @@ class Learning:
     seconds: float | None = None  # wall-clock, loading included; 10 minutes if neither is given
     epochs: int | None = None
     seed: int = 0
-    device: str = "auto"
+    device: Device = "auto"
     labels: LabelOptions = field(default_factory=LabelOptions)
     resolution: float | None = None  # of images without georeferencing
     recipe: Preset = "quick"
@@ -33,30 +26,17 @@ class Learning:
         if self.seconds is not None and self.epochs is not None:
             raise UsageError("give --time or --epochs, not both")
 
-    def may_replace(self, output: Path, names: Iterable[str], overwrite: bool) -> bool:
-        """Refuses to start where results would be lost. A resumed run replaces its own."""
-        require_no_file(output)
-        is_replacing = overwrite or (self.resume and (output / RESUME_NAME).exists())
-        if not is_replacing and (output / RESUME_NAME).exists():
-            raise RsnasError(
-                f"{output}: already holds a run; pass --resume to continue it if it was stopped, "
-                "or --overwrite to replace it, or change -o"
-            )
-        for name in names:
-            OutputGuard(is_replacing).check(output / name)
-        return is_replacing
 
-    def start(self, task: Task, output: Path, started: float, **settings: Any) -> Resumption:
-        """The budget runs from `started`. A run resumes only with the settings that it had."""
-        epochs = self.epochs or (None if self.seconds else task.recipe.epochs)
-        budget = Budget.since(started, self.seconds, epochs)
-        settings |= {
-            "time": budget.seconds,
-            "epochs": budget.epochs,
-            "seed": self.seed,
-            "processes": ranks.count(),
-            "recipe": asdict(task.recipe),
-            "dataset": f"{task.card.to_json()} {task.checksum}",
-        }
-        torch.manual_seed(self.seed)
-        return Resumption(output, settings, budget, self.resume)
+@dataclass(frozen=True)
+class Student:
+    """The net to train, and what it learns from besides the labels."""
+
+    architecture: str | Path | None = None  # None: the default for the kind of dataset
+    ablation: Ablation = field(default_factory=Ablation)
+    pretrained: bool = True  # of a net from timm
+    init: Path | None = None  # a run or a model to fine-tune; "buildings" is the bundled one
+    teacher: Path | None = None
+
+    def __post_init__(self) -> None:
+        if self.init and (self.architecture or self.ablation != Ablation()):
+            raise UsageError("--init brings its own architecture; drop --arch and its options")

@@ -29,6 +29,7 @@ from rsnas.training.recipe import search_recipe
 from rsnas.training.resuming import Resumption, State
 from rsnas.training.segmentation import Segmentation
 from rsnas.workflows.learning import Learning
+from rsnas.workflows.runs import may_replace, start_run
 
 _REPORT, _ROUNDS, _CANDIDATES = "report.json", "rounds.json", "candidates"
 _CELLS, _PRUNING, _FRONT = "cells.png", "pruning.png", "front.png"
@@ -46,7 +47,8 @@ def search(
     progress: Progress = silent,
 ) -> Record | None:
     """Under torchrun, only the first process returns a record."""
-    started, is_replacing = time.monotonic(), learning.may_replace(output, _RESULTS, overwrite)
+    started = time.monotonic()
+    is_replacing = may_replace(output, _RESULTS, overwrite, learning.resume)
     if is_class_folders(dataset):
         raise RsnasError(
             f"{dataset}: has a folder per class, but search finds nets that segment; train a "
@@ -58,7 +60,7 @@ def search(
         recipe = learning.adjustments.to(search_recipe(plan.layout, learning.recipe))
         opened = open_dataset(dataset, learning.labels, resolution=learning.resolution)
         task = Segmentation(opened, recipe, output, progress)
-        run = learning.start(task, output, started, **asdict(plan))
+        run = start_run(learning, task, output, started, **asdict(plan))
         if record := run.finished(dataset, output / BEST_NAME):
             return record | {"output": str(output / BEST_NAME)} if ranks.is_leader() else None
         if ranks.is_leader():

@@ -11,7 +11,7 @@ from rsnas.batch import Batching, Record
 from rsnas.errors import RsnasError, UsageError
 from rsnas.files import stem
 from rsnas.footprints.layers import layer_files
-from rsnas.footprints.style import FORMATS, FootprintStyle
+from rsnas.footprints.style import FORMATS, FootprintStyle, VectorFormat
 from rsnas.imagery.fitting import BandChoice, fit_scene
 from rsnas.imagery.mosaic import MosaicScene
 from rsnas.imagery.options import SceneOptions
@@ -22,7 +22,7 @@ from rsnas.inference.model import BUNDLED_MODEL, Model
 from rsnas.inference.outputs import write_outputs
 from rsnas.inference.region import WINDOW_SIZE, Region
 from rsnas.inference.windows import predict_windows
-from rsnas.parallel import available_cores
+from rsnas.parallel import Device, available_cores
 from rsnas.progress import Progress, silent
 from rsnas.workflows.scenes import (
     MASK_ENDING,
@@ -45,12 +45,12 @@ class SegmentOptions:
     area: Path | None = None
     mosaic: bool = False
     polygons: bool | None = None  # None: for building models only
-    vector_format: str = "gpkg"
+    vector_format: VectorFormat = "gpkg"
     style: FootprintStyle = field(default_factory=FootprintStyle)
     probabilities: bool = False
     preview: bool = False
     turns: bool = False
-    device: str = "auto"
+    device: Device = "auto"
     threads: int | None = None
 
 
@@ -71,7 +71,7 @@ def segment(
     if loaded.card.task != "segmentation":
         raise RsnasError(f"{model}: is a classifier, which draws no masks; run rsnas classify")
     paths = list(find_scenes(inputs, output))
-    settings = ("segment", model, replace(options, device="", threads=None))
+    settings = ("segment", model, replace(options, device="auto", threads=None))
     results = result_folder(output, paths, settings, overwrite, batching)
     job = _Segmenting(results, model, options, tuple(paths) if options.mosaic else ())
     job.loaded = loaded

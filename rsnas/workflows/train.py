@@ -2,7 +2,7 @@
 
 import hashlib
 import time
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
@@ -20,7 +20,7 @@ from rsnas.nets.blueprint import Architecture, Blueprint
 from rsnas.nets.building import build_for, check_suits
 from rsnas.nets.cells import CellNet
 from rsnas.nets.costs import count_parameters
-from rsnas.nets.named import DEFAULT_CLASSIFIER, DEFAULT_SEGMENTER, Ablation, find_architecture
+from rsnas.nets.named import DEFAULT_CLASSIFIER, DEFAULT_SEGMENTER, find_architecture
 from rsnas.progress import Progress, silent
 from rsnas.training import ranks
 from rsnas.training.checkpoint import (
@@ -42,26 +42,12 @@ from rsnas.training.segmentation import Segmentation
 from rsnas.training.task import Task
 from rsnas.training.teacher import Teacher
 from rsnas.training.transfer import continued_net, load_trained, pretrained_net, refit_norms
-from rsnas.workflows.learning import Learning
+from rsnas.workflows.learning import Learning, Student
+from rsnas.workflows.runs import may_replace, start_run
 
 _RUN_FILES = (CHECKPOINT_NAME, CHECK_TILES_NAME, LOG_NAME, CURVES_NAME)
 _CLOSING_SECONDS = 3  # for the thresholds and the curves
 _REFITTED_BATCHES = 4
-
-
-@dataclass(frozen=True)
-class Student:
-    """The net to train, and what it learns from besides the labels."""
-
-    architecture: str | Path | None = None  # None: the default for the kind of dataset
-    ablation: Ablation = field(default_factory=Ablation)
-    pretrained: bool = True  # of a net from timm
-    init: Path | None = None  # a run or a model to fine-tune; "buildings" is the bundled one
-    teacher: Path | None = None
-
-    def __post_init__(self) -> None:
-        if self.init and (self.architecture or self.ablation != Ablation()):
-            raise UsageError("--init brings its own architecture; drop --arch and its options")
 
 
 def train(
@@ -77,7 +63,7 @@ def train(
     Under torchrun, only the first process returns a record.
     """
     started = time.monotonic()
-    learning.may_replace(output, _RUN_FILES, overwrite)
+    may_replace(output, _RUN_FILES, overwrite, learning.resume)
     init, teacher = _model_file(student.init), _model_file(student.teacher)
     if (output / CHECKPOINT_NAME).resolve() in [path.resolve() for path in (init, teacher) if path]:
         raise UsageError(f"-o {output}: this would replace the run to learn from; change -o")
@@ -92,9 +78,13 @@ def train(
     device = choose_device(learning.device)
     with ranks.joined(device):
         progress("reading labels", 0)
-        task = _task(dataset, output, architecture, is_pretrained, source, learning, progress)
+        task = _task(
+            dataset, classifies, output, architecture, is_pretrained, source, learning, progress
+        )
         models = {"init": _digest(init), "teacher": _digest(teacher), "pretrained": is_pretrained}
-        run = learning.start(task, output, started, architecture=architecture.to_json(), **models)
+        run = start_run(
+            learning, task, output, started, architecture=architecture.to_json(), **models
+        )
         if record := run.finished(dataset, output / CHECKPOINT_NAME):
             return record | {"output": str(output)} if ranks.is_leader() else None
         net = _first_net(task, architecture, is_pretrained and not run.state, source)
@@ -126,6 +116,7 @@ def _digest(path: Path | None) -> str | None:
 
 def _task(
     dataset: Path,
+    classifies: bool,
     output: Path,
     architecture: Architecture,
     is_pretrained: bool,
@@ -134,7 +125,7 @@ def _task(
     progress: Progress,
 ) -> Task:
     folders = None
-    if is_class_folders(dataset):
+    if classifies:
         if learning.labels != LabelOptions():
             raise UsageError(f"{dataset}: its folders name the classes; drop --kind and --classes")
         folders = open_class_folders(dataset, resolution=learning.resolution)

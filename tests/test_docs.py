@@ -1,0 +1,144 @@
+"""Run the commands of the README and the manual as written, but briefly and on drawn files."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import shapely
+from typer.testing import CliRunner
+
+from rsnas.cli.main import app
+from rsnas.datasets.classes import coloured
+from tests import gaofen_standins as standins
+from tests.builders import (
+    LEFT,
+    draw_houses,
+    ground_box,
+    north_up,
+    street_plan,
+    stub_model,
+    write_polygons,
+    write_raster,
+)
+from tests.classifiers import painted, write_picture
+from tests.processes import bash, records_in
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# Set-up, benchmarks, and what test_cluster.py and test_long_runs.py start for themselves.
+NOT_RUN = re.compile(r"^(make|pip|source|python -m benchmarks|dask|torchrun) |--scheduler")
+# In place of any budget. Nothing is downloaded.
+BRIEFLY = {
+    "search": ["--epochs", "1", "--crop-size", "32"],
+    "train": ["--epochs", "1", "--crop-size", "64", "--batch-size", "4", "--no-pretrained"],
+}
+
+
+def blocks(page, language):
+    return re.findall(f"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def commands(page):
+    lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
+    return [line for line in lines if shlex.split(line, True) and not NOT_RUN.search(line)]
+
+
+def write_town():
+    boxes = street_plan(192, 192)
+    pixels = draw_houses(192, 192, boxes)
+    pixels += np.random.default_rng(0).integers(0, 20, pixels.shape, np.uint8)
+    for name in ("town.tif", "other.tif", "fields.tif", "scenes/a.tif", "sheets/west.tif"):
+        write_raster(Path(name), pixels)
+    write_raster(Path("sheets/east.tif"), pixels, transform=north_up(left=LEFT + 96))
+    write_polygons("footprints.geojson", [ground_box(*box) for box in boxes], to_crs=4326)
+    write_polygons("district.gpkg", [ground_box(100, 20, 300, 150)])
+
+
+def write_class_folders(folder):
+    for index in range(12):
+        colour = ("red", "green")[index % 2]
+        write_picture(Path(folder, colour, f"{index}.png"), colour)
+
+
+def for_classify():
+    write_class_folders("dataset")
+    write_class_folders("images")
+    write_raster(Path("scene.tif"), painted([["red", "green"]]))
+
+
+def for_nets():
+    write_class_folders("scenes")
+    labels = np.zeros((3, 64, 64), np.uint8)
+    labels[0, :32] = labels[2, 32:] = 255
+    for index in range(4):
+        write_raster(Path(f"gid/images/{index}.tif"), labels // 2 + np.uint8(index), None)
+        write_raster(Path(f"gid/labels/{index}.png"), labels, None)
+
+
+def for_gf2():
+    name = "GF2_PMS1_E116.4_N39.9_20200510_L1A0004793969"
+    cameras, folder = standins.Cameras.synthetic(384), Path(standins.NAME)
+    longitudes, latitudes = standins.marker_package(folder, cameras, standins.hills, count=2)
+    standins.pack(folder, Path(f"{name}.tar.gz"))
+    standins.write_dem(Path("srtm.tif"), cameras, standins.hills)
+    area = shapely.multipoints(shapely.points(longitudes, latitudes)).envelope.buffer(1e-4)
+    write_polygons("town.gpkg", [area], crs=4326)
+
+
+def for_towns():
+    write_town()
+    run("rsnas tile town.tif --labels footprints.geojson -o tiles/")
+    stub_model(Path("cover.onnx"), kind="cover", classes=coloured(["a", "b", "c"]))
+    stub_model(Path("model.onnx"))
+
+
+FILES = {"classify": for_classify, "nets": for_nets, "gf2": for_gf2}
+
+
+def run(line):
+    words = shlex.split(line, comments=True)
+    # Lines of one block may be alternatives, with the same output.
+    output = Path(words[words.index("-o") + 1]) if "-o" in words else None
+    if output and output.exists():
+        shutil.rmtree(output) if output.is_dir() else output.unlink()
+    if words[0] != "rsnas" or re.search(r"[|*$]", line):
+        done = bash("-c", line, SLURM_ARRAY_TASK_ID="1")
+        assert done.returncode == 0, f"{line}\n{done.stderr}"
+        assert done.stdout
+        return
+    if "--time" in words:
+        del words[words.index("--time") : words.index("--time") + 2]
+    result = CliRunner().invoke(app, words[1:] + BRIEFLY.get(words[1], []), catch_exceptions=False)
+    assert result.exit_code == 0, f"{line}\n{result.stderr}"
+    assert {record["status"] for record in records_in(result.stdout)} == {"ok"}
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if commands(p)], ids=lambda page: page.stem)
+def test_the_commands_of_a_page_run_in_their_order(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    FILES.get(page.stem, for_towns)()
+    for line in commands(page):
+        if "jq" not in line.split() or shutil.which("jq"):
+            run(line)
+
+
+def test_the_python_examples_run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    write_town()
+    exec("".join(blocks(ROOT / "docs/python.md", "python")), {})
+    first, *_, iou = capsys.readouterr().out.splitlines()
+    assert first.endswith("buildings in out/town.gpkg")
+    assert 0 <= float(iou) <= 1
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.stem)
+def test_links_lead_to_a_file_and_a_heading(page):
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        if anchor:
+            headings = re.findall("^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
