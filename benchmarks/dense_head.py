@@ -5,8 +5,8 @@ import json
 import numpy as np
 
 from rsnas.inference.session import Session
-from rsnas.nets.building import build_net
 from rsnas.nets.denseaspp import DenseHead
+from rsnas.nets.factory import build_net
 from rsnas.nets.named import NAMED
 from rsnas.training.export import to_onnx
 

@@ -29,7 +29,7 @@ from rasterio.crs import CRS
 
 from rsnas.footprints.atlas import Traced
 from rsnas.footprints.labelling import label_groups
-from rsnas.footprints.records import ground_steps, measured_footprints
+from rsnas.footprints.records import measured_footprints
 from rsnas.footprints.rings import UNSEEN, find_corners, link_rings
 from rsnas.footprints.spacing import Spacer
 from rsnas.footprints.squaring import Squarer
@@ -93,7 +93,7 @@ def raw_polygons(scene_path: Path, model_path: Path, work: Path) -> tuple[Grid, 
 
 def in_metres(grid: Grid) -> Grid:
     """The same pixels in a metric CRS, because the peers measure in the CRS's own units."""
-    place = Affine.translation(500_000, 100_000) @ ground_steps(grid)
+    place = Affine.translation(500_000, 100_000) @ grid.ground_steps
     return Grid(grid.width, grid.height, place, CRS.from_epsg(32631))
 
 

@@ -1,13 +1,20 @@
 #!/usr/bin/env bash
-# Train a model like rsnas/models/buildings.onnx, and replace it.
-# Usage: RSNAS_DATA=... train_bundled_model.sh FOLDER
+# Train a model like rsnas/models/buildings.onnx, as FOLDER/buildings.onnx. Repeat it to resume.
+# Usage: RSNAS_DATA=... train_bundled_model.sh FOLDER [TIME]
 set -euo pipefail
-run=$1 model=$(dirname "$0")/../rsnas/models/buildings.onnx
+folder=$1 time=${2:-45m} data=$RSNAS_DATA/buildings
+tiling=(--resolution 0.3 --size 512 --val-share 0.1 --skip-existing)
 
-description='Buildings in RGB imagery of about 0.3 m. Trained on the 794 training tiles of
-"Buildings Instance Segmentation" (Roboflow Universe, 2023), whose licence is reported as CC BY 4.0.
-Part of it resembles the Inria set (Maggiori et al. 2017), and the terms of the imagery itself are
-not established. Its masks merge touching buildings, so this model parts dense blocks poorly.'
+rsnas tile "$data/mixed/train/images" --labels "$data/mixed/train/labels" "${tiling[@]}" \
+  -o "$folder/mixed" > /dev/null
+rsnas tile "$data/banepa/train.tif" --labels "$data/banepa/footprints.geojson" "${tiling[@]}" \
+  -o "$folder/banepa"
 
-rsnas train "$RSNAS_DATA/buildings/mixed" --resolution 0.3 --arch rbpc --time 7m -o "$run"
-rsnas export "$run" --description "${description//$'\n'/ }" -o "$model" --overwrite
+# Banepa is small, but only its labels part touching houses, so its training tiles count six times.
+mkdir -p "$folder/both"
+cp -rlf "$folder"/mixed/{dataset.json,train,val} "$folder/banepa/val" "$folder/both"
+for tile in "$folder"/banepa/train/*/*.tif; do
+  part=$folder/both/train/$(basename "$(dirname "$tile")")
+  mkdir -p "$part"
+  for copy in 1 2 3 4 5 6; do ln -f "$tile" "$part/banepa${copy}_$(basename "$tile")"; done
+done

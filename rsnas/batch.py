@@ -22,11 +22,15 @@ class Shard:
     index: int
     count: int
 
+    def __post_init__(self) -> None:
+        if not 1 <= self.index <= self.count:
+            raise _no_shard(f"{self.index}/{self.count}")
+
     @classmethod
     def parse(cls, text: str) -> Self:
         match = re.fullmatch(r"(\d{1,9})/(\d{1,9})", text, re.ASCII)
-        if not match or not 1 <= int(match[1]) <= int(match[2]):
-            raise UsageError(f"--shard {text}: give I/N with I from 1 to N, such as 1/8")
+        if not match:
+            raise _no_shard(text)
         return cls(int(match[1]), int(match[2]))
 
     def of_stems(self, paths: Sequence[Path]) -> list[Path]:
@@ -95,6 +99,10 @@ def name_clashes(paths: Sequence[Path]) -> list[RsnasError | None]:
             taken[name] = path
             clashes.append(None)
     return clashes
+
+
+def _no_shard(text: str) -> UsageError:
+    return UsageError(f"--shard {text}: give I/N with I from 1 to N, such as 1/8")
 
 
 def _output_name(path: Path) -> str:

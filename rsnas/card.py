@@ -4,15 +4,17 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, model_validator
 
-from rsnas.files import Document, Frozen
+from rsnas.documents import Document, Frozen
 
 Kind = Literal["buildings", "cover"]
 Precision = Literal["fp32", "fp16", "int8"]
+Device = Literal["auto", "cpu", "cuda"]
 Colour = Annotated[str, Field(pattern=r"^#[0-9a-f]{6}$")]
 
 # In a label tile or a mask: ground that is unlabelled, or has no imagery.
 IGNORED = 255
 ONNX_CARD_KEY = "rsnas"
+MAX_CLASSIFIED_SIDE = 1024
 
 
 class LabelClass(Frozen):
@@ -75,7 +77,7 @@ class ModelCard(Document):
     window: int | None = Field(default=None, ge=2, le=2048, multiple_of=2)
     # Of a classifier: the usual side of its training images, and the side that it resizes them to.
     image_size: int | None = Field(default=None, ge=1)
-    input_size: int | None = Field(default=None, ge=8, le=1024)
+    input_size: int | None = Field(default=None, ge=8, le=MAX_CLASSIFIED_SIDE)
     precision: Precision = "fp32"
     outputs: tuple[str, ...]  # what each output channel is the probability of
     thresholds: Thresholds = Thresholds()

@@ -1,20 +1,14 @@
-"""Output names, writes that appear whole or not at all, and versioned JSON documents."""
+"""Output names, and writes that appear whole or not at all."""
 
-import json
 import os
 import re
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
-
-from rsnas.errors import RsnasError, first_line
+from rsnas.errors import RsnasError
 from rsnas.publishing import SCRATCH_PREFIX, drafts
-
-MAX_DOCUMENT_BYTES = 16 * 2**20
 
 
 def stem(path: Path) -> str:
@@ -107,6 +101,11 @@ def removed_if_unused(folder: Path) -> Iterator[None]:
             folder.rmdir()
 
 
+def nearest_folder(path: Path) -> Path:
+    """For scratch on the output's disk, without making a folder that a failure would leave."""
+    return next(filter(Path.is_dir, (path, *path.resolve().parents)))
+
+
 def require_no_file(folder: Path) -> None:
     if folder.exists() and not folder.is_dir():
         raise RsnasError(f"{folder}: is a file, but this command writes a folder; change -o")
@@ -120,59 +119,3 @@ def require_own_folder(path: Path, marker: Path) -> None:
 
 def _is_empty_folder(path: Path) -> bool:
     return path.is_dir() and not any(path.iterdir())
-
-
-class Frozen(BaseModel):
-    """An immutable part of a stored document."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
-
-class Document(Frozen):
-    """JSON that users keep. It names its format and version, so that later releases can open it.
-
-    So far each version has only added fields and values, so earlier ones need no migration.
-    """
-
-    FORMAT: ClassVar[str]
-    VERSION: ClassVar[int]
-
-    def to_json(self) -> str:
-        header = {"format": self.FORMAT, "version": self.VERSION}
-        return json.dumps(header | self.model_dump(mode="json"), indent=2) + "\n"
-
-    def save(self, path: Path) -> None:
-        with atomic_file(path) as draft:
-            draft.write_text(self.to_json(), encoding="utf-8")
-
-    @classmethod
-    def load(cls, path: Path) -> Self:
-        require_file(path)
-        if path.stat().st_size > MAX_DOCUMENT_BYTES:
-            raise RsnasError(f"{path}: over 16 MB, too large for an {cls.FORMAT}; check the path")
-        return cls.from_json(path.read_bytes(), path)
-
-    @classmethod
-    def from_json(cls, text: str | bytes, source: Path) -> Self:
-        try:
-            fields = json.loads(text)
-        except (ValueError, RecursionError) as error:
-            raise RsnasError(
-                f"{source}: not an {cls.FORMAT} ({first_line(error)}); check the path"
-            ) from error
-        if not isinstance(fields, dict) or fields.pop("format", None) != cls.FORMAT:
-            raise RsnasError(f"{source}: not an {cls.FORMAT}; check the path")
-        version = fields.pop("version", None)
-        if version not in range(1, cls.VERSION + 1):
-            raise RsnasError(
-                f"{source}: {cls.FORMAT} version {version}, but this release reads up to "
-                f"{cls.VERSION}; upgrade rsnas"
-            )
-        try:
-            return cls.model_validate(fields)
-        except ValidationError as error:
-            fault = error.errors()[0]
-            where = ".".join(map(str, fault["loc"])) or "content"
-            raise RsnasError(
-                f"{source}: bad {cls.FORMAT} ({where}: {fault['msg']}); mend or rebuild it"
-            ) from error

@@ -15,6 +15,7 @@ MAX_UNPACKED_BYTES = 16 * GB  # a GF-2 package is 2 GB in about 20 members
 MAX_MEMBERS = 1000
 MAX_MODEL_BYTES = 2 * GB  # about all that one ONNX file can hold
 MAX_CLASS_FILE_BYTES = MB
+MAX_DOCUMENT_BYTES = 16 * MB  # real ones are a few kB
 
 
 def require_size(path: Path, limit: int, remedy: str) -> None:

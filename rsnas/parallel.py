@@ -5,11 +5,10 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-Device = Literal["auto", "cpu", "cuda"]  # where a net works; auto takes a GPU if there is one
 
 _sharers = 1
 

@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rsnas.documents import Document
 from rsnas.errors import RsnasError, WriteError, as_write_error
-from rsnas.files import Document, OutputGuard, require_no_file, require_own_folder
+from rsnas.files import OutputGuard, require_no_file, require_own_folder
 from rsnas.publishing import SCRATCH_PREFIX, drafts, recover
 from rsnas.urls import address_of
 
@@ -59,14 +60,14 @@ class ResultFolder:
         """
         require_no_file(self.path)
         recover(self.path, names[0])
-        name, origin = f".{names[0]}.rsnas", self._origin(source)
-        earlier = self._receipt(name)
+        main, origin = self.path / names[0], self._origin(source)
+        name, earlier = _receipt_name(main), _receipt(main)
         if earlier and self._may_reuse(earlier, content):
             # A cluster runs a task again if its worker dies before the answer is fetched.
             return earlier.record | ({} if earlier.run == self.run else {"status": "skipped"})
 
         def check() -> None:
-            self._check(names, self._receipt(name), origin, content)
+            self._check(names, _receipt(main), origin, content)
 
         try:
             with drafts(self.path, [*names, name], check, self.run) as draft:
@@ -83,9 +84,9 @@ class ResultFolder:
                 )
                 (draft / name).write_text(receipt.to_json(), encoding="utf-8")
         except WriteError as error:
-            raise error.at(self.path / names[0]) from None
+            raise error.at(main) from None
         except OSError as error:
-            raise as_write_error(error, self.path / names[0]) or error from None
+            raise as_write_error(error, main) or error from None
         return record
 
     def sweep(self) -> None:
@@ -132,12 +133,6 @@ class ResultFolder:
                 return f"{self.path / file}: was changed after rsnas wrote it"
         return None
 
-    def _receipt(self, name: str) -> Receipt | None:
-        """One that is damaged, or from a later release, vouches for nothing."""
-        with suppress(OSError, RsnasError):
-            return Receipt.from_json((self.path / name).read_bytes(), self.path / name)
-        return None
-
     def _origin(self, source: Path | None) -> str:
         if source is None or address_of(source):
             return str(source or "")
@@ -145,6 +140,24 @@ class ResultFolder:
         with suppress(ValueError):  # on another drive
             origin = os.path.relpath(origin, os.path.realpath(self.path))
         return origin.encode(errors="backslashreplace").decode()
+
+
+def leftovers_of(main: Path) -> set[Path]:
+    """The files beside a result's main file that an earlier run made, with other settings."""
+    receipt = _receipt(main)
+    return {main.parent / name for name in receipt.leftovers} if receipt else set()
+
+
+def _receipt_name(main: Path) -> str:
+    return f".{main.name}.rsnas"
+
+
+def _receipt(main: Path) -> Receipt | None:
+    """One that is damaged, or from a later release, vouches for nothing."""
+    path = main.with_name(_receipt_name(main))
+    with suppress(OSError, RsnasError):
+        return Receipt.from_json(path.read_bytes(), path)
+    return None
 
 
 def _files(folder: Path, names: Sequence[str]) -> Iterator[str]:

@@ -90,7 +90,7 @@ def stub_model(path, edge=0, pooled=False, kind="buildings", classes=BUILDING_CL
     With `edge`, it says yes throughout that many outer pixels of its input. With `pooled`, the
     limit is the input's own mean rather than 120.
     """
-    values = ValueRange(bits=8, low=(20,) * 3, high=(220,) * 3)
+    values = fields.pop("values", ValueRange(bits=8, low=(20,) * 3, high=(220,) * 3))
     imagery = ImagerySpec(bands=RGB, values=values, pixel_size=fields.pop("pixel_size", (0.4, 0.6)))
     outputs = output_names(kind, classes)
     card = ModelCard(

@@ -33,11 +33,16 @@ def test_a_bad_input_is_a_record_and_a_bad_model_is_an_error():
         api.segment("town.tif", "out", "lost.onnx")
 
 
-@pytest.mark.parametrize("options", [{"device": "gpu"}, {"vector_format": "kml"}])
+@pytest.mark.parametrize("options", [{"device": "gpu"}, {"vector_format": "kml"}, {"threads": 0}])
 def test_an_unknown_choice_is_refused_before_any_work(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         api.segment("town.tif", "out", options=api.SegmentOptions(**options))
     assert not Path("out").exists()
+
+
+def test_shards_count_from_one():
+    with pytest.raises(api.UsageError, match="from 1 to N"):
+        api.Shard(0, 8)
 
 
 def test_segmenting_prints_nothing_and_leaves_torch_alone():

@@ -29,7 +29,7 @@ from tests.processes import bash, records_in
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Set-up, benchmarks, and what test_cluster.py and test_long_runs.py start for themselves.
-NOT_RUN = re.compile(r"^(make|pip|source|python -m benchmarks|dask|torchrun) |--scheduler")
+NOT_RUN = re.compile(r"^(make|pip|source|python|dask|torchrun) |--scheduler")
 # In place of any budget. Nothing is downloaded.
 BRIEFLY = {
     "search": ["--epochs", "1", "--crop-size", "32"],

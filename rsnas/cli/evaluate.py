@@ -37,6 +37,7 @@ def evaluate(
             help="Hits, misses and false finds (.png, .gpkg), or a confusion matrix (.png).",
         ),
     ] = None,
+    device: options.Device = "auto",
     overwrite: options.Overwrite = False,
 ) -> None:
     """Score masks, polygons or a model against the truth.
@@ -52,7 +53,7 @@ def evaluate(
         from rsnas.workflows.evaluate import Scoring, evaluate
 
         labels = LabelOptions.parse(kind, classes, label_field)
-        scoring = Scoring(labels, labelled_area, split, resolution, map_path)
+        scoring = Scoring(labels, labelled_area, split, resolution, map_path, device)
         return evaluate(parsing.with_stdin(results), truth, scoring, overwrite, progress)
 
     report(results[0], work)

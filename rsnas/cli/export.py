@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from rsnas.batch import Record
+from rsnas.card import Precision
 from rsnas.cli import options
 from rsnas.cli.report import report
 from rsnas.progress import Progress
@@ -16,7 +17,7 @@ def export(
         Path, Option("-o", "--output", metavar="FILE", help="The .onnx file to write.")
     ],
     precision: Annotated[
-        Literal["fp32", "fp16", "int8"],
+        Precision,
         Option(help="The record gives the measured change in speed and score."),
     ] = "fp32",
     description: Annotated[

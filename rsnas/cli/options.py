@@ -1,11 +1,11 @@
 """Options that several commands share."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 from typer import Argument, Option
 
-from rsnas import batch, parallel
+from rsnas import batch, card
 from rsnas.cli import parsing
 from rsnas.footprints import style
 from rsnas.imagery.options import SceneOptions
@@ -37,7 +37,7 @@ Shard = Annotated[
 Threads = Annotated[int | None, Option(min=1, max=256, metavar="N", help="[default: one per core]")]
 VectorFormat = Annotated[style.VectorFormat, Option("-f", "--format", help="Of the polygons.")]
 Seed = Annotated[int, Option(min=0, max=2**32, metavar="N", help="Seed of every random choice.")]
-Device = Annotated[parallel.Device, Option(help="auto takes a GPU if one works.")]
+Device = Annotated[card.Device, Option(help="auto takes a GPU if one works.")]
 Time = Annotated[
     float | None,
     Option(parser=parsing.duration, metavar="TIME", help="Wall-clock budget.  [default: 10m]"),
@@ -68,7 +68,7 @@ Aoi = Annotated[
 ]
 
 Kind = Annotated[
-    Literal["buildings", "cover"] | None,
+    card.Kind | None,
     Option(help="Separate objects, or land cover.  [default: buildings for one unnamed class]"),
 ]
 Classes = Annotated[

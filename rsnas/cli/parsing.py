@@ -29,9 +29,9 @@ def duration(text: str) -> float:
 
 def count(text: str) -> int:
     match = re.fullmatch(f"({_NUMBER})([km]?)", text.lower())
-    if not match:
-        raise typer.BadParameter("give a number such as 250000, 250k or 1.5M")
-    return round(float(match[1]) * _MULTIPLES[match[2]])
+    if match and (number := round(float(match[1]) * _MULTIPLES[match[2]])):
+        return number
+    raise typer.BadParameter("give a number such as 250000, 250k or 1.5M")
 
 
 def positive(text: str) -> float:

@@ -46,6 +46,7 @@ def search(
     ] = None,
     kind: options.Kind = None,
     classes: options.Classes = None,
+    resolution: options.DeclaredResolution = None,
     recipe: learning.Recipe = "quick",
     batch_size: learning.BatchSize = None,
     crop_size: learning.CropSize = None,
@@ -69,7 +70,7 @@ def search(
 
         plan = Plan(space, method, max_params, max_latency, gamma)
         labels, adjustments = LabelOptions.parse(kind, classes), Adjustments(batch_size, crop_size)
-        how = Learning(time, epochs, seed, device, labels, None, recipe, adjustments, resume)
+        how = Learning(time, epochs, seed, device, labels, resolution, recipe, adjustments, resume)
         return filter(None, [search(dataset, output, plan, how, overwrite, progress)])
 
     report(dataset, work)

@@ -80,8 +80,10 @@ def tile(
         preparation = Preparation(scene, parsing.band_choice(bands), resolution, aoi, rgb8)
         inputs = parsing.with_stdin(scenes)
         batching = options.batching(skip_existing, scheduler, shard)
-        if whole and (labels or size):
-            raise UsageError("--whole writes imagery only, uncut; drop --labels and --size")
+        if whole and any((labels, kind, classes, label_field, labelled_area, size)):
+            raise UsageError(
+                "--whole writes imagery only, uncut; drop --labels and --size, and label options"
+            )
         if whole:
             return write_whole(inputs, output, preparation, overwrite, progress, batching)
 

@@ -59,7 +59,7 @@ def _named_cells(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
     """Under a header, cells go by their column. Without one, they go by their look."""
     rows = _rows(path)
     for start, (_, header) in enumerate(rows):
-        columns = _columns(header)
+        columns = _columns(header, [cells for _, cells in rows[start + 1 : start + 2]])
         if "name" in columns and (start == 0 or len(columns) > 1 or header[0].lower() == "name"):
             for line, cells in rows[start + 1 :]:
                 # Values under a heading that is not known must not pass for notes.
@@ -92,11 +92,15 @@ def _rows(path: Path) -> list[tuple[int, list[str]]]:
     return [(line, cells) for line, cells in rows if any(cells)]
 
 
-def _columns(header: list[str]) -> dict[str, int]:
+def _columns(header: list[str], below: list[list[str]]) -> dict[str, int]:
     plain = [re.sub(r"[\W_]", "", cell.lower()) for cell in header]
     found = {f: [plain.index(n) for n in names if n in plain] for f, names in _HEADINGS.items()}
     # In "class,name" the class is the number.
-    found["value"] += found["name"][1:2]
+    found["value"] += [
+        at
+        for at in found["name"][1:2]
+        if all(_WHOLE.fullmatch("".join(cells[at : at + 1])) for cells in below)
+    ]
     return {field: places[0] for field, places in found.items() if places}
 
 

@@ -95,7 +95,7 @@ def open_class_folders(
     if "val" in labelled and not labelled["val"]:
         raise RsnasError(f"{path}: has no images to validate on; give each class two or more")
     imagery, side = _survey([image for image, _ in labelled[splits[0]]], resolution)
-    return ClassFolders(path, _distinctly_coloured(names), imagery, side, labelled)
+    return ClassFolders(path, coloured(names), imagery, side, labelled)
 
 
 def _class_names(
@@ -114,16 +114,6 @@ def _class_names(
                 "spell both folders alike, or remove this one"
             )
     return names
-
-
-def _distinctly_coloured(names: list[str]) -> tuple[LabelClass, ...]:
-    taken: dict[str, LabelClass] = {}
-    for label in coloured(names):
-        number = int(label.colour[1:], 16)
-        while (colour := f"#{number:06x}") in taken:
-            number += 1
-        taken[colour] = LabelClass(name=label.name, colour=colour)
-    return tuple(taken.values())
 
 
 def hold_out(

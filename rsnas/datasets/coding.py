@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import cv2
@@ -25,7 +25,7 @@ from rsnas.imagery.label_raster import (
 _MAX_STRAY_SHARE = 0.02
 # A mask that was saved as JPEG, or resized, has many greys but nearly all at the two ends.
 _SMUDGE = 32
-_SMUDGED_SHARE = 0.9
+_MAX_SMUDGED_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -35,10 +35,16 @@ class Coding:
     table: dict[int, int]  # code to class; every other code is ignored
     has_instances: bool = False  # each building has a code of its own
     stray_pixels: int = 0
+    expected: tuple[LabelClass, ...] = ()  # what the survey opened the images with
 
     @classmethod
     def of_indices(cls, kind: Kind, classes: tuple[LabelClass, ...]) -> "Coding":
         return cls(kind, classes, {index: index for index in range(len(classes))})
+
+    def of_kind(self, kind: Kind | None, source: Path) -> "Coding":
+        if kind == "buildings" and self.kind != kind and len(self.classes) > 2:
+            raise RsnasError(f"{source}: holds {len(self.classes)} classes of cover; drop --kind")
+        return replace(self, kind=kind or self.kind)
 
     def decode(self, codes: Codes) -> NDArray[np.uint8]:
         if codes.dtype == np.uint8:
@@ -79,7 +85,8 @@ def survey_coding(
             return _own_coding(Coding.of_indices(kind, classes), options, path)
     mask = _mask_table(counts, nodata, has_both)
     if options.classes:
-        return _named_coding(counts, nodata, options.classes, mask, source)
+        coding = _named_coding(counts, nodata, options.classes, mask, source)
+        return replace(coding, expected=options.classes)
     if mask:
         return Coding(options.kind or "buildings", BUILDING_CLASSES, mask)
     if options.kind != "buildings":
@@ -96,7 +103,7 @@ def survey_coding(
 def _own_coding(coding: Coding, options: LabelOptions, path: Path) -> Coding:
     """Labels that name their classes are matched to the wanted ones by name."""
     if not options.classes:
-        return coding
+        return coding.of_kind(options.kind, path)
     wanted = [label.name for label in options.classes]
     own = [label.name for label in coding.classes]
     if not set(own) <= set(wanted):
@@ -122,7 +129,9 @@ def _mask_table(counts: Counter[int], nodata: set[int], has_both: bool) -> dict[
     if len(codes) > _SMUDGE // 4 and min(codes) >= 0 and max(codes) == 255:
         dark = sum(count for code, count in counts.items() if code < _SMUDGE)
         bright = sum(count for code, count in counts.items() if code > 255 - _SMUDGE)
-        if dark + bright > _SMUDGED_SHARE * counts.total() and {1, 254} <= codes:
+        # Numbered buildings on a wide background also lie mostly at the dark end.
+        between = counts.total() - dark - bright
+        if between < min(_MAX_SMUDGED_SHARE * counts.total(), bright) and {1, 254} <= codes:
             return {code: int(code > 127) for code in range(256)}
     return None
 

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import cv2
 import numpy as np
@@ -19,7 +19,7 @@ from rsnas.datasets.pairing import LabelFolder
 from rsnas.datasets.splits import place_of, split_ground
 from rsnas.errors import RsnasError
 from rsnas.files import require_file
-from rsnas.imagery.fitting import fit_bands, fit_pixel_size, fit_values, is_same_type
+from rsnas.imagery.fitting import fit_bands, fit_pixel_size, fit_values, needs_stretch
 from rsnas.imagery.label_raster import LabelRaster
 from rsnas.imagery.listing import subfolder
 from rsnas.imagery.opening import open_scene, scenes_in
@@ -30,6 +30,7 @@ from rsnas.imagery.scene import Patch, Scene, measure_values
 EXAMPLE_SIZE = 1024
 HELD_OUT_SHARE = 0.1
 _SURVEYED_IMAGES = 64
+Split = Literal["train", "val", "test"]
 SPLIT_FOLDERS = {"train": ("train",), "val": ("val", "valid", "validation"), "test": ("test",)}
 
 
@@ -82,11 +83,16 @@ class Dataset:
     def fit(self, scene: Scene, imagery: ImagerySpec) -> Scene:
         scene = fit_bands(scene, imagery.bands)
         # One small image says little of the range: a dark one must stay dark.
-        if self.is_tiled or not is_same_type(self.imagery.values, imagery.values):
+        if self.is_tiled or needs_stretch(self.imagery.values, imagery.values):
             scene = fit_values(scene, imagery.values)
         elif imagery.values.bits != 8 and scene.dtype == np.uint8:
             raise RsnasError(
                 f"{scene.path}: is 8-bit, but other images of {self.path} are not; convert them "
+                "to one type, or cut them with rsnas tile"
+            )
+        elif imagery.values.bits == 8 and scene.dtype != np.uint8 and scene.values().bits != 8:
+            raise RsnasError(
+                f"{scene.path}: is not 8-bit, but other images of {self.path} are; convert them "
                 "to one type, or cut them with rsnas tile"
             )
         if imagery is self.imagery:
@@ -107,7 +113,13 @@ def split_folders(path: Path) -> dict[str, Path]:
         for name in names
         if (folder := subfolder(path, name)) and subfolder(folder, "images")
     }
-    return found or ({"train": path} if subfolder(path, "images") else {})
+    return ({"train": path} if subfolder(path, "images") else {}) | found
+
+
+def scored_split(path: Path, folders: dict[str, Path], wanted: Split | None) -> tuple[str, str]:
+    """The split that a model is scored on, and what a record calls it."""
+    split = wanted or next((name for name in ("test", "val") if name in folders), "train")
+    return split, "all" if folders.get(split) == path else split
 
 
 def open_dataset(
@@ -132,7 +144,7 @@ def open_dataset(
     coding = survey_coding((pair.label for pair in everything), options, path)
     imagery = manifest.imagery if manifest else _survey_imagery(everything)
     if manifest and manifest.kind and not options.classes:
-        coding = Coding.of_indices(options.kind or manifest.kind, manifest.classes)
+        coding = Coding.of_indices(manifest.kind, manifest.classes).of_kind(options.kind, path)
     if imagery.pixel_size is None and resolution:
         imagery = imagery.model_copy(update={"pixel_size": (resolution, resolution)})
     if "train" in pairs and "val" in splits and "val" not in pairs:

@@ -4,13 +4,12 @@ from typing import Any
 
 import numpy as np
 import shapely
-from affine import Affine
 from numpy.typing import NDArray
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial import KDTree
 
-from rsnas.imagery.grid import ASSUMED_PIXEL_SIZE, Grid, transform_geometries
+from rsnas.imagery.grid import Grid, transform_geometries
 
 MARGIN_METRES = 15
 # Labels with no chain of neighbouring cells between them were drawn as separate patches.
@@ -19,7 +18,7 @@ CELL_METRES = 150
 
 def labelled_hull(polygons: NDArray[Any], grid: Grid) -> shapely.Geometry:
     """The buffered convex hull of each patch of polygons. Both are in the grid's pixels."""
-    to_metres = grid.to_metres or Affine.scale(ASSUMED_PIXEL_SIZE)
+    to_metres = grid.ground_steps
     ground = transform_geometries(polygons, to_metres)
     patches = _patches(shapely.get_coordinates(shapely.centroid(ground)))
     order = np.argsort(patches, kind="stable")

@@ -191,7 +191,7 @@ class RasterLabels(LabelSource):
         self, image: Path, native: Grid, grid: Grid, area: Polygons | None = None
     ) -> Iterator[PlacedLabels]:
         path = self._folder.require(image) if self._folder else self.path
-        with LabelRaster(path, self.classes) as raster:
+        with LabelRaster(path, self._coding.expected) as raster:
             placed = _PlacedRaster(raster, raster.placed_on(native, image), grid, self._coding)
             placed.area = area.area_on(grid, image) if area else None
             yield placed

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from rsnas.card import ImagerySpec, Kind, LabelClass
-from rsnas.files import Document, Frozen
+from rsnas.documents import Document, Frozen
 
 MANIFEST_NAME = "dataset.json"
 

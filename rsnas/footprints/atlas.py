@@ -36,7 +36,7 @@ class Traced:
         return pairs >> 32, pairs & 0xFFFFFFFF
 
 
-def in_batches(groups: Sequence[Group]) -> list[list[Group]]:
+def packable(groups: Sequence[Group]) -> list[list[Group]]:
     """Groups that pack well together. A very long one goes alone, or the image would be vast."""
     usual = [group for group in groups if max(group.box.shape) < _SHELF_WIDTH]
     alone = [[group] for group in groups if max(group.box.shape) >= _SHELF_WIDTH]

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from rsnas.card import IGNORED
 from rsnas.footprints.ragged import Floats, Ints, offsets, row_runs
-from rsnas.footprints.records import Footprints, ground_steps, measured_footprints
+from rsnas.footprints.records import Footprints, measured_footprints
 from rsnas.footprints.rings import UNSEEN, Corners, build_polygons, find_corners, link_rings
 from rsnas.footprints.specks import Margins, absorb_specks, label_regions, speck_length
 from rsnas.footprints.staircases import straighten
@@ -35,7 +35,7 @@ class CoverTracer:
         self._grid = grid
         self._is_raw = style.shape == "raw"
         self._background = background
-        self._min_pixels = style.min_area / abs(ground_steps(grid).determinant)
+        self._min_pixels = style.min_area / abs(grid.ground_steps.determinant)
         self._margin = 2 * speck_length(self._min_pixels) + 1
         self._margins = Margins(grid.window, self._margin, layers=2)
         self._renumber = np.arange(1, 257, dtype=np.int32)

@@ -16,7 +16,7 @@ MAX_GROUP_PIXELS = 5_000_000
 
 
 @dataclass
-class Patch:
+class Part:
     """The part of a group that lies in one window. `building` is zero outside the group."""
 
     window: Window
@@ -27,7 +27,7 @@ class Patch:
 @dataclass(eq=False)
 class Group:
     box: Window
-    patches: list[Patch]
+    patches: list[Part]
     ids: list[int]  # by which the seams know its patches
     rim: list[Ints] = field(default_factory=list)  # x and y of the unseen pixels that it touches
 
@@ -115,7 +115,7 @@ class GroupCollector:
             crop = np.s_[top:bottom, left:right]
             box = Window(window.left + left, window.top + top, right - left, bottom - top)
             is_own = labels[crop] == label
-            patch = Patch(
+            patch = Part(
                 box, building[crop] * is_own, None if outline is None else outline[crop] * is_own
             )
             self._open[self._next_id] = Group(box, [patch], [self._next_id])

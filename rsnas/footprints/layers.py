@@ -8,13 +8,11 @@ import numpy as np
 import shapely
 
 from rsnas.errors import RsnasError
-from rsnas.files import atomic_file
 from rsnas.footprints.geopackage import geopackage_sink
 from rsnas.footprints.records import Features, Footprints
 from rsnas.footprints.style import FORMATS
 from rsnas.imagery.grid import Grid
-
-__all__ = ["FORMATS", "LayerWriter", "layer_files", "layer_writer"]
+from rsnas.publishing import drafts
 
 # Files that describe an earlier layer of the same name, and would be believed of the new one.
 _STALE_SUFFIXES = {
@@ -65,8 +63,6 @@ def layer_writer(path: Path, grid: Grid, class_names: Sequence[str]) -> Iterator
         from rsnas.footprints.arrow import gdal_sink, parquet_sink
 
         open_sink = parquet_sink if suffix == ".parquet" else gdal_sink
-    with atomic_file(path) as draft:
-        with open_sink(draft, grid) as sink:
-            yield LayerWriter(sink, class_names)
-        for stale in _STALE_SUFFIXES.get(suffix, ()):
-            path.with_suffix(stale).unlink(missing_ok=True)
+    names = [file.name for file in layer_files(path)]
+    with drafts(path.parent, names) as folder, open_sink(folder / path.name, grid) as sink:
+        yield LayerWriter(sink, class_names)

@@ -6,13 +6,12 @@ import numpy as np
 from affine import Affine
 
 from rsnas.footprints.ragged import Floats, Ints, Points
-from rsnas.footprints.records import ground_steps
 from rsnas.imagery.grid import Grid
 
 
 class Plane:
     def __init__(self, grid: Grid) -> None:
-        steps = ground_steps(grid)
+        steps = grid.ground_steps
         self.metres = math.sqrt(abs(steps.determinant))  # per unit
         across, down = complex(steps.a, steps.d), complex(steps.b, steps.e)
         # Rows stay level and nothing is mirrored, so rings keep their sense of rotation.

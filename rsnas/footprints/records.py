@@ -6,10 +6,9 @@ from typing import Any, Self
 
 import numpy as np
 import shapely
-from affine import Affine
 from numpy.typing import NDArray
 
-from rsnas.imagery.grid import ASSUMED_PIXEL_SIZE, Grid
+from rsnas.imagery.grid import Grid
 
 
 @dataclass(frozen=True)
@@ -57,14 +56,9 @@ class Features(Columns):
     geometry: NDArray[np.object_]
 
 
-def ground_steps(grid: Grid) -> Affine:
-    """Turns pixels into metres, by assumption if the grid does not say."""
-    return Affine.scale(ASSUMED_PIXEL_SIZE) if grid.to_metres is None else grid.to_metres
-
-
 def ground_areas(polygons: NDArray[np.object_], grid: Grid) -> NDArray[np.float64]:
     """The square metres of polygons in map coordinates, by assumption if the grid does not say."""
-    return shapely.area(polygons) * abs(ground_steps(grid).determinant / grid.transform.determinant)
+    return shapely.area(polygons) * abs(grid.ground_steps.determinant / grid.transform.determinant)
 
 
 def measured_footprints(

@@ -4,17 +4,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rsnas.card import Thresholds
-from rsnas.footprints.atlas import Traced, in_batches, trace_groups
+from rsnas.footprints.atlas import Traced, packable, trace_groups
 from rsnas.footprints.groups import Group, GroupCollector
 from rsnas.footprints.instances import reaches
-from rsnas.footprints.records import Footprints, ground_areas, ground_steps, measured_footprints
+from rsnas.footprints.records import Footprints, ground_areas, measured_footprints
 from rsnas.footprints.rings import build_polygons
 from rsnas.footprints.spacing import Spacer
 from rsnas.footprints.squaring import Squarer
 from rsnas.footprints.style import FootprintStyle
 from rsnas.imagery.grid import Grid, Window
-
-__all__ = ["BuildingTracer", "Footprints"]
 
 # Complete groups wait until they hold this many pixels, so that each numpy call has enough to do.
 _BATCH_PIXELS = 3_000_000
@@ -27,7 +25,7 @@ class BuildingTracer:
         self._grid = grid
         self._thresholds = thresholds
         self._style = style
-        self._pixel_area = abs(ground_steps(grid).determinant)
+        self._pixel_area = abs(grid.ground_steps.determinant)
         self._collector = GroupCollector(grid)
         self._squarer = Squarer(grid, style)
         self._spacer = Spacer(grid, self._squarer.reach)
@@ -59,7 +57,7 @@ class BuildingTracer:
         return self._draw([])
 
     def _draw(self, unfinished: list[Window]) -> Footprints:
-        drawn = [self._draw_batch(batch) for batch in in_batches(self._complete)]
+        drawn = [self._draw_batch(batch) for batch in packable(self._complete)]
         self._complete = []
         ready = self._spacer.release(unfinished)
         areas = ground_areas(ready.geometry, self._grid)

@@ -67,6 +67,9 @@ def fit_bands(
     if not is_ordered_by_user and all(name and name in own for name in wanted):
         fitted = BandView(scene, [own.index(name) for name in wanted], wanted)
         fitted.notes["bands_used"] = [own.index(name) + 1 for name in wanted]
+        if own == (*RGB, None) and not choice:
+            # GDAL gives these tags to any four bytes unasked, and GID's are NIR first.
+            fitted.warn("its four bands are taken as RGB and one other; if not, pass --bands")
         return fitted
     if len(own) == len(wanted) and (is_ordered_by_user or all(map(_may_be_same, own, wanted))):
         return BandView(scene, range(len(own)), wanted)
@@ -82,13 +85,17 @@ def fit_values(scene: Scene, wanted: ValueRange) -> Scene:
     if scene.dtype == np.uint8 and wanted.bits == 8:
         return scene
     own = scene.values()
-    if is_same_type(own, wanted):
-        brightness = np.mean(own.high) / (np.mean(wanted.high) or 1)
-        if own.bits == 8 or _OWN_RANGE[0] <= brightness <= _OWN_RANGE[1]:
-            return scene
+    if not needs_stretch(own, wanted):
+        return scene
     fitted = StretchedScene(scene, wanted)
     fitted.notes["stretched"] = f"{_describe_type(own)} to the model's {_describe_type(wanted)}"
     return fitted
+
+
+def needs_stretch(own: ValueRange, wanted: ValueRange) -> bool:
+    brightness = np.mean(own.high) / (np.mean(wanted.high) or 1)
+    is_in_range = own.bits == 8 or _OWN_RANGE[0] <= brightness <= _OWN_RANGE[1]
+    return not (is_same_type(own, wanted) and is_in_range)
 
 
 def is_same_type(one: ValueRange, other: ValueRange) -> bool:

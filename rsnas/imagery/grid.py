@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,10 @@ import shapely
 from affine import Affine
 from numpy.typing import NDArray
 from pyproj import Geod, Transformer
+from pyproj.exceptions import ProjError
 from rasterio.crs import CRS
+
+from rsnas.errors import RsnasError
 
 # Without a CRS, metres are turned into pixels as if a pixel were this wide.
 ASSUMED_PIXEL_SIZE = 0.3
@@ -132,6 +136,11 @@ class Grid:
     def to_pixels(self, geometries: Any) -> Any:
         return transform_geometries(geometries, ~self.transform)
 
+    @property
+    def ground_steps(self) -> Affine:
+        """Turns pixels into metres, by assumption if the grid does not say."""
+        return Affine.scale(ASSUMED_PIXEL_SIZE) if self.to_metres is None else self.to_metres
+
     def _measured_steps(self) -> Affine | None:
         column, row = self.width / 2, self.height / 2
         points = [self.transform @ (column + x, row + y) for x, y in ((0, 0), (1, 0), (0, 1))]
@@ -156,3 +165,14 @@ def transform_geometries(geometries: Any, transform: Affine) -> Any:
 
 def _step_lengths(steps: Affine) -> tuple[float, float]:
     return math.hypot(steps.a, steps.d), math.hypot(steps.b, steps.e)
+
+
+def transformer(source: Any, target: Any, file: Path) -> Transformer:
+    """Between two CRSs, x first. One of them is that of `file`."""
+    try:
+        return Transformer.from_crs(source, target, always_xy=True)
+    except ProjError as error:
+        raise RsnasError(
+            f"{file}: its CRS cannot be related to the other file's, as when one is a local site "
+            "grid; give both a map's CRS"
+        ) from error

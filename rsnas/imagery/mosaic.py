@@ -72,6 +72,8 @@ class MosaicScene(Scene):
         return sheet
 
     def _place(self, sheet: Scene) -> Window:
+        if warning := sheet.notes.get("warning"):
+            self.warn(warning)
         grid = sheet.grid
         if grid.transform.is_identity:
             raise RsnasError(

@@ -1,4 +1,4 @@
-"""How raw imagery is put on the map. Rasters that are already on a map ignore these options."""
+"""How raw imagery is put on the map. A raster that is on one ignores these, or refuses them."""
 
 import math
 from dataclasses import dataclass

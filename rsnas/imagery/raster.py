@@ -53,7 +53,7 @@ def reading(path: Path) -> Iterator[None]:
     except (RasterioError, CPLE_BaseError) as error:
         if address_of(path):
             raise remote.unreadable(path, error) from None
-        if isinstance(error, CPLE_BaseError):
+        if isinstance(error, CPLE_BaseError) and path.with_suffix(".xml").exists():
             # GDAL parses the sidecar unasked, and rasterio passes its complaint on unwrapped.
             raise RsnasError(
                 f"{path.with_suffix('.xml')}: is damaged ({first_line(error)}); get it again, or "

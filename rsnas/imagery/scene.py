@@ -60,6 +60,16 @@ class Scene(ABC):
             patch.pixels[:, rows, columns], patch.valid[rows, columns] = self.read(inside)
         return patch
 
+    def warn(self, text: str) -> None:
+        earlier = self.notes.get("warning", "")
+        if text not in earlier:
+            self.notes["warning"] = "; ".join(filter(None, [earlier, text]))
+
+    @property
+    def has_known_values(self) -> bool:
+        """Whether `values` would read no pixels, as when the file's tags give the range."""
+        return self._values is not None
+
     def blank(self, window: Window) -> Patch:
         pixels = np.zeros((len(self.bands), *window.shape), self.dtype)
         return Patch(pixels, np.zeros(window.shape, bool))
@@ -69,7 +79,7 @@ class Scene(ABC):
         if self._values is None:
             sample = self.sample()
             if not sample.size:
-                self.notes["warning"] = "every pixel is nodata"
+                self.warn("every pixel is nodata")
             self._values = measure_values(sample)
         return self._values
 

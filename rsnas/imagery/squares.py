@@ -39,7 +39,7 @@ def read_image(
         whole = source.grid.window
         is_large = whole.width * whole.height > _MAX_WHOLE_PIXELS
         # A tile carries the range of its scene, and a large image is a scene.
-        is_range_known = is_large or source._values is not None
+        is_range_known = is_large or source.has_known_values
         with bounded_cache(source, _CACHED_ROWS) if is_large else nullcontext():
             scene = fit_colours(source, spec.bands, bands)
             scene = _fit_small_values(scene, spec.values, is_range_known)

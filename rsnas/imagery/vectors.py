@@ -13,11 +13,11 @@ import pyogrio
 import shapely
 from numpy.typing import NDArray
 from pyogrio.errors import DataLayerError, DataSourceError
-from pyproj import CRS, Transformer
+from pyproj import CRS
 
 from rsnas.errors import RsnasError, first_line
 from rsnas.files import require_file
-from rsnas.imagery.grid import Grid
+from rsnas.imagery.grid import Grid, transformer
 from rsnas.imagery.listing import once_each, visible_entries
 from rsnas.imagery.names import vector_name
 from rsnas.limits import (
@@ -75,7 +75,7 @@ class Polygons:
             near = np.sort(self._tree.query(around))
             placed = self.geometry[near]
         else:
-            to_grid = Transformer.from_crs(self.crs, grid.crs, always_xy=True)
+            to_grid = transformer(self.crs, grid.crs, self.path)
             left, bottom, right, top = around.bounds
             bounds = to_grid.transform_bounds(left, bottom, right, top, direction="INVERSE")
             is_plain_box = np.isfinite(bounds).all() and bounds[0] < bounds[2]
@@ -113,7 +113,7 @@ class Polygons:
         self, around: shapely.Polygon, crs: CRS
     ) -> tuple[NDArray[np.intp], NDArray[Any]]:
         """For a grid that counts on past 180 degrees, where polygons start again at -180."""
-        to_grid, middle = Transformer.from_crs(self.crs, crs, always_xy=True), around.centroid.x
+        to_grid, middle = transformer(self.crs, crs, self.path), around.centroid.x
 
         def turned(x: NDArray[np.float64], y: NDArray[np.float64]) -> tuple[Any, Any]:
             x, y = to_grid.transform(x, y)

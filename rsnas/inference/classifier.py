@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from rsnas.errors import RsnasError
 from rsnas.imagery.scene import Patch
-from rsnas.inference.model import Model
+from rsnas.inference.model import Model, fill_and_pad
 
 # Batches of about this many pixels stay in a core's cache. A GPU wants them far larger.
 _BATCH_PIXELS = {"cpu": 2**17, "cuda": 2**21}
@@ -21,17 +21,12 @@ class Classifier:
             raise RsnasError(
                 f"{self.path}: is a segmentation model, not a classifier; run rsnas segment"
             )
+        self.notes = model.notes
         self.input_size, self.image_size = card.input_size, card.image_size
         self.batch_size = min(max(_BATCH_PIXELS[model.device] // self.input_size**2, 1), _MAX_BATCH)
-        self._mean = np.array(card.mean, np.float32)[:, None, None]
 
     def classify(self, squares: Sequence[Patch]) -> NDArray[np.float32]:
         """Probabilities, as images by classes, of patches that are `input_size` a side."""
-        images = np.empty((len(squares), len(self._mean), *[self.input_size] * 2), np.float32)
-        for image, (pixels, valid) in zip(images, squares, strict=True):
-            image[:] = pixels
-            if not valid.all():
-                np.copyto(image, self._mean, where=~valid)
         if not squares:
             return np.empty((0, len(self.card.classes)), np.float32)
-        return self._model._run(images)
+        return self._model.run(fill_and_pad(squares, self.card))

@@ -15,7 +15,7 @@ from rsnas.footprints.instances import reaches
 from rsnas.imagery.scene import Patch
 from rsnas.inference.ensembles import average_turns, blend_windows
 from rsnas.inference.session import Session, has_nvidia_gpu
-from rsnas.inference.vetting import cannot_run, open_model
+from rsnas.inference.vetting import cannot_run, open_model, try_out
 
 BUNDLED_MODEL = Path(__file__).parent.parent / "models" / "buildings.onnx"
 
@@ -41,24 +41,31 @@ class Model:
         answers = []
         for (height, width), alike in groupby(patches, lambda patch: patch.valid.shape):
             images = fill_and_pad(list(alike), self.card)
-            chances = average_turns(self._run, images) if self._turns else self._run(images)
+            chances = average_turns(self.run, images) if self._turns else self.run(images)
             answers += list(quantise(chances)[..., :height, :width])
         return answers
 
-    def _run(self, images: NDArray[np.float32]) -> NDArray[np.float32]:
+    def run(self, images: NDArray[np.float32]) -> NDArray[np.float32]:
         run, card = self._session.run, self.card
         try:
             if card.window:
                 return blend_windows(run, images, len(card.outputs), card.window)
             return run(images)
         except Exception as error:  # as when the graph is fixed to one size
+            if self.device == "cuda":
+                raise RsnasError(
+                    f"{self.path}: failed on the GPU ({first_line(error)[-200:]}); lower "
+                    "--threads, or use --device cpu"
+                ) from error
             raise cannot_run(self.path, error) from error
 
     def _move_to_cuda(self, graph: bytes, is_required: bool) -> None:
         try:
             if not has_nvidia_gpu():
                 raise RuntimeError("no NVIDIA GPU or driver was found")
-            self._session = Session(self._halved(graph), "cuda")
+            session = Session(self._halved(graph), "cuda")
+            try_out(self.path, session, self.card)  # some libraries load only at the first run
+            self._session = session
             self.device = self.notes["device"] = "cuda"
         except Exception as error:
             if is_required:

@@ -11,7 +11,8 @@ import numpy as np
 from rsnas.card import IGNORED, ModelCard
 from rsnas.footprints.cover import CoverTracer
 from rsnas.footprints.layers import layer_writer
-from rsnas.footprints.stream import BuildingTracer, Footprints
+from rsnas.footprints.records import Footprints
+from rsnas.footprints.stream import BuildingTracer
 from rsnas.footprints.style import FootprintStyle
 from rsnas.imagery.grid import Grid
 from rsnas.imagery.writers import cog_writer
@@ -74,10 +75,7 @@ class Outputs:
             for label, count in zip(self._card.classes, self._pixels, strict=False)
         }
         record["nodata_share"] = float(self._pixels[IGNORED] / self._pixels.sum())
-        if self._grid.crs is None:
-            units = "pixels" if self._grid.transform.is_identity else "its world file's units"
-            record["warning"] = f"the image has no CRS, so coordinates are in {units}"
-        return record
+        return record | crs_warning(self._grid)
 
     def _trace(self, prediction: Prediction) -> Footprints:
         core, chances, valid = prediction.core, prediction.chances, prediction.patch.valid
@@ -108,6 +106,12 @@ def write_outputs(
         outputs.finish()
         if outputs.preview:
             outputs.preview.save(targets["preview"])
+
+
+def crs_warning(grid: Grid) -> dict[str, str]:
+    units = "pixels" if grid.transform.is_identity else "its world file's units"
+    warning = f"the image has no CRS, so coordinates are in {units}"
+    return {"warning": warning} if grid.crs is None else {}
 
 
 def _tracer(grid: Grid, card: ModelCard, style: FootprintStyle) -> BuildingTracer | CoverTracer:

@@ -33,6 +33,7 @@ def to_int8(graph: onnx.ModelProto, images: NDArray[np.float32]) -> onnx.ModelPr
         def get_next(self) -> dict[str, NDArray[np.float32]] | None:
             return next(batches, None)
 
+    disabled = logging.root.manager.disable
     logging.disable(logging.WARNING)  # the quantiser advises through the root logger
     try:
         with tempfile.TemporaryDirectory() as folder:
@@ -48,4 +49,4 @@ def to_int8(graph: onnx.ModelProto, images: NDArray[np.float32]) -> onnx.ModelPr
             )
             return onnx.load(quantised)
     finally:
-        logging.disable(logging.NOTSET)
+        logging.disable(disabled)

@@ -17,7 +17,7 @@ WINDOW_SIZE = 1024
 _MAX_NATIVE_SIZE = 4096
 
 
-class Plan(NamedTuple):
+class Piece(NamedTuple):
     """One piece of ground. The native windows partition one grid, and the cores the other."""
 
     native: Window  # on the input's grid
@@ -58,10 +58,10 @@ class Region:
         unit = BLOCK_SIZE if wanted >= BLOCK_SIZE else BLOCK_SIZE // 8
         return max(round(wanted / unit), 1) * unit
 
-    def plans(self, card: ModelCard, native_size: int) -> list[Plan]:
+    def pieces(self, card: ModelCard, native_size: int) -> list[Piece]:
         # Resampling the answer back takes a few pixels from beyond the core.
         halo, step = card.halo if self._scale.is_identity else max(card.halo, 8), card.step
-        plans = []
+        pieces = []
         for window in self._native.blocks(native_size):
             core = self._to_fitted(window)
             seen = core.grown(halo)
@@ -72,8 +72,10 @@ class Region:
                 seen.bottom + -seen.bottom % step,
             )
             is_wanted = self._area is None or self._area.intersects(window.box())
-            plans.append(Plan(window, core, aligned.clipped(self._whole_fitted.window), is_wanted))
-        return plans
+            pieces.append(
+                Piece(window, core, aligned.clipped(self._whole_fitted.window), is_wanted)
+            )
+        return pieces
 
     def limit(self, prediction: Prediction) -> Prediction:
         """Blank what lies outside the area, and count the windows from the region's corner."""

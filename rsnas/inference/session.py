@@ -21,7 +21,7 @@ class Session:
     """Each call uses one core, so callers run a window per thread."""
 
     def __init__(self, graph: bytes, device: str = "cpu", is_optimised: bool = True) -> None:
-        """Optimising already runs the constant parts of a graph."""
+        """Vetting does not optimise, because that already runs the constant parts of a graph."""
         onnxruntime.set_default_logger_severity(_FATAL_ONLY)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1

@@ -6,9 +6,9 @@ import numpy as np
 
 from rsnas.card import ONNX_CARD_KEY, ModelCard
 from rsnas.errors import RsnasError, first_line
-from rsnas.files import MAX_DOCUMENT_BYTES, require_file
+from rsnas.files import require_file
 from rsnas.inference.session import INPUT_NAME, OUTPUT_NAME, Session
-from rsnas.limits import MAX_MODEL_BYTES, require_size
+from rsnas.limits import MAX_DOCUMENT_BYTES, MAX_MODEL_BYTES, require_size
 
 _REMEDY = "make the model with rsnas export"
 _ROUNDING = 0.01
@@ -24,7 +24,7 @@ def open_model(path: Path) -> tuple[bytes, ModelCard, Session]:
     try:
         card = _read_card(path, Session(graph, is_optimised=False))
         session = Session(graph)
-        _try_out(path, session, card)
+        try_out(path, session, card)
     except RsnasError:
         raise
     except Exception as error:  # ONNX Runtime's errors share no base class
@@ -52,7 +52,7 @@ def _read_card(path: Path, session: Session) -> ModelCard:
     return card
 
 
-def _try_out(path: Path, session: Session, card: ModelCard) -> None:
+def try_out(path: Path, session: Session, card: ModelCard) -> None:
     """One small blank image shows a wrong shape, and weights that damage has made NaN."""
     side = card.input_size or card.window or card.size_multiple
     blank = np.empty((1, len(card.mean), side, side), np.float32)

@@ -3,6 +3,11 @@
 from torch import nn
 
 
+def weighted_layers(net: nn.Module) -> list[str]:
+    """The names of its convolutions and linear layers, from the first to the last."""
+    return [name for name, layer in net.named_modules() if isinstance(layer, nn.Conv2d | nn.Linear)]
+
+
 class Net(nn.Module):
     """Normalised bands to logits: for each pixel, or for the whole image."""
 

@@ -4,7 +4,7 @@ from typing import Literal, get_args
 
 from pydantic import Field
 
-from rsnas.files import Document, Frozen
+from rsnas.documents import Document, Frozen
 from rsnas.nets.genotype import Genotype
 
 Attention = Literal["channel-spatial", "spatial-channel", "parallel", "channel", "spatial", "none"]

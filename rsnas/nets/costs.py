@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from rsnas.nets.blueprint import Architecture, Blueprint
-from rsnas.nets.building import build_net
+from rsnas.nets.factory import build_net
 
 _SIDE, _CLASSIFIED_SIDE = 64, 224
 

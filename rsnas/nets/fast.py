@@ -32,8 +32,8 @@ class FastNet(CellNet):
             conv_norm_relu(len(INNER_NODES) * stage.width, coarse, size=1)
             for stage in genotype.stages
         )
-        # Nothing runs finer than the stem's stride: a decoder level at half resolution took a
-        # quarter of the net's time and added no accuracy.
+        # Nothing runs finer than the stem's stride: a decoder level at half resolution takes a
+        # quarter of the net's time and adds no accuracy.
         self.decoder = nn.ModuleList(conv_norm_relu(coarse, coarse) for _ in genotype.stages)
         self.head = nn.Conv2d(coarse, STEM_STRIDE**2 * outputs, 1)
 

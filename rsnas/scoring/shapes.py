@@ -17,11 +17,9 @@ def polis(truth: NDArray[np.object_], predicted: NDArray[np.object_]) -> NDArray
     return (_mean_distance(truth, predicted) + _mean_distance(predicted, truth)) / 2
 
 
-def corner_counts(
-    polygons: NDArray[np.object_], min_turn_degrees: float = MIN_TURN_DEGREES
-) -> NDArray[np.intp]:
+def corner_counts(polygons: NDArray[np.object_]) -> NDArray[np.intp]:
     """The number of vertices at which each polygon's outline turns, holes included."""
-    return np.bincount(_corners(polygons, min_turn_degrees)[1], minlength=len(polygons))
+    return np.bincount(_corners(polygons, MIN_TURN_DEGREES)[1], minlength=len(polygons))
 
 
 def _mean_distance(

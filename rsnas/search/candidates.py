@@ -7,8 +7,8 @@ from typing import Any
 from rsnas.card import ModelCard
 from rsnas.errors import UsageError
 from rsnas.inference.session import Session
-from rsnas.nets.building import build_for
 from rsnas.nets.costs import count_macs, count_parameters
+from rsnas.nets.factory import build_for
 from rsnas.nets.genotype import Genotype
 from rsnas.training.export import to_onnx
 from rsnas.training.predictor import Predictor

@@ -8,10 +8,11 @@ from itertools import islice
 import torch
 from torch.optim.swa_utils import update_bn
 
-from rsnas.nets.building import build_for
+from rsnas.nets.factory import build_for
 from rsnas.nets.genotype import Genotype
 from rsnas.search.candidates import Candidate, Limits
 from rsnas.search.field import entrants
+from rsnas.search.judging import held_out_loss
 from rsnas.training import ranks
 from rsnas.training.budget import Budget
 from rsnas.training.loop import Trainer
@@ -115,5 +116,5 @@ class Contest:
 
     def _judge(self, trainer: Trainer) -> tuple[float, float]:
         update_bn(trainer.recent_images(), trainer.net)
-        loss = self._task.held_out_loss(trainer.net)
+        loss = held_out_loss(self._task, trainer.net)
         return self._task.validate(trainer.net)["score"], loss if math.isfinite(loss) else _DIVERGED

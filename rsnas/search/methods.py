@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+
 from rsnas.errors import UsageError
 from rsnas.nets.genotype import Genotype, Space, Stage
 from rsnas.nets.named import NAS_HRIS, STARTER
@@ -34,9 +36,9 @@ class Plan:
 
     space: Space = "fast"
     method: MethodName = "rbpc"
-    max_parameters: int | None = None  # None: the space's own default
-    max_latency: float | None = None  # milliseconds of one core per megapixel
-    gamma: float | None = None  # how much the paper's resource loss charges for computation
+    max_parameters: PositiveInt | None = None  # None: the space's own default
+    max_latency: PositiveFloat | None = None  # milliseconds of one core per megapixel
+    gamma: NonNegativeFloat | None = None  # the weight of computation in the paper's resource loss
 
     def __post_init__(self) -> None:
         if (self.space, self.method) == ("fast", "pruning-only"):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rsnas.nets.genotype import Genotype
+from rsnas.search.judging import score_crops
 from rsnas.search.methods import Plan
 from rsnas.search.mixing import Gates
 from rsnas.search.pruning import FEWEST, Controller, Removable, remove_weakest, scheduled_count
@@ -81,7 +82,7 @@ class Proposing:
         return self.trainer.net.genotype(origin)
 
     def score(self) -> float:
-        return ranks.from_leader(lambda: self.trainer.task.score_crops(self.trainer.net))
+        return ranks.from_leader(lambda: score_crops(self.trainer.task, self.trainer.net))
 
     def state(self) -> State:
         return {

@@ -62,7 +62,7 @@ class Controller:
     coefficient: float = 0.0  # the paper's zeta
     increment: float = _FIRST_INCREMENT
 
-    def end_round(self, gates: Gates, allowed: Filter = list) -> int:
+    def end_round(self, gates: Gates, allowed: Filter) -> int:
         """Gives the number removed. One goes at a time, since each removal shifts the rest."""
         removed = 0
         while weakest := min(allowed(removable(gates)), default=None):

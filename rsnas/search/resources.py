@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from rsnas.card import ModelCard
-from rsnas.nets.building import build_for
 from rsnas.nets.cells import cell_shapes
 from rsnas.nets.costs import count_macs, count_parameters
+from rsnas.nets.factory import build_for
 from rsnas.nets.fast import STEM_STRIDE
 from rsnas.nets.genotype import CELL_KINDS, EDGES, OPERATIONS, Genotype
 from rsnas.nets.operations import BUILDERS

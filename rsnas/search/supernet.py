@@ -10,8 +10,8 @@ from torch.nn import functional as F
 from torch.optim import Adam, Optimizer
 
 from rsnas.nets.base import Net
-from rsnas.nets.building import build_cell_net
 from rsnas.nets.cells import Cell, CellShape
+from rsnas.nets.factory import build_cell_net
 from rsnas.nets.genotype import INNER_NODES, Genotype, Link
 from rsnas.search.methods import Method
 from rsnas.search.mixing import Choices, Gates, Mix, Mixer

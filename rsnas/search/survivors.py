@@ -4,11 +4,12 @@ import math
 from collections.abc import Iterator
 
 from rsnas.card import ModelCard
-from rsnas.nets.building import build_for
 from rsnas.nets.costs import count_parameters
+from rsnas.nets.factory import build_for
 from rsnas.nets.genotype import INNER_NODES, Genotype
 from rsnas.nets.named import NAS_HRIS
 from rsnas.search.candidates import Candidate, Limits, measure
+from rsnas.search.judging import score_crops
 from rsnas.search.mixing import Gates
 from rsnas.search.proposing import Proposing
 from rsnas.search.pruning import remove_weakest
@@ -31,7 +32,7 @@ def ranked_survivors(proposing: Proposing, limits: Limits) -> list[Candidate]:
     forced = next(filter(None, (limits.admit(cells, card) for cells in _smaller(proposing))), None)
     if forced is None:
         raise limits.nothing_fits()
-    forced.scores = [proposing.trainer.task.score_crops(proposing.trainer.net)]
+    forced.scores = [score_crops(proposing.trainer.task, proposing.trainer.net)]
     return [forced, *survivors]
 
 

@@ -17,7 +17,7 @@ from rsnas.files import atomic_file, require_file
 from rsnas.imagery.scene import Patch
 from rsnas.nets.base import Net
 from rsnas.nets.blueprint import Architecture, Blueprint
-from rsnas.nets.building import build_for
+from rsnas.nets.factory import build_for
 from rsnas.nets.genotype import Genotype
 from rsnas.training.store import NO_IMAGERY, Stored
 
@@ -33,11 +33,14 @@ class Trained(NamedTuple):
     card: ModelCard
 
 
+def stored_as(architecture: Architecture) -> str:
+    return "genotype" if isinstance(architecture, Genotype) else "blueprint"
+
+
 def save_checkpoint(path: Path, trained: Trained) -> None:
     net, architecture, card = trained
     weights = {name: tensor.cpu().contiguous() for name, tensor in net.state_dict().items()}
-    key = "genotype" if isinstance(architecture, Genotype) else "blueprint"
-    metadata = {"card": card.to_json(), key: architecture.to_json()}
+    metadata = {"card": card.to_json(), stored_as(architecture): architecture.to_json()}
     with atomic_file(path) as draft:
         header = {"format": _FORMAT, "version": _VERSIONS[-1]}
         draft.write_bytes(safetensors.torch.save(weights, header | metadata))

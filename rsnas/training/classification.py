@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from rsnas.card import IGNORED, ModelCard, Thresholds, output_names
+from rsnas.card import IGNORED, MAX_CLASSIFIED_SIDE, ModelCard, Thresholds, output_names
 from rsnas.datasets.class_folders import ClassFolders
 from rsnas.datasets.dataset import Example
-from rsnas.errors import RsnasError
+from rsnas.errors import RsnasError, UsageError
 from rsnas.inference.model import fill_and_pad
 from rsnas.nets.base import Net
-from rsnas.parallel import available_cores, map_ahead
+from rsnas.parallel import available_cores, in_batches, map_ahead
 from rsnas.progress import Progress
 from rsnas.training.predictor import Predictor
 from rsnas.training.recipe import Recipe
@@ -33,6 +33,8 @@ class Classification:
         self, dataset: ClassFolders, recipe: Recipe, scratch: Path, progress: Progress
     ) -> None:
         self.recipe, size = recipe, recipe.crop_size
+        if size > MAX_CLASSIFIED_SIDE:
+            raise UsageError(f"--crop-size {size}: give a classifier {MAX_CLASSIFIED_SIDE} at most")
         train, val = (_load(dataset, s, size, scratch, progress) for s in ("train", "val"))
         self.held_out = val[:: 1 + len(val) // _MAX_VALIDATED]
         self.checksum = checksum(train + self.held_out)
@@ -67,8 +69,7 @@ class Classification:
 
     def validate(self, net: Net) -> dict[str, float]:
         predictor, size, right = Predictor(net, self.card), self.recipe.batch_size, 0
-        for start in range(0, len(self.held_out), size):
-            examples = self.held_out[start : start + size]
+        for examples in in_batches(self.held_out, size):
             chances = predictor.run(fill_and_pad([e.patch() for e in examples], self.card))
             right += int((chances.argmax(axis=1) == [e.target.min() for e in examples]).sum())
         return dict.fromkeys(("accuracy", "score"), right / len(self.held_out))

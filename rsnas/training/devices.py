@@ -12,6 +12,8 @@ def choose_device(name: str) -> torch.device:
     if name != "cpu" and torch.cuda.is_available():
         torch.backends.cudnn.benchmark = True
         device = torch.device("cuda", ranks.own_on_this_machine())
+        if device.index >= (count := torch.cuda.device_count()):
+            raise RsnasError(f"this machine has {count} GPUs; give --nproc-per-node {count}")
         torch.cuda.set_device(device)
         return device
     if name == "cuda":

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from rsnas.errors import RsnasError
 from rsnas.nets.base import Net
 from rsnas.parallel import map_ahead
 from rsnas.training import ranks
@@ -63,7 +64,12 @@ class Trainer:
         leg, batches, clock = self.leg, self._batches(), ranks.from_leader(time.monotonic)
         while leg.spent < 1:
             self._prepare_step()
-            loss = self.step(next(batches))
+            try:
+                loss = self.step(next(batches))
+            except torch.OutOfMemoryError as error:
+                raise RsnasError(
+                    "the GPU's memory is full; lower --batch-size or --crop-size"
+                ) from error
             self.steps += 1
             if leg.steps:
                 leg.spent = min((self.steps - leg.first_step) / leg.steps, 1)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from rsnas.nets.base import weighted_layers
 from rsnas.training.recipe import Recipe
 
 _WARM_UP, _HOLD_UNTIL = 0.02, 0.3
@@ -96,7 +97,7 @@ def make_optimisers(net: nn.Module, recipe: Recipe, precision: torch.dtype) -> l
         from timm.optim.rmsprop_tf import RMSpropTF  # the paper's rate presumes its arithmetic
 
         return [RMSpropTF(_groups(weights, recipe), alpha=0.9, eps=1.0, momentum=_MOMENTUM)]
-    layers = [name for name, m in net.named_modules() if isinstance(m, nn.Conv2d | nn.Linear)]
+    layers = weighted_layers(net)
     # The first and the last layer face the data.
     hidden = {
         name: weights.pop(name)

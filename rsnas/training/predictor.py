@@ -5,7 +5,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from rsnas.card import ModelCard
+from rsnas.card import Kind, ModelCard
+
+
+def probabilities(logits: Tensor, kind: Kind) -> Tensor:
+    if kind == "buildings":
+        return logits.sigmoid()
+    # Written out, because ONNX Runtime's Softmax over channels takes longer than the whole net.
+    odds = (logits - logits.amax(dim=1, keepdim=True)).exp()
+    return odds / odds.sum(dim=1, keepdim=True)
 
 
 class Predictor(nn.Module):
@@ -16,18 +24,13 @@ class Predictor(nn.Module):
 
     def __init__(self, net: nn.Module, card: ModelCard) -> None:
         super().__init__()
-        self.net, self._is_buildings = net, card.kind == "buildings"
+        self.net, self._kind = net, card.kind
         self.register_buffer("mean", torch.tensor(card.mean).view(1, -1, 1, 1))
         self.register_buffer("deviation", torch.tensor(card.deviation).view(1, -1, 1, 1))
         self.to(next(net.parameters()).device).eval()
 
     def forward(self, image: Tensor) -> Tensor:
-        logits = self.net((image - self.mean) / self.deviation)
-        if self._is_buildings:
-            return logits.sigmoid()
-        # Written out, because ONNX Runtime's Softmax over channels takes longer than the whole net.
-        odds = (logits - logits.amax(dim=1, keepdim=True)).exp()
-        return odds / odds.sum(dim=1, keepdim=True)
+        return probabilities(self.net((image - self.mean) / self.deviation), self._kind)
 
     @torch.inference_mode()
     def run(self, images: NDArray[np.float32]) -> NDArray[np.float32]:

@@ -3,6 +3,8 @@
 from dataclasses import asdict, dataclass, field, replace
 from typing import Literal
 
+from pydantic import PositiveFloat, PositiveInt
+
 from rsnas.errors import UsageError
 from rsnas.nets.blueprint import Architecture
 from rsnas.nets.genotype import Genotype
@@ -35,7 +37,7 @@ class Augmentation:
     turned_share: float = 0.7  # turned by any angle; the rest by quarter turns
     only_flips: bool = False  # no quarter turns either
     overhang: float = 0.25  # of a crop, or an image's edges would seldom be seen
-    contrast: float = 0.25  # the three below are in band deviations, or their logarithm
+    contrast: float = 0.25  # this and the next two are in band deviations, or their logarithm
     brightness: float = 0.3
     colour: float = 0.1
     blurred_share: float = 0.15
@@ -165,9 +167,9 @@ def for_fine_tuning(recipe: Recipe) -> Recipe:
 class Adjustments:
     """What the user sets, in place of the recipe's own."""
 
-    batch_size: int | None = None
-    crop_size: int | None = None
-    learning_rate: float | None = None
+    batch_size: PositiveInt | None = None
+    crop_size: PositiveInt | None = None
+    learning_rate: PositiveFloat | None = None
 
     def __post_init__(self) -> None:
         if self.crop_size and self.crop_size % 32:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from statistics import fmean, median
+from statistics import median
 
 import numpy as np
 import torch
@@ -15,8 +15,6 @@ from torch.optim.swa_utils import update_bn
 from rsnas.card import ModelCard, Thresholds, output_names
 from rsnas.datasets.dataset import Dataset, Example
 from rsnas.errors import RsnasError
-from rsnas.inference.model import quantise
-from rsnas.inference.tally import Tally
 from rsnas.nets.base import Net
 from rsnas.progress import Progress
 from rsnas.training import losses
@@ -26,7 +24,6 @@ from rsnas.training.store import UNLABELLED, Stored, band_statistics, checksum, 
 from rsnas.training.task import Batch
 from rsnas.training.validation import Validator
 
-_SCORED_BATCHES, _LOSS_BATCHES = 16, 64
 _PLAIN_SIDE, _PLAIN_CROPS = 256, 16  # as many batches as crops in each, at most
 
 
@@ -58,11 +55,11 @@ class Segmentation:
         augmentation = recipe.augmentation
         if kind == "cover":  # which is told by its colours
             augmentation = replace(augmentation, band_mixing=0)
-        self._samplers = {
+        self.samplers = {
             split: CropSampler(examples, statistics, recipe.crop_size, augmentation)
             for split, examples in (("train", train), ("val", self.held_out))
         }
-        self.batches_per_epoch = self._samplers["train"].crops_per_epoch() / recipe.batch_size
+        self.batches_per_epoch = self.samplers["train"].crops_per_epoch() / recipe.batch_size
         is_buildings = kind == "buildings"
         self._targets: Callable[..., np.ndarray] = (
             losses.building_targets if is_buildings else losses.cover_targets
@@ -70,7 +67,7 @@ class Segmentation:
         self._loss = losses.building_loss if is_buildings else losses.cover_loss
 
     def batch(self, seed: int, number: int, split: str = "train") -> Batch:
-        images, targets = self._samplers[split].draw(self.recipe.batch_size, seed, number)
+        images, targets = self.samplers[split].draw(self.recipe.batch_size, seed, number)
         planes = torch.from_numpy(self._targets(targets))
         return torch.from_numpy(images).permute(0, 3, 1, 2), planes
 
@@ -79,27 +76,6 @@ class Segmentation:
 
     def validate(self, net: Net) -> dict[str, float]:
         return self._validator.scores(net)
-
-    @torch.no_grad()
-    def held_out_loss(self, net: Net) -> float:
-        """On the same crops for every net."""
-        batches = (self.batch(0, number, "val") for number in self._held_out_batches(_LOSS_BATCHES))
-        device = next(net.eval().parameters()).device
-        return fmean(self.loss(net(x.to(device)), y.to(device)).item() for x, y in batches)
-
-    @torch.no_grad()
-    def score_crops(self, net: Net) -> float:
-        """The IoU on a few batches of held-out crops, for a net that normalises by the batch."""
-        sampler, tally = self._samplers["val"], Tally(self.card)
-        device, size = next(net.eval().parameters()).device, self.recipe.batch_size
-        for number in self._held_out_batches(_SCORED_BATCHES):
-            images, targets = sampler.draw(size, 0, number)
-            logits = net(torch.from_numpy(images).permute(0, 3, 1, 2).to(device))
-            chances = logits.sigmoid() if self.card.kind == "buildings" else logits.softmax(dim=1)
-            answers = quantise(chances.contiguous().cpu().numpy())
-            for target, answer in zip(targets, answers, strict=True):
-                tally.add(target, target < UNLABELLED, answer)
-        return next(iter(tally.headline().values()))
 
     def calibrate(self, net: Net) -> tuple[Thresholds, dict[str, float]]:
         """Also tries batch statistics of plain imagery, which is what the net will be given."""
@@ -120,11 +96,6 @@ class Segmentation:
         sampler = CropSampler(self._train, (self.card.mean, self.card.deviation), size, FLIPS)
         for number in range(min(math.ceil(sampler.crops_per_epoch() / _PLAIN_CROPS), _PLAIN_CROPS)):
             yield torch.from_numpy(sampler.draw(_PLAIN_CROPS, 0, number).images).permute(0, 3, 1, 2)
-
-    def _held_out_batches(self, limit: int) -> range:
-        """As many as cover the held-out ground twice, since crops fall at random."""
-        covering = 2 * self._samplers["val"].crops_per_epoch() / self.recipe.batch_size
-        return range(min(math.ceil(covering), limit))
 
 
 def _load(dataset: Dataset, split: str, scratch: Path, progress: Progress) -> list[Stored]:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from rsnas.card import IGNORED, Kind
 from rsnas.datasets.dataset import Example
+from rsnas.files import nearest_folder
 from rsnas.imagery.scene import Patch
 
 # Targets that mark no class: unlabelled imagery, and no imagery at all.
@@ -30,14 +31,13 @@ class Stored(NamedTuple):
 def store_examples(examples: Iterable[Example], kind: Kind, folder: Path) -> list[Stored]:
     """Keep the examples that hold labels. The file has no name, and goes with the last array."""
     layouts, counts = [], []
-    # On the output's disk, but without making its folder for a run that may yet be refused.
-    folder = next(filter(Path.is_dir, (folder, *folder.resolve().parents)))
-    with tempfile.TemporaryFile(dir=folder) as file:
+    with tempfile.TemporaryFile(dir=nearest_folder(folder)) as file:
         for example in examples:
             labelled = int(np.count_nonzero(example.labels != IGNORED))
             if not labelled:
                 continue
-            pixels = example.patch.pixels.transpose(1, 2, 0)
+            # A nodata value such as 65535 would bleed into its neighbours as crops are warped.
+            pixels = (example.patch.pixels * example.patch.valid).transpose(1, 2, 0)
             if pixels.dtype not in (np.uint8, np.uint16, np.int16):
                 pixels = pixels.astype(np.float32)  # the only other type that OpenCV warps
             counts.append(labelled)

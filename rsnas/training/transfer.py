@@ -13,9 +13,9 @@ from rsnas.card import ModelCard
 from rsnas.errors import RsnasError, UsageError
 from rsnas.imagery.raster import RGB
 from rsnas.inference.vetting import open_model
-from rsnas.nets.base import Net
+from rsnas.nets.base import Net, weighted_layers
 from rsnas.nets.blueprint import Architecture
-from rsnas.nets.building import build_for, build_net
+from rsnas.nets.factory import build_for, build_net
 from rsnas.nets.genotype import Genotype
 from rsnas.training.checkpoint import Trained, load_checkpoint
 from rsnas.training.export import MAX_DIFFERENCE, ONNX_GENOTYPE_KEY
@@ -43,7 +43,7 @@ def continued_net(source: Trained, card: ModelCard) -> Net:
 @torch.no_grad()
 def _transfer(source: Net, bands: Names, outputs: Names, net: Net, card: ModelCard) -> Net:
     """Bands and outputs are matched by name. Outputs that are new keep their fresh weights."""
-    layers = [name for name, m in net.named_modules() if isinstance(m, nn.Conv2d | nn.Linear)]
+    layers = weighted_layers(net)
     shared = [name for name in card.outputs if name in outputs]
     old, on_the_image = source.state_dict(), _kernels_on_the_image(source, len(bands))
     for name, weights in net.state_dict().items():

@@ -10,8 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import PositiveInt
 
 from rsnas.batch import Batching, Record, failed, succeeded
+from rsnas.card import Device
 from rsnas.errors import RsnasError, UsageError
 from rsnas.imagery.fitting import BandChoice
 from rsnas.imagery.listing import visible_entries
@@ -21,7 +23,7 @@ from rsnas.imagery.small import opening_many
 from rsnas.imagery.squares import read_image
 from rsnas.inference.classifier import Classifier
 from rsnas.inference.model import Model
-from rsnas.parallel import Device, available_cores, in_batches, map_ahead
+from rsnas.parallel import available_cores, in_batches, map_ahead
 from rsnas.progress import Progress, silent
 from rsnas.workflows.label_table import written_to_csv
 from rsnas.workflows.scenes import find_scenes
@@ -35,7 +37,7 @@ _MAX_REDUCTION = 8  # beyond this, an image is likelier a scene than a picture o
 class ClassifyOptions:
     bands: BandChoice | None = None
     device: Device = "auto"
-    threads: int | None = None
+    threads: PositiveInt | None = None
 
 
 class Answer(NamedTuple):
@@ -48,7 +50,7 @@ def classify(
     inputs: Iterable[Path],
     model: Path,
     output: Path | None = None,
-    top: int = 3,
+    top: PositiveInt = 3,
     options: ClassifyOptions = ClassifyOptions(),
     overwrite: bool = False,
     progress: Progress = silent,

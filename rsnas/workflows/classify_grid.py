@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import shapely
+from pydantic import PositiveFloat
 
 from rsnas.batch import Batching, Record
 from rsnas.card import IGNORED
@@ -28,6 +29,7 @@ from rsnas.imagery.writers import cog_writer
 from rsnas.inference.cells import BLOCK_PIXELS, CellGrid, classify_block
 from rsnas.inference.classifier import Classifier
 from rsnas.inference.model import Model
+from rsnas.inference.outputs import crs_warning
 from rsnas.parallel import available_cores, map_ahead
 from rsnas.progress import Progress, silent
 from rsnas.workflows.classify import ClassifyOptions
@@ -37,8 +39,8 @@ from rsnas.workflows.spreading import SceneJob, result_folder, run_scenes
 
 @dataclass(frozen=True)
 class Cells:
-    metres: float | None = None  # None: the ground that a training image covered
-    resolution: float | None = None  # of images without georeferencing
+    metres: PositiveFloat | None = None  # None: the ground that a training image covered
+    resolution: PositiveFloat | None = None  # of images without georeferencing
     vector_format: VectorFormat = "gpkg"
 
 
@@ -86,7 +88,7 @@ class _Gridding(SceneJob):
                     scene = fit_values(scene, spec.values)
                     files = draft / raster.name, draft / vectors.name
                     record |= self._write(scene, grid, *files, progress)
-            return record | scene.notes | source.notes
+            return record | scene.notes | source.notes | self.loaded.notes
 
         names = [file.name for file in (raster, *layer_files(vectors))]
         record = self.results.produce(path, content_digest([path]), names, make)
@@ -118,10 +120,7 @@ class _Gridding(SceneJob):
         record: Record = {"columns": grid.grid.width, "rows": grid.grid.height, "cell_px": sides}
         if own:
             record["cell_m"] = metres or side * float(np.mean(own))
-        if scene.grid.crs is None:
-            units = "pixels" if scene.grid.transform.is_identity else "its world file's units"
-            record["warning"] = f"the image has no CRS, so coordinates are in {units}"
-        return grid, record
+        return grid, record | crs_warning(scene.grid)
 
     def _write(
         self, scene: Scene, cells: CellGrid, raster: Path, vectors: Path, progress: Progress

@@ -13,7 +13,6 @@ from rsnas.batch import Record
 from rsnas.card import IGNORED, Thresholds
 from rsnas.datasets.labels import Labels, PlacedLabels
 from rsnas.errors import RsnasError
-from rsnas.footprints.records import ground_steps
 from rsnas.footprints.stream import BuildingTracer
 from rsnas.footprints.style import FootprintStyle
 from rsnas.imagery.grid import Grid, Window, transform_geometries
@@ -94,7 +93,7 @@ class _Survey:
 
     def __init__(self, predicted: Predicted, truth: PlacedLabels) -> None:
         self._predicted, self._truth, grid = predicted, truth, predicted.grid
-        pixel = abs(ground_steps(grid).determinant) ** 0.5
+        pixel = abs(grid.ground_steps.determinant) ** 0.5
         self._band = int(np.clip(round(_BOUNDARY_METRES / pixel), 1, _MAX_BOUNDARY_PIXELS))
         self.confusion = Confusion(len(predicted.classes))
         self.boundary = BoundaryOverlap(self._band)
@@ -124,7 +123,7 @@ class _Survey:
 
 
 def _score_objects(survey: _Survey, grid: Grid, map_path: Path | None) -> Record:
-    to_metres, unscored = ground_steps(grid), shapely.STRtree(survey.unscored)
+    to_metres, unscored = grid.ground_steps, shapely.STRtree(survey.unscored)
 
     def on_scored_ground(polygons: NDArray[Any]) -> NDArray[Any]:
         is_cut = ~shapely.within(polygons, grid.window.box())

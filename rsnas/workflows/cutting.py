@@ -45,7 +45,12 @@ class Cutter:
 
     def __call__(self, path: Path, progress: Progress) -> tuple[Record, Cut | None]:
         # A scene that fails half-way must leave none of its tiles in the dataset.
-        folder = Path(tempfile.mkdtemp(dir=self.scratch))
+        try:
+            folder = Path(tempfile.mkdtemp(dir=self.scratch))
+        except (FileNotFoundError, PermissionError) as error:
+            raise RsnasError(
+                f"{self.scratch}: {error.strerror}; workers need the output folder at the same path"
+            ) from error
         try:
             return self._cut(path, folder, progress)
         except (UsageError, WriteError):

@@ -1,20 +1,25 @@
 """Score masks, polygons or a model against the truth."""
 
+import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from pydantic import PositiveFloat
+
 from rsnas.batch import Record, run_batch
-from rsnas.card import IGNORED
+from rsnas.card import IGNORED, Device
 from rsnas.datasets.classes import LabelOptions
-from rsnas.datasets.dataset import is_dataset, open_dataset, split_folders
+from rsnas.datasets.dataset import Split, is_dataset, open_dataset, scored_split, split_folders
 from rsnas.errors import RsnasError, UsageError
 from rsnas.files import OutputGuard, require_file
-from rsnas.footprints.layers import FORMATS, layer_files
+from rsnas.footprints.layers import layer_files
+from rsnas.footprints.style import FORMATS
 from rsnas.inference.classifier import Classifier
-from rsnas.inference.model import Model
+from rsnas.inference.model import Model, named_model
 from rsnas.inference.tally import Tally
 from rsnas.progress import Progress, silent
+from rsnas.receipts import leftovers_of
 from rsnas.workflows.compare import compare_with_truth, describe_objects
 from rsnas.workflows.scenes import MASK_ENDING
 from rsnas.workflows.score_classifier import score_classifier
@@ -27,9 +32,10 @@ _MAP_SUFFIXES = (".png", *FORMATS.values())
 class Scoring:
     labels: LabelOptions = field(default_factory=LabelOptions)
     labelled_area: Path | None = None
-    split: str | None = None  # of a dataset; None: test, else val, else all of it
-    resolution: float | None = None  # of a dataset without georeferencing
+    split: Split | None = None  # of a dataset; None: test, else val, else all of it
+    resolution: PositiveFloat | None = None  # of a dataset without georeferencing
     map: Path | None = None  # of hits, misses and false finds: a picture or a vector file
+    device: Device = "auto"
 
 
 def evaluate(
@@ -51,7 +57,7 @@ def evaluate(
             raise UsageError(f"--map {scoring.map}: a classifier's is a picture; end it in .png")
         if scoring.map.suffix.lower() not in _MAP_SUFFIXES:
             raise UsageError(f"--map {scoring.map}: end its name in {', '.join(_MAP_SUFFIXES)}")
-        guard = OutputGuard(overwrite, [*paths, truth])
+        guard = OutputGuard(overwrite, filter(None, [*paths, truth, scoring.labelled_area]))
         for file in layer_files(scoring.map):
             guard.check(file)
     labels = Truth(truth, scoring.labels, scoring.labelled_area, paths)
@@ -62,27 +68,30 @@ def evaluate(
             raise RsnasError(f"{path}: holds no output of rsnas segment; name the files to score")
         if not _is_model(path):
             return compare_with_truth(path, labels, scoring.map, progress)
-        model = Model(path, "auto")
+        model = Model(path, scoring.device)
         if model.card.task == "classification":
             if scoring.labels != LabelOptions():
                 raise UsageError(
                     "a classifier's classes are the truth's folders; drop the options for labels"
                 )
-            return score_classifier(Classifier(model), truth, scoring.split, scoring.map, progress)
+            classifier, split = Classifier(model), scoring.split
+            return score_classifier(classifier, truth, split, scoring.map, progress) | model.notes
         if scoring.map:
             raise UsageError("--map shows no segmentation model; give it the output of segment")
-        return _score_model(model, truth, scoring, progress)
+        return _score_model(model, truth, scoring, progress) | model.notes
 
     return run_batch(paths, evaluate_one)
 
 
 def _results_in(path: Path) -> list[Path]:
     """In a folder, each scene's polygons or, without them, its mask."""
+    if not os.path.isdir(path):  # noqa: PTH112 (never raises)
+        return [path if os.path.exists(path) else named_model(path)]  # noqa: PTH110
     found = []
     for mask in sorted(path.glob(f"*{MASK_ENDING}")):
-        name = mask.name.removesuffix(MASK_ENDING)
+        name, stale = mask.name.removesuffix(MASK_ENDING), leftovers_of(mask)
         layers = (mask.with_name(name + suffix) for suffix in FORMATS.values())
-        found.append(next(filter(Path.exists, layers), mask))
+        found.append(next((file for file in layers if file.exists() and file not in stale), mask))
     return found or [path]
 
 
@@ -97,8 +106,7 @@ def _score_model(model: Model, truth: Path, scoring: Scoring, progress: Progress
             f"{truth}: a model is scored on a dataset, with images/ and labels/; to use these "
             "labels, run rsnas segment and evaluate its output"
         )
-    splits = split_folders(truth)
-    split = scoring.split or next((name for name in ("test", "val") if name in splits), "train")
+    split, split_name = scored_split(truth, split_folders(truth), scoring.split)
     labels = scoring.labels
     if card.kind == "cover":
         labels = replace(labels, kind="cover", classes=labels.classes or card.classes)
@@ -110,6 +118,6 @@ def _score_model(model: Model, truth: Path, scoring: Scoring, progress: Progress
         for example in dataset.read(pair, card.imagery):
             numbers = example.building_numbers() if card.kind == "buildings" else example.labels
             tally.add(numbers, example.labels != IGNORED, model.predict([example.patch])[0])
-    record = {"split": "all" if splits[split] == truth else split, "images": len(pairs)}
+    record = {"split": split_name, "images": len(pairs)}
     objects = {"objects": describe_objects(tally.objects)} if card.kind == "buildings" else {}
     return record | tally.pixel_scores() | objects

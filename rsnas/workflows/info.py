@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -20,7 +21,6 @@ from rsnas.imagery.listing import subfolder
 from rsnas.imagery.opening import is_scene
 from rsnas.imagery.options import SceneOptions
 from rsnas.inference.model import Model, named_model
-from rsnas.nets.genotype import Genotype
 from rsnas.nets.named import BEST_NAME, find_architecture, is_named
 from rsnas.workflows.scenes import find_scenes, open_input
 
@@ -47,10 +47,13 @@ def info(
     def describe(path: Path) -> Record:
         return (describer(path) or partial(_scene, options=options))(path)
 
-    paths = (
-        path for thing in things for path in ([thing] if describer(thing) else find_scenes([thing]))
-    )
-    return run_batch(paths, describe)
+    def expanded(thing: Path) -> Iterable[Path]:
+        with suppress(OSError):  # it fails in its turn
+            if not describer(thing):
+                return find_scenes([thing])
+        return [thing]
+
+    return run_batch((path for thing in things for path in expanded(thing)), describe)
 
 
 def _scene(path: Path, options: SceneOptions) -> Record:
@@ -114,11 +117,11 @@ def _model(path: Path) -> Record:
 
 
 def _run(path: Path) -> Record:
-    from rsnas.training.checkpoint import load_checkpoint
+    from rsnas.training.checkpoint import load_checkpoint, stored_as
 
     _, architecture, card = load_checkpoint(path)
     described = card.model_dump(mode="json", exclude={"halo", "window", "precision"})
-    key = "genotype" if isinstance(architecture, Genotype) else "blueprint"
+    key = stored_as(architecture)
     return {"type": "run"} | described | {key: architecture.model_dump(mode="json")}
 
 

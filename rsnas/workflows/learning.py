@@ -3,21 +3,23 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+
+from rsnas.card import Device
 from rsnas.datasets.classes import LabelOptions
 from rsnas.errors import UsageError
 from rsnas.nets.named import Ablation
-from rsnas.parallel import Device
 from rsnas.training.recipe import Adjustments, Preset
 
 
 @dataclass(frozen=True)
 class Learning:
-    seconds: float | None = None  # wall-clock, loading included; 10 minutes if neither is given
-    epochs: int | None = None
-    seed: int = 0
+    seconds: PositiveFloat | None = None  # wall-clock; 10 minutes if neither is given
+    epochs: PositiveInt | None = None
+    seed: NonNegativeInt = 0
     device: Device = "auto"
     labels: LabelOptions = field(default_factory=LabelOptions)
-    resolution: float | None = None  # of images without georeferencing
+    resolution: PositiveFloat | None = None  # of images without georeferencing
     recipe: Preset = "quick"
     adjustments: Adjustments = field(default_factory=Adjustments)
     resume: bool = False

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import PositiveFloat
 
 from rsnas.batch import Batching, Record
 from rsnas.card import ValueRange
@@ -37,7 +38,7 @@ _MAX_ENLARGEMENT = 16
 class Preparation:
     scene: SceneOptions = field(default_factory=SceneOptions)
     bands: BandChoice | None = None
-    resolution: float | None = None  # resamples; for an image without georeferencing, declares
+    resolution: PositiveFloat | None = None  # resamples or, without georeferencing, declares
     area: Path | None = None
     rgb8: bool = False
 

@@ -9,6 +9,7 @@ from rsnas.datasets.class_folders import (
     images_by_class,
     is_class_folders,
 )
+from rsnas.datasets.dataset import Split, scored_split
 from rsnas.errors import RsnasError
 from rsnas.inference.classifier import Classifier
 from rsnas.progress import Progress
@@ -17,10 +18,10 @@ from rsnas.workflows.classify import ClassifyOptions, answers
 
 
 def score_classifier(
-    model: Classifier, truth: Path, split: str | None, picture: Path | None, progress: Progress
+    model: Classifier, truth: Path, split: Split | None, picture: Path | None, progress: Progress
 ) -> Record:
     """Folders are matched to the model's classes by name, so the truth may lack some."""
-    split, found = _truth(truth, split)
+    split_name, found = _truth(truth, split)
     names = model.card.outputs
     if unknown := [name for name in found if name not in names]:
         raise RsnasError(
@@ -34,7 +35,7 @@ def score_classifier(
         if isinstance(chances, Exception):
             raise chances  # a score of only the readable images would pass for the whole set's
         tally.add(classes[image], chances)
-    record = {"split": split, "images": len(classes)} | tally.scores(names)
+    record = {"split": split_name, "images": len(classes)} | tally.scores(names)
     if picture:
         from rsnas.scoring.confusion_picture import draw_confusion  # matplotlib is slow to load
 
@@ -43,14 +44,14 @@ def score_classifier(
     return record
 
 
-def _truth(path: Path, split: str | None) -> tuple[str, dict[str, list[Path]]]:
+def _truth(path: Path, split: Split | None) -> tuple[str, dict[str, list[Path]]]:
     if not is_class_folders(path):
         raise RsnasError(
             f"{path}: a classifier is scored on a folder that holds a folder of images for each "
             "class; give one"
         )
     folders = class_split_folders(path)
-    chosen = split or next((name for name in ("test", "val") if name in folders), "train")
+    chosen, name = scored_split(path, folders, split)
     found = {}
     if chosen in folders:
         found = images_by_class(folders[chosen])
@@ -58,4 +59,4 @@ def _truth(path: Path, split: str | None) -> tuple[str, dict[str, list[Path]]]:
         found = hold_out(images_by_class(folders["train"]))[1]
     if not any(found.values()):
         raise RsnasError(f"{path}: has no images in {chosen}/; choose another --split")
-    return "all" if folders.get(chosen) == path else chosen, found
+    return name, found

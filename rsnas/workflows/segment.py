@@ -7,7 +7,10 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 
+from pydantic import PositiveFloat, PositiveInt
+
 from rsnas.batch import Batching, Record
+from rsnas.card import Device
 from rsnas.errors import RsnasError, UsageError
 from rsnas.files import stem
 from rsnas.footprints.layers import layer_files
@@ -18,11 +21,11 @@ from rsnas.imagery.options import SceneOptions
 from rsnas.imagery.raster import bounded_cache
 from rsnas.imagery.scene import Scene
 from rsnas.imagery.sources import content_digest
-from rsnas.inference.model import BUNDLED_MODEL, Model
+from rsnas.inference.model import BUNDLED_MODEL, Model, named_model
 from rsnas.inference.outputs import write_outputs
 from rsnas.inference.region import WINDOW_SIZE, Region
 from rsnas.inference.windows import predict_windows
-from rsnas.parallel import Device, available_cores
+from rsnas.parallel import available_cores
 from rsnas.progress import Progress, silent
 from rsnas.workflows.scenes import (
     MASK_ENDING,
@@ -41,7 +44,7 @@ MOSAIC = Path("mosaic")
 class SegmentOptions:
     scene: SceneOptions = field(default_factory=SceneOptions)
     bands: BandChoice | None = None
-    resolution: float | None = None  # of images without georeferencing
+    resolution: PositiveFloat | None = None  # of images without georeferencing
     area: Path | None = None
     mosaic: bool = False
     polygons: bool | None = None  # None: for building models only
@@ -51,7 +54,7 @@ class SegmentOptions:
     preview: bool = False
     turns: bool = False
     device: Device = "auto"
-    threads: int | None = None
+    threads: PositiveInt | None = None
 
 
 def segment(
@@ -66,7 +69,7 @@ def segment(
     """Yield a record as each scene's files appear in `output`. No model means the bundled one."""
     if options.mosaic and batching.shard:
         raise UsageError("--mosaic makes one result, which cannot be divided; drop --shard")
-    model = model or BUNDLED_MODEL
+    model = named_model(model) if model else BUNDLED_MODEL
     loaded = Model(model, "cpu" if batching.scheduler else options.device, options.turns)
     if loaded.card.task != "segmentation":
         raise RsnasError(f"{model}: is a classifier, which draws no masks; run rsnas classify")
@@ -134,12 +137,12 @@ def _segment_scene(
         fitted = fit_scene(scene, card.imagery, options.bands, options.resolution)
     region = Region(scene.grid, fitted.grid, area.on(scene) if area else None)
     size = region.native_size()
-    plans = region.plans(card, size)
+    pieces = region.pieces(card, size)
     with ExitStack() as stack:
         stack.enter_context(bounded_cache(scene, size + size // 2))
         outputs = stack.enter_context(write_outputs(targets, region, card, options.style, threads))
-        predictions = predict_windows(model, scene, fitted, region, plans, threads)
+        predictions = predict_windows(model, scene, fitted, region, pieces, threads)
         for done, prediction in enumerate(stack.enter_context(closing(predictions))):
-            progress(f"segmenting {scene.path.name}", done / len(plans))
+            progress(f"segmenting {scene.path.name}", done / len(pieces))
             outputs.add(prediction)
     return outputs.summary() | fitted.notes | model.notes

@@ -5,6 +5,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field, NonNegativeInt
 
 from rsnas.batch import Batching, Record, succeeded
 from rsnas.card import ImagerySpec
@@ -34,9 +37,9 @@ class Tiling:
     labels: Path | None = None
     label_options: LabelOptions = field(default_factory=LabelOptions)
     labelled_area: Path | None = None
-    size: int | None = None
-    validation_share: float = 0.2
-    seed: int = 0
+    size: Annotated[int, Field(ge=32, le=8192)] | None = None
+    validation_share: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    seed: NonNegativeInt = 0
 
 
 def tile(

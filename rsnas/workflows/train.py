@@ -3,7 +3,6 @@
 import hashlib
 import time
 from dataclasses import asdict, replace
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -17,36 +16,28 @@ from rsnas.errors import UsageError, first_line
 from rsnas.inference.model import named_model
 from rsnas.nets.base import Net
 from rsnas.nets.blueprint import Architecture, Blueprint
-from rsnas.nets.building import build_for, check_suits
 from rsnas.nets.cells import CellNet
-from rsnas.nets.costs import count_parameters
+from rsnas.nets.factory import build_for, check_suits
 from rsnas.nets.named import DEFAULT_CLASSIFIER, DEFAULT_SEGMENTER, find_architecture
 from rsnas.progress import Progress, silent
 from rsnas.training import ranks
 from rsnas.training.checkpoint import (
-    CHECK_TILES_NAME,
     CHECKPOINT_NAME,
     Trained,
     checkpoint_of,
-    save_check_tiles,
-    save_checkpoint,
 )
 from rsnas.training.classification import Classification
 from rsnas.training.devices import choose_device
-from rsnas.training.fitting import Fitting, best_check
-from rsnas.training.history import CURVES_NAME, LOG_NAME, draw_curves, write_log
 from rsnas.training.loop import Trainer
 from rsnas.training.recipe import for_fine_tuning, training_recipe
-from rsnas.training.resuming import Resumption
 from rsnas.training.segmentation import Segmentation
 from rsnas.training.task import Task
 from rsnas.training.teacher import Teacher
 from rsnas.training.transfer import continued_net, load_trained, pretrained_net, refit_norms
 from rsnas.workflows.learning import Learning, Student
+from rsnas.workflows.run_folder import RUN_FILES, fit_into
 from rsnas.workflows.runs import may_replace, start_run
 
-_RUN_FILES = (CHECKPOINT_NAME, CHECK_TILES_NAME, LOG_NAME, CURVES_NAME)
-_CLOSING_SECONDS = 3  # for the thresholds and the curves
 _REFITTED_BATCHES = 4
 
 
@@ -63,7 +54,7 @@ def train(
     Under torchrun, only the first process returns a record.
     """
     started = time.monotonic()
-    may_replace(output, _RUN_FILES, overwrite, learning.resume)
+    may_replace(output, RUN_FILES, overwrite, learning.resume)
     init, teacher = _model_file(student.init), _model_file(student.teacher)
     if (output / CHECKPOINT_NAME).resolve() in [path.resolve() for path in (init, teacher) if path]:
         raise UsageError(f"-o {output}: this would replace the run to learn from; change -o")
@@ -99,7 +90,7 @@ def train(
             "recipe": asdict(task.recipe),
         } | {key: value for key, value in models.items() if value}
         card = task.card.model_copy(update={"provenance": provenance})
-        fields = _fit(trainer, Trained(net, architecture, card), run, output, progress)
+        fields = fit_into(trainer, Trained(net, architecture, card), run, output, progress)
         return fields and run.finish(succeeded(dataset, fields))
 
 
@@ -161,59 +152,3 @@ def _first_net(
     if isinstance(net, CellNet):
         net.drop_path = task.recipe.drop_path
     return net
-
-
-def _fit(
-    trainer: Trainer, trained: Trained, run: Resumption, output: Path, progress: Progress
-) -> Record | None:
-    fitting, task = Fitting(trainer), trainer.task
-    if run.state:
-        fitting.restore(run.state)
-    else:  # a budget of its own, so that the schedule starts at the first step
-        trainer.begin(run.begin().less(_CLOSING_SECONDS).share_of_rest(1))
-        # Or, until the first check, an overwritten run's net would pass for this one's.
-        for name in _RUN_FILES if ranks.is_leader() else ():
-            (output / name).unlink(missing_ok=True)
-    first_step, activity = trainer.steps, f"training on {trainer.device.type}"
-    save = partial(_save, output, trained)
-    run.keep(fitting.state)
-    for is_check in fitting.run(run.budget.elapsed()):
-        if is_check and ranks.is_leader():
-            best = best_check(fitting.checks)
-            activity = f"training on {trainer.device.type}, best score {best.scores['score']:.3f}"
-            if len(fitting.checks) == 1:
-                save_check_tiles(output / CHECK_TILES_NAME, task.held_out, task.card)
-            if best is fitting.checks[-1]:
-                save(fitting.averaged, best.step, scores=best.scores)
-            write_log(output / LOG_NAME, fitting.checks)
-            draw_curves(output / CURVES_NAME, fitting.checks)
-        run.keep(fitting.state)
-        progress(activity, trainer.leg.spent)
-    if not ranks.is_leader():
-        return None
-    net, best_step = fitting.best(), best_check(fitting.checks).step
-    thresholds, scores = task.calibrate(net)
-    parameters = save(net, best_step, scores=scores, thresholds=thresholds)
-    return {
-        "output": str(output),
-        "task": task.card.task,
-        "kind": task.card.kind,
-        "architecture": trained.architecture.origin,
-        "parameters": parameters,
-        "device": trainer.device.type,
-        "processes": ranks.count(),
-        "steps": trainer.steps,
-        "best_step": best_step,
-        "validation": scores,
-        "seconds": round(run.budget.elapsed(), 1),
-    } | ({"resumed_at_step": first_step} if run.state else {})
-
-
-def _save(output: Path, trained: Trained, net: Net, step: int, **fields: object) -> int:
-    """Gives the number of parameters, less those that pruning has removed."""
-    parameters = count_parameters(net.for_inference())
-    provenance = trained.card.provenance | {"steps": step}
-    fields |= {"size_multiple": net.size_multiple, "parameters": parameters}
-    card = trained.card.model_copy(update=fields | {"provenance": provenance})
-    save_checkpoint(output / CHECKPOINT_NAME, Trained(net, trained.architecture, card))
-    return parameters

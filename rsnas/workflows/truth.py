@@ -37,7 +37,7 @@ class Truth:
 
 def _scene_of(result: Path) -> Path:
     """A result under the stem of its scene, by which it pairs with a label image."""
-    return result.with_stem(result.stem.removesuffix(".mask"))
+    return result.parent / (result.stem.removesuffix(".mask") + result.suffix)
 
 
 class _Classified(Protocol):

@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from rsnas.card import LabelClass
+from rsnas.card import LabelClass, ValueRange
 from tests.builders import (
     draw_houses,
     ground_box,
     north_up,
+    street_plan,
     stub_model,
     write_polygons,
     write_raster,
@@ -150,3 +151,36 @@ def test_the_picture_outlines_a_miss_that_lies_under_a_false_find(rsnas, segment
     assert rsnas("evaluate", "out/a.gpkg", "--truth", truth, "--map", "map.png").record
     picture = Image.open("map.png")
     assert picture.getpixel((20, 70)) in {picture.getpixel((x, 69)) for x in (53, 54)}
+
+
+def test_a_folder_is_not_scored_by_polygons_that_an_earlier_run_left(rsnas, stub, town):
+    segment = ("segment", town / "town.tif", "-m", stub, "-o", "out")
+    assert rsnas(*segment).record
+    assert rsnas(*segment, "--overwrite", "-f", "fgb").record
+    record = rsnas("evaluate", "out", "--truth", town / "houses.gpkg").record
+    assert record["input"] == "out/town.fgb"
+
+
+def test_the_map_never_replaces_the_labelled_area(rsnas, stub, town):
+    assert rsnas("segment", town / "town.tif", "-m", stub, "-o", "out").record
+    before = write_polygons(Path("area.gpkg"), [ground_box(0, 0, 99, 99)]).read_bytes()
+    options = ("--labelled-area", "area.gpkg", "--map", "area.gpkg", "--overwrite")
+    error = rsnas("evaluate", "out", "--truth", town / "houses.gpkg", *options).error
+    assert "would replace the input" in error
+    assert Path("area.gpkg").read_bytes() == before
+
+
+def test_an_impossible_path_fails_alone(rsnas, town):
+    outcome = rsnas("evaluate", ".", "x" * 300, "--truth", town / "houses.gpkg")
+    assert [record["status"] for record in outcome.records] == ["failed"] * 2
+    outcome = rsnas("info", "x" * 300, town / "town.tif")
+    assert [record["status"] for record in outcome.records] == ["failed", "ok"]
+
+
+def test_a_plain_dataset_of_another_range_is_stretched_as_segment_would(rsnas):
+    values = ValueRange(bits=9, low=(20,) * 3, high=(220,) * 3)
+    stub_model("deep.onnx", values=values)
+    pixels = draw_houses(96, 96, street_plan(96, 96))
+    write_raster(Path("set/images/a.tif"), pixels.astype(np.uint16) * 200)
+    write_raster(Path("set/labels/a.tif"), (pixels[0] > 120).astype(np.uint8))
+    assert rsnas("evaluate", "deep.onnx", "--truth", "set").record["iou"]["building"] == 1

@@ -13,8 +13,9 @@ from affine import Affine
 from rasterio.crs import CRS
 
 from rsnas.errors import RsnasError
-from rsnas.footprints.layers import FORMATS, layer_writer
+from rsnas.footprints.layers import layer_writer
 from rsnas.footprints.records import Footprints
+from rsnas.footprints.style import FORMATS
 from rsnas.imagery.grid import Grid
 from tests.footprints.towns import UTM, utm_grid
 

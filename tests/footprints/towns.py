@@ -9,7 +9,8 @@ from rasterio.crs import CRS
 from shapely import affinity
 
 from rsnas.card import Thresholds
-from rsnas.footprints.stream import BuildingTracer, Footprints
+from rsnas.footprints.records import Footprints
+from rsnas.footprints.stream import BuildingTracer
 from rsnas.footprints.style import FootprintStyle
 from rsnas.imagery.grid import Grid
 

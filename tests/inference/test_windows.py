@@ -24,7 +24,7 @@ def test_windows_cover_both_grids_once_with_aligned_context(card, w, h, fitted_w
     native = Grid(w, h)
     fitted = native.resized(fitted_w, fitted_h)
     on_native, on_fitted = np.zeros((h, w), int), np.zeros((fitted_h, fitted_w), int)
-    for window, core, context, _ in Region(native, fitted).plans(card, size):
+    for window, core, context, _ in Region(native, fitted).pieces(card, size):
         on_native[window.within(native.window)] += 1
         on_fitted[core.within(fitted.window)] += 1
         needed = core.grown(32).clipped(fitted.window)
@@ -37,8 +37,8 @@ def test_windows_cover_both_grids_once_with_aligned_context(card, w, h, fitted_w
 def windowed(model, native, fitted, size):
     mask = np.zeros(native.grid.window.shape, np.uint8)
     region = Region(native.grid, fitted.grid)
-    plans = region.plans(model.card, size)
-    for prediction in predict_windows(model, native, fitted, region, plans, threads=2):
+    pieces = region.pieces(model.card, size)
+    for prediction in predict_windows(model, native, fitted, region, pieces, threads=2):
         mask[prediction.native.within(native.grid.window)] = prediction.mask
     return mask
 

@@ -6,11 +6,11 @@ from torch import nn
 
 from rsnas.nets.attention import Attend
 from rsnas.nets.blueprint import Head
-from rsnas.nets.building import build_cell_net
 from rsnas.nets.condensing import LearnedGroups
 from rsnas.nets.costs import count_macs, count_parameters
 from rsnas.nets.dense_mobilenet import DenseMobileNet
 from rsnas.nets.denseaspp import DenseHead
+from rsnas.nets.factory import build_cell_net
 from rsnas.nets.named import NAS_HRIS
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from rsnas.inference.model import Model
-from rsnas.nets.building import build_cell_net
+from rsnas.nets.factory import build_cell_net
 from rsnas.nets.genotype import CELL_KINDS, EDGES, INNER_NODES
 from rsnas.nets.named import NAS_HRIS
 from rsnas.search.mixing import Gates
@@ -24,7 +24,7 @@ def gates_with(count):
 def test_the_coefficient_doubles_its_steps_while_nothing_goes_up_to_its_cap():
     gates, controller, coefficients = gates_with(4), Controller(), []
     for _ in range(17):
-        assert controller.end_round(gates) == 0
+        assert controller.end_round(gates, list) == 0
         coefficients.append(controller.coefficient)
     assert coefficients[:4] == pytest.approx([2e-5, 6e-5, 14e-5, 30e-5])
     assert coefficients[-3:] == [0.5] * 3
@@ -44,7 +44,7 @@ def test_a_round_removes_by_the_two_thresholds(weak, faint, removed, after):
     # Beside one gate of 0.5, logits of -1 and -2 are 0.70 and 0.39 of the mean.
     for place, logit in zip(places, [-1] * weak + [-2] * faint, strict=False):
         gates.logits.data[place] = logit
-    assert controller.end_round(gates) == removed == 16 - gates.live.sum()
+    assert controller.end_round(gates, list) == removed == 16 - gates.live.sum()
     assert (controller.coefficient, controller.increment) == pytest.approx(after)
 
 
@@ -54,7 +54,7 @@ def test_no_node_is_ever_cut_off_or_left_without_weights(seed):
     gates, controller = Gates("paper"), Controller()
     gates.logits.data.normal_(std=4)
     gates.logits.data[..., :3] += 9  # pools and skips lead, as they do in a short search
-    while controller.end_round(gates) or remove_weakest(gates):
+    while controller.end_round(gates, list) or remove_weakest(gates):
         pass
     for kind in CELL_KINDS:
         links = gates.links()[kind]

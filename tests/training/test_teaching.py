@@ -6,12 +6,14 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from rsnas.datasets.dataset import Example
+from rsnas.imagery.scene import Patch
 from rsnas.parallel import map_ahead
 from rsnas.training.export import measure_halo
 from rsnas.training.losses import building_loss, building_targets, cover_loss, cover_targets
 from rsnas.training.recipe import FLIPS, Augmentation, Conditions
 from rsnas.training.sampling import CropSampler
-from rsnas.training.store import NO_IMAGERY, UNLABELLED, Stored
+from rsnas.training.store import NO_IMAGERY, UNLABELLED, Stored, store_examples
 
 
 def test_outlines_part_neighbours_but_do_not_follow_the_edge_of_the_labels():
@@ -70,6 +72,15 @@ def test_haze_brightens_and_flattens_a_crop():
     assert 0.5 <= contrast.min() < 0.55
     assert contrast.max() <= 1
     assert (brightness >= 0.69 * (1 - contrast)).all()
+
+
+def test_a_nodata_value_does_not_bleed_into_the_crops(tmp_path):
+    pixels = np.full((1, 64, 64), 100, np.uint16)
+    pixels[..., 32:] = 65535
+    example = Example(Patch(pixels, pixels[0] < 65535), np.zeros((64, 64), np.uint8), None)
+    stored = store_examples([example], "cover", tmp_path)
+    images = CropSampler(stored, ((100,), (50,)), 32, Augmentation()).draw(32, 0, 0).images
+    assert abs(images).max() < 4
 
 
 def test_the_halo_is_the_reach_of_the_net():

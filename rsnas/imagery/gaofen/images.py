@@ -23,7 +23,7 @@ class _Counts(RasterScene):
         return Patch(pixels, valid & pixels.any(axis=0))
 
 
-def open_image(files: ImageFiles, camera: Camera, resources: ExitStack) -> tuple[Scene, RpcModel]:
+def open_camera(files: ImageFiles, camera: Camera, resources: ExitStack) -> tuple[Scene, RpcModel]:
     for file in (files.tiff, files.rpb):
         if not file.is_file():
             raise RsnasError(f"{file}: is missing from the package; get the whole package again")

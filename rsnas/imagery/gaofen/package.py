@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from rsnas.errors import RsnasError
+from rsnas.files import nearest_folder
 from rsnas.imagery.gaofen.archive import unpack
 from rsnas.imagery.gaofen.calibration import Reflectance
-from rsnas.imagery.gaofen.images import open_image
+from rsnas.imagery.gaofen.images import open_camera
 from rsnas.imagery.gaofen.members import (
     TIFF_SUFFIXES,
     Camera,
@@ -25,6 +26,7 @@ from rsnas.imagery.options import SceneOptions
 from rsnas.imagery.ortho.scene import OrthoScene, RawImage, project
 from rsnas.imagery.ortho.terrain import terrain_under
 from rsnas.imagery.scene import Scene
+from rsnas.publishing import SCRATCH_PREFIX
 
 # Metres, by the start of the package's name.
 _NOMINAL_SIZES: dict[str, dict[Camera, float]] = {
@@ -50,12 +52,9 @@ def open_package(path: Path, options: SceneOptions) -> Scene:
 
 
 def _scratch_folder(place: Path | None, resources: ExitStack) -> Path:
-    if place is not None:
-        # On the output's disk, but without making an output folder that a failure would leave.
-        place = place.absolute()
-        place = next(filter(Path.is_dir, (place, *place.parents)))
+    place = place and nearest_folder(place.absolute())
     try:
-        return Path(resources.enter_context(tempfile.TemporaryDirectory("", ".rsnas-", place)))
+        return Path(resources.enter_context(tempfile.TemporaryDirectory("", SCRATCH_PREFIX, place)))
     except OSError as error:
         raise RsnasError(
             f"{place or tempfile.gettempdir()}: cannot unpack here ({error.strerror}); "
@@ -108,7 +107,7 @@ def _package_named_by(path: Path) -> Package:
 
 def _assemble(package: Package, options: SceneOptions, resources: ExitStack) -> Scene:
     opened = {
-        camera: open_image(files, camera, resources)
+        camera: open_camera(files, camera, resources)
         for camera, files in sorted(package.images.items())
     }
     # Where one RPB has a real mean height, the other often has zero.

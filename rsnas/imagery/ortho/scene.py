@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from rsnas.imagery.grid import Window
 from rsnas.imagery.options import SceneOptions
 from rsnas.imagery.ortho.chips import CUBIC_REACH, extent, read_chip
-from rsnas.imagery.ortho.footprint import ground_pixel_size, map_grid, round_pixel_size
+from rsnas.imagery.ortho.map_grid import ground_pixel_size, map_grid, round_pixel_size
 from rsnas.imagery.ortho.projection import Projection
 from rsnas.imagery.ortho.sensors import GcpModel, RpcModel, SensorModel
 from rsnas.imagery.ortho.terrain import Terrain, terrain_under

@@ -16,6 +16,7 @@ from rasterio.io import DatasetReader
 from rasterio.transform import GCPTransformer, RPCTransformer
 
 from rsnas.errors import RsnasError
+from rsnas.imagery.grid import transformer
 
 # The last axis is (x, y): longitude and latitude, or column and row from the image's corner.
 Points = NDArray[np.float64]
@@ -94,8 +95,8 @@ class GcpModel:
     def __init__(self, dataset: DatasetReader, source: Path) -> None:
         points, crs = dataset.gcps
         crs = CRS.from_user_input(crs).to_2d()
-        self._from_degrees = Transformer.from_crs(DEGREES, crs, always_xy=True)
-        self._to_degrees = Transformer.from_crs(crs, DEGREES, always_xy=True)
+        self._from_degrees = transformer(DEGREES, crs, source)
+        self._to_degrees = transformer(crs, DEGREES, source)
         pixels = np.array([(point.col, point.row) for point in points])
         places = np.array([(point.x, point.y) for point in points])
         self._meridian = None

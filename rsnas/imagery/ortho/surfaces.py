@@ -5,14 +5,14 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from pyproj import CRS, Transformer
+from pyproj import CRS
 from rasterio.enums import Resampling
 from rasterio.fill import fillnodata
 from rasterio.io import DatasetReader
 from scipy import ndimage
 
 from rsnas.errors import RsnasError
-from rsnas.imagery.grid import Window
+from rsnas.imagery.grid import Window, transformer
 from rsnas.imagery.options import HEIGHT_RANGE
 from rsnas.imagery.ortho.sensors import DEGREES, Points, apply_affine, near_meridian, reproject
 from rsnas.imagery.raster import grid_of, open_raster, reading
@@ -37,7 +37,7 @@ class Surface:
                 raise RsnasError(f"{path}: is not georeferenced; give a raster with a CRS")
             crs = CRS.from_user_input(grid.crs)
             self.is_above_geoid: bool = crs.is_vertical
-            self._from_degrees = Transformer.from_crs(DEGREES, crs.to_2d(), always_xy=True)
+            self._from_degrees = transformer(DEGREES, crs.to_2d(), path)
             self._meridian = None
             if crs.is_geographic:
                 self._meridian = (grid.transform @ (grid.width / 2, grid.height / 2))[0]
