@@ -18,3 +18,14 @@ for tile in "$folder"/banepa/train/*/*.tif; do
   mkdir -p "$part"
   for copy in 1 2 3 4 5 6; do ln -f "$tile" "$part/banepa${copy}_$(basename "$tile")"; done
 done
+
+description='Buildings in RGB imagery of 0.8 m and finer. Trained on the 794 training tiles of
+"Buildings Instance Segmentation" (Roboflow Universe, 2023) and on the west of Banepa, Nepal (imagery:
+Humanitarian OpenStreetMap Team / OpenAerialMap, CC BY 4.0; footprints: OpenStreetMap contributors,
+ODbL).'
+
+# A process for each core gets through more crops than one process with a thread for each.
+torchrun --standalone --nproc-per-node 2 -m rsnas train "$folder/both" --arch rbpc --recipe robust \
+  --crop-size 192 --batch-size 8 --time "$time" --resume -o "$folder/run"
+rsnas export "$folder/run" --description "${description//$'\n'/ }" --overwrite \
+  -o "$folder/buildings.onnx"
