@@ -25,6 +25,7 @@ from rsnas.search.proposing import Proposing, start_proposing
 from rsnas.search.survivors import STABLE_ROUNDS, can_fit, ranked_survivors
 from rsnas.training import ranks
 from rsnas.training.devices import choose_device
+from rsnas.training.memory import memory_kept
 from rsnas.training.recipe import search_recipe
 from rsnas.training.resuming import Resumption, State
 from rsnas.training.segmentation import Segmentation
@@ -55,7 +56,7 @@ def search(
             "classifier on it, or give a folder with images/ and labels/"
         )
     device = choose_device(learning.device)
-    with ranks.joined(device), ExitStack() as writing:
+    with memory_kept(), ranks.joined(device), ExitStack() as writing:
         progress("reading labels", 0)
         recipe = learning.adjustments.to(search_recipe(plan.layout, learning.recipe))
         opened = open_dataset(dataset, learning.labels, resolution=learning.resolution)

@@ -29,6 +29,7 @@ from rsnas.training.checkpoint import (
 from rsnas.training.classification import Classification
 from rsnas.training.devices import choose_device
 from rsnas.training.loop import Trainer
+from rsnas.training.memory import memory_kept
 from rsnas.training.recipe import for_fine_tuning, training_recipe
 from rsnas.training.segmentation import Segmentation
 from rsnas.training.task import Task
@@ -67,7 +68,7 @@ def train(
     has_backbone = isinstance(architecture, Blueprint) and architecture.backbone is not None
     is_pretrained = has_backbone and student.pretrained
     device = choose_device(learning.device)
-    with ranks.joined(device):
+    with memory_kept(), ranks.joined(device):
         progress("reading labels", 0)
         task = _task(
             dataset, classifies, output, architecture, is_pretrained, source, learning, progress
