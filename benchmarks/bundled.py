@@ -62,7 +62,7 @@ def main() -> None:
     }
     for name, dataset in datasets.items():
         show(name, rsnas("evaluate", model, "--truth", dataset))
-    for metres in (0.5, 0.8):
+    for metres in (0.5, 0.8, 2):
         copy = changed_copy(mixed, folder / f"{metres} m", reduced(metres), reduced(metres))
         record = rsnas("evaluate", model, "--truth", copy, "--resolution", metres)
         show(f"mixed at {metres} m", record)
