@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
 # Train a model like rsnas/models/buildings.onnx, as FOLDER/buildings.onnx. Repeat it to resume.
-# Usage: RSNAS_DATA=... train_bundled_model.sh FOLDER [TIME]
+# Usage: RSNAS_DATA=... train_bundled_model.sh FOLDER [TIME]. Needs jq.
 set -euo pipefail
-folder=$1 time=${2:-45m} data=$RSNAS_DATA/buildings
+folder=$1 time=${2:-48m} data=$RSNAS_DATA/buildings
 tiling=(--resolution 0.3 --size 512 --val-share 0.1 --skip-existing)
 
 rsnas tile "$data/mixed/train/images" --labels "$data/mixed/train/labels" "${tiling[@]}" \
@@ -19,13 +19,21 @@ for tile in "$folder"/banepa/train/*/*.tif; do
   for copy in 1 2 3 4 5 6; do ln -f "$tile" "$part/banepa${copy}_$(basename "$tile")"; done
 done
 
-description='Buildings in RGB imagery of 0.8 m and finer. Trained on the 794 training tiles of
-"Buildings Instance Segmentation" (Roboflow Universe, 2023) and on the west of Banepa, Nepal (imagery:
-Humanitarian OpenStreetMap Team / OpenAerialMap, CC BY 4.0; footprints: OpenStreetMap contributors,
-ODbL).'
-
 # A process for each core gets through more crops than one process with a thread for each.
 torchrun --standalone --nproc-per-node 2 -m rsnas train "$folder/both" --arch rbpc --recipe robust \
   --crop-size 192 --batch-size 8 --time "$time" --resume -o "$folder/run"
-rsnas export "$folder/run" --description "${description//$'\n'/ }" --overwrite \
-  -o "$folder/buildings.onnx"
+
+model=$folder/buildings.onnx
+rsnas export "$folder/run" --overwrite -o "$model" > /dev/null
+iou() { rsnas evaluate "$model" --truth "$data/$1" | jq '.iou.building * 100 | round / 100'; }
+mixed=$(iou mixed) whu=$(iou whu)
+
+description="Buildings in RGB imagery of 0.9 m and finer. Trained on the training tiles of
+'Buildings Instance Segmentation' (Roboflow Universe, 2023) and on the west of Banepa, Nepal
+(imagery: Humanitarian OpenStreetMap Team / OpenAerialMap, CC BY 4.0; footprints: OpenStreetMap
+contributors, ODbL). The first set's licence is reported as CC BY 4.0, but part of it resembles the
+Inria set (Maggiori et al. 2017), and the terms of its imagery are not established. Building IoU:
+$mixed on that set's test tiles, and $whu on 17 tiles of WHU Building, a site that it never saw.
+It takes some leafless woods, paved yards and clearings for buildings, merges some touching
+houses, misses houses under trees, and is poor on panchromatic imagery."
+rsnas export "$folder/run" --description "${description//$'\n'/ }" --overwrite -o "$model"
