@@ -8,9 +8,10 @@ from numpy.typing import NDArray
 from rsnas.errors import RsnasError
 from rsnas.imagery.scene import Patch
 from rsnas.inference.model import Model, fill_and_pad
+from rsnas.parallel import in_batches
 
 # Batches of about this many pixels stay in a core's cache. A GPU wants them far larger.
-_BATCH_PIXELS = {"cpu": 2**17, "cuda": 2**21}
+_BATCH_PIXELS = {"cpu": 2**16, "cuda": 2**21}
 _MAX_BATCH = 256
 
 
@@ -29,4 +30,5 @@ class Classifier:
         """Probabilities, as images by classes, of patches that are `input_size` a side."""
         if not squares:
             return np.empty((0, len(self.card.classes)), np.float32)
-        return self._model.run(fill_and_pad(squares, self.card))
+        batches = in_batches(squares, self.batch_size)
+        return np.concatenate([self._model.run(fill_and_pad(each, self.card)) for each in batches])

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import count, islice, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,6 +31,7 @@ from rsnas.workflows.scenes import find_scenes
 from rsnas.workflows.spreading import lost_scene, workers
 
 _IMAGES_PER_TASK = 256  # on a cluster
+_MAX_SHARE_BATCHES = 24
 _MAX_REDUCTION = 8  # beyond this, an image is likelier a scene than a picture of one class
 
 
@@ -80,7 +82,7 @@ def classify(
 
 
 def answers(model: Classifier, paths: Iterable[Path], options: ClassifyOptions) -> Iterator[Answer]:
-    """In order. Each thread reads a batch and runs it, so no core waits for another."""
+    """In order. Each thread reads some images and runs them, so no core waits for another."""
 
     def answer(batch: list[Path]) -> list[Answer]:
         with opening_many():
@@ -94,9 +96,16 @@ def answers(model: Classifier, paths: Iterable[Path], options: ClassifyOptions) 
         ]
 
     threads = options.threads or available_cores()
-    with closing(map_ahead(answer, in_batches(paths, model.batch_size), threads)) as batches:
+    with closing(map_ahead(answer, _shares(paths, model.batch_size, threads), threads)) as batches:
         for batch in batches:
             yield from batch
+
+
+def _shares(paths: Iterable[Path], batch_size: int, threads: int) -> Iterator[list[Path]]:
+    """Small at first, so that a few images reach every core. Long ones contend less for the GIL."""
+    remaining = iter(paths)
+    sizes = (batch_size * min(1 + turn // threads, _MAX_SHARE_BATCHES) for turn in count())
+    return takewhile(bool, (list(islice(remaining, size)) for size in sizes))
 
 
 @dataclass
