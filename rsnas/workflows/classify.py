@@ -31,7 +31,7 @@ from rsnas.workflows.scenes import find_scenes
 from rsnas.workflows.spreading import lost_scene, workers
 
 _IMAGES_PER_TASK = 256  # on a cluster
-_MAX_SHARE_BATCHES = 24
+_MAX_SHARE_PIXELS = 3 * 2**19  # that a thread reads before it runs them
 _MAX_REDUCTION = 8  # beyond this, an image is likelier a scene than a picture of one class
 
 
@@ -96,15 +96,15 @@ def answers(model: Classifier, paths: Iterable[Path], options: ClassifyOptions) 
         ]
 
     threads = options.threads or available_cores()
-    with closing(map_ahead(answer, _shares(paths, model.batch_size, threads), threads)) as batches:
+    with closing(map_ahead(answer, _shares(paths, model, threads), threads)) as batches:
         for batch in batches:
             yield from batch
 
 
-def _shares(paths: Iterable[Path], batch_size: int, threads: int) -> Iterator[list[Path]]:
+def _shares(paths: Iterable[Path], model: Classifier, threads: int) -> Iterator[list[Path]]:
     """Small at first, so that a few images reach every core. Long ones contend less for the GIL."""
-    remaining = iter(paths)
-    sizes = (batch_size * min(1 + turn // threads, _MAX_SHARE_BATCHES) for turn in count())
+    remaining, most = iter(paths), _MAX_SHARE_PIXELS // model.input_size**2 // model.batch_size
+    sizes = (model.batch_size * max(min(turn // threads + 1, most), 1) for turn in count())
     return takewhile(bool, (list(islice(remaining, size)) for size in sizes))
 
 
