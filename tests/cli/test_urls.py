@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from rsnas import api
 from rsnas.urls import address_of, as_input
 from tests.builders import draw_houses, read_band, street_plan, write_raster
 
@@ -101,3 +102,9 @@ def test_a_drive_letter_is_local_and_a_url_keeps_both_slashes(rsnas):
     url = pickle.loads(pickle.dumps(as_input("https://host.invalid/a//b.tif?x=1")))
     assert (str(url), url.name) == ("https://host.invalid/a//b.tif", "b.tif")
     assert address_of(url) == "https://host.invalid/a//b.tif?x=1"
+
+
+def test_the_api_takes_a_signed_url_as_text(site):
+    public = f"{site}/signed/old%20town.v2.tif"
+    (record,) = api.info(f"{public}?{SECRET}")
+    assert (record["input"], record["width"]) == (public, 1100)
