@@ -2,10 +2,21 @@
 
 from torch import nn
 
+_WIDE_KERNEL = 7
+
 
 def weighted_layers(net: nn.Module) -> list[str]:
     """The names of its convolutions and linear layers, from the first to the last."""
     return [name for name, layer in net.named_modules() if isinstance(layer, nn.Conv2d | nn.Linear)]
+
+
+def _depthwise_layers(net: nn.Module) -> list[nn.Conv2d]:
+    layers = (layer for layer in net.modules() if isinstance(layer, nn.Conv2d))
+    return [layer for layer in layers if layer.groups == layer.in_channels > 1]
+
+
+def wide_depthwise_layers(net: nn.Module) -> list[nn.Conv2d]:
+    return [layer for layer in _depthwise_layers(net) if layer.kernel_size[0] >= _WIDE_KERNEL]
 
 
 class Net(nn.Module):
@@ -19,9 +30,8 @@ class Net(nn.Module):
 
     @property
     def is_mostly_separable(self) -> bool:
-        """Whether depthwise convolutions take much of its time."""
-        layers = (layer for layer in self.modules() if isinstance(layer, nn.Conv2d))
-        return any(layer.groups == layer.in_channels > 1 for layer in layers)
+        """Whether it is built as the mobile nets are, which ConvNeXt is not."""
+        return len(_depthwise_layers(self)) > len(wide_depthwise_layers(self))
 
     def advance(self, spent: float) -> None:
         """Called before each step with the share of training that is done."""

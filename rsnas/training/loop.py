@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from rsnas.errors import RsnasError
-from rsnas.nets.base import Net
+from rsnas.nets.base import Net, wide_depthwise_layers
 from rsnas.parallel import map_ahead
 from rsnas.training import ranks
 from rsnas.training.budget import Budget
@@ -44,6 +44,10 @@ class Trainer:
         self.extra_losses: list[Callable[[Tensor, Tensor], Tensor]] = []
         self._precision = fast_precision(device, net)
         self.optimisers = make_optimisers(self.scheduled_part(), task.recipe, self._precision)
+        if device.type == "cpu" and task.recipe.backbone_rate < 1:
+            # Their gradients would take half of a pretrained ConvNeXt's step.
+            for layer in wide_depthwise_layers(net):
+                layer.requires_grad_(False)
         self._parallel = ranks.in_parallel(net)
         self._scaler = torch.amp.GradScaler(device.type, enabled=self._precision == torch.float16)
 
