@@ -20,6 +20,9 @@ def export(
         Precision,
         Option(help="The record gives the measured change in speed and score."),
     ] = "fp32",
+    compact: Annotated[
+        bool, Option("--compact", help="Halve the file, and still compute in fp32.")
+    ] = False,
     description: Annotated[
         str, Option(metavar="TEXT", help="For the card: the data, its credit, the model's limits.")
     ] = "",
@@ -42,6 +45,7 @@ def export(
     def work(progress: Progress) -> Iterable[Record]:
         from rsnas.workflows.export import ExportOptions, export
 
-        return [export(run, output, ExportOptions(precision, description, tool, stac), overwrite)]
+        chosen = ExportOptions(precision, description, tool, stac, compact)
+        return [export(run, output, chosen, overwrite)]
 
     report(run, work)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from rsnas.card import ModelCard
 from rsnas.errors import RsnasError, UsageError
 from rsnas.imagery.raster import RGB
+from rsnas.inference.precision import unpack_kernels
 from rsnas.inference.vetting import open_model
 from rsnas.nets.base import Net, weighted_layers
 from rsnas.nets.blueprint import Architecture
@@ -120,7 +121,7 @@ def _from_onnx(path: Path) -> Trained:
     net = build_for(genotype, card).eval()
     noise = torch.randn(1, len(card.mean), 64, 64, generator=torch.Generator().manual_seed(0))
     try:
-        _unfold(onnx.load_from_string(graph).graph, net, noise)
+        _unfold(unpack_kernels(onnx.load_from_string(graph)).graph, net, noise)
     except (LookupError, ValueError, RuntimeError) as error:
         raise refusal from error
     predictor = Predictor(net, card)

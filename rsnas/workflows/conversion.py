@@ -9,7 +9,7 @@ from rsnas.batch import Record
 from rsnas.card import ModelCard, Precision
 from rsnas.errors import RsnasError
 from rsnas.inference.model import fill_and_pad, quantise
-from rsnas.inference.precision import to_fp16, to_int8
+from rsnas.inference.precision import pack_kernels, to_fp16, to_int8
 from rsnas.inference.session import Session
 from rsnas.inference.tally import Tally
 from rsnas.nets.base import Net
@@ -30,7 +30,9 @@ from rsnas.training.store import UNLABELLED
 _NOTABLE_LOSS = 0.02
 
 
-def convert(run: Path, precision: Precision, description: str) -> tuple[bytes, ModelCard, Record]:
+def convert(
+    run: Path, precision: Precision, is_compact: bool, description: str
+) -> tuple[bytes, ModelCard, Record]:
     """Fails unless ONNX Runtime agrees with torch on the run's real tiles."""
     net, architecture, card = load_checkpoint(run)
     patches, targets = zip(*load_check_tiles(run), strict=True)
@@ -47,8 +49,11 @@ def convert(run: Path, precision: Precision, description: str) -> tuple[bytes, M
         )
     speed = "latency_ms_per_image" if card.input_size else "latency_ms_per_mpx"
     record: Record = {"largest_difference": difference, speed: _latency(exact, card)}
-    if precision != "fp32":
-        graph = to_fp16(graph) if precision == "fp16" else to_int8(graph, images)
+    if is_compact or precision != "fp32":
+        if is_compact:
+            graph = pack_kernels(graph)
+        else:
+            graph = to_fp16(graph) if precision == "fp16" else to_int8(graph, images)
         narrow = Session(graph.SerializeToString())
         before, after = (_scores(session, images, targets, card) for session in (exact, narrow))
         latency = _latency(narrow, card)
@@ -57,7 +62,7 @@ def convert(run: Path, precision: Precision, description: str) -> tuple[bytes, M
         change = abs(narrow.run(images) - exact.run(images)).mean()
         record["mean_probability_change"] = float(change)
         if min(record["score_change"].values()) < -_NOTABLE_LOSS:
-            record["warning"] = f"{precision} scores worse; evaluate it beside an fp32 export"
+            record["warning"] = "this form scores worse; evaluate it beside a plain export"
     reach = {} if card.input_size else _reach(net, exact, images, card)
     card = card.model_copy(update=reach | {"precision": precision, "description": description})
     return with_card(graph, card, architecture), card, record

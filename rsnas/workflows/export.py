@@ -22,8 +22,11 @@ class ExportOptions:
     description: str = ""
     tool: Literal["rsnas", "deepness"] = "rsnas"
     stac: bool = False  # also write <stem>.stac.json
+    compact: bool = False  # store the kernels in 16 bits
 
     def __post_init__(self) -> None:
+        if self.compact and self.precision != "fp32":
+            raise UsageError(f"--precision {self.precision} is compact already; drop --compact")
         if self.tool == "deepness" and (self.stac or self.precision != "fp32"):
             raise UsageError("--for deepness takes neither --stac nor --precision")
 
@@ -47,9 +50,9 @@ def export(
     if path.suffix.lower() != ".onnx":
         from rsnas.workflows.conversion import convert  # imports torch
 
-        graph, card, record = convert(path, options.precision, options.description)
-    elif options.precision != "fp32" or options.description:
-        raise UsageError("--precision and --description need the run, not its model")
+        graph, card, record = convert(path, options.precision, options.compact, options.description)
+    elif options.precision != "fp32" or options.compact or options.description:
+        raise UsageError("--precision, --compact and --description need the run, not its model")
     else:
         graph, card, _ = open_model(path)
     if options.tool == "deepness":

@@ -53,6 +53,17 @@ def test_narrow_precisions_report_what_they_change(rsnas, tiles, run, model, pre
     assert rsnas("evaluate", "m.onnx", "--truth", tiles).record["iou"]["building"] > 0.8
 
 
+def test_a_compact_model_is_half_the_size_and_serves_as_the_plain_one(rsnas, few_tiles, run, model):
+    record = rsnas("export", run, "--compact", "-o", "m.onnx").record
+    assert record["bytes"] < 0.55 * model.stat().st_size
+    assert record["precision"] == "fp32"
+    assert record["mean_probability_change"] < 1e-3
+    brief = ("--epochs", 1, "--crop-size", 64)
+    tuned = rsnas("train", few_tiles, "--init", "m.onnx", *brief, "-o", "tuned").record
+    assert tuned["validation"]["building_iou"] > 0.8
+    assert rsnas("export", run, "--compact", "--precision", "int8", "-o", "n.onnx").code == 2
+
+
 def test_a_pickle_is_never_loaded(rsnas):
     Path("run").mkdir()
     torch.save({"weights": torch.zeros(1)}, "run/checkpoint.safetensors")
