@@ -27,7 +27,7 @@ def score_crops(task: Segmentation, net: Net) -> float:
     """The IoU, for a net that normalises by the batch."""
     tally, device = Tally(task.card), next(net.eval().parameters()).device
     for number in _batches(task, _SCORED_BATCHES):
-        images, targets = task.samplers["val"].draw(task.recipe.batch_size, 0, number)
+        images, targets, *_ = task.samplers["val"].draw(task.recipe.batch_size, 0, number)
         logits = net(torch.from_numpy(images).permute(0, 3, 1, 2).to(device))
         answers = quantise(probabilities(logits, task.card.kind).contiguous().cpu().numpy())
         for target, answer in zip(targets, answers, strict=True):

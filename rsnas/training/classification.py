@@ -56,9 +56,12 @@ class Classification:
         self.batches_per_epoch = len(train) / recipe.batch_size
 
     def batch(self, seed: int, number: int) -> Batch:
-        images, targets = self._sampler.draw(self.recipe.batch_size, seed, number)
+        images, targets, *_ = self._sampler.draw(self.recipe.batch_size, seed, number)
         classes = torch.from_numpy(targets.min(axis=(1, 2)).astype(np.int64))
         return torch.from_numpy(images).permute(0, 3, 1, 2), classes
+
+    def wear_after(self, batches: int) -> float:
+        return self._sampler.wear_after(batches * self.recipe.batch_size)
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         smoothing = self.recipe.label_smoothing

@@ -1,5 +1,7 @@
 """What the net is taught: classes for land cover; for buildings, their area and their outlines."""
 
+from typing import Any
+
 import cv2
 import numpy as np
 import torch
@@ -7,12 +9,23 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
-from rsnas.card import IGNORED
-from rsnas.training.store import UNLABELLED
+from rsnas.card import IGNORED, Kind
+from rsnas.training.sampling import Crops
+from rsnas.training.store import NO_IMAGERY, UNLABELLED
 
 # Outlines are two pixels wide, inside each footprint.
 _REACH = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (5, 5))
 _CONTACT_WEIGHT = np.float32(2)  # added to the weight of 1 that every labelled pixel has
+TEACHER_WEIGHT = 2  # against the labels' 1
+_TEACHER_SHARE = np.float32(TEACHER_WEIGHT / (1 + TEACHER_WEIGHT))
+# A teacher's outlines shrink with the crop, but the labels' are always two pixels wide.
+_MAX_OUTLINE_COARSENING = 1.4
+
+
+def targets_of(crops: Crops, kind: Kind) -> NDArray[Any]:
+    if crops.answers.size:
+        return (_taught_buildings if kind == "buildings" else _taught_cover)(crops)
+    return (building_targets if kind == "buildings" else cover_targets)(crops.targets)
 
 
 def building_targets(numbers: NDArray[np.uint16]) -> NDArray[np.float32]:
@@ -32,12 +45,24 @@ def building_targets(numbers: NDArray[np.uint16]) -> NDArray[np.float32]:
     return planes
 
 
+def _taught_buildings(crops: Crops) -> NDArray[np.float32]:
+    """The labels moved towards the teacher's answers, which stand alone where there are none."""
+    planes = building_targets(crops.targets)
+    share = np.where(crops.targets < UNLABELLED, _TEACHER_SHARE, np.float32(1))[:, None]
+    moves = share * (crops.answers - planes[:, :2])
+    coarse = crops.coarsenings > _MAX_OUTLINE_COARSENING
+    moves[coarse, 1] *= crops.targets[coarse] == UNLABELLED
+    planes[:, :2] += moves
+    planes[:, 2] += crops.targets == UNLABELLED
+    return planes
+
+
 def building_loss(logits: Tensor, planes: Tensor) -> Tensor:
     """Cross-entropy, heavier where buildings meet, plus Dice, for both outputs."""
     truth, weight = planes[:, :2], planes[:, 2:]
     # Written out because binary_cross_entropy_with_logits takes a tenth of a whole CPU step.
-    chance_of_truth = (logits * (2 * truth - 1)).sigmoid()
-    entropy = -((chance_of_truth + 1e-30).log() * weight).sum()
+    size = logits.abs()
+    entropy = ((size / 2 - logits * (truth - 0.5) - size.sigmoid().log()) * weight).sum()
     predicted = logits.sigmoid() * weight
     common = (predicted * truth).sum((0, 2, 3))
     total = predicted.sum((0, 2, 3)) + (truth * weight).sum((0, 2, 3))
@@ -49,6 +74,17 @@ def cover_targets(classes: NDArray[np.uint16]) -> NDArray[np.int64]:
     return np.minimum(classes, IGNORED).astype(np.int64)
 
 
-def cover_loss(logits: Tensor, classes: Tensor) -> Tensor:
-    total = F.cross_entropy(logits, classes, ignore_index=IGNORED, reduction="sum")
-    return total / torch.count_nonzero(classes != IGNORED).clamp(min=1)
+def _taught_cover(crops: Crops) -> NDArray[np.float32]:
+    """Each class's probability, as for buildings. Without imagery they are all 0."""
+    classes = crops.targets[:, None]
+    labels = classes == np.arange(crops.answers.shape[1], dtype=np.uint16)[:, None, None]
+    share = np.where(classes < UNLABELLED, _TEACHER_SHARE, classes != NO_IMAGERY)
+    return labels + share * (crops.answers - labels)
+
+
+def cover_loss(logits: Tensor, truth: Tensor) -> Tensor:
+    """The truth is either classes or their probabilities."""
+    if truth.is_floating_point():
+        return F.cross_entropy(logits, truth, reduction="sum") / truth.sum().clamp(min=1)
+    total = F.cross_entropy(logits, truth, ignore_index=IGNORED, reduction="sum")
+    return total / torch.count_nonzero(truth != IGNORED).clamp(min=1)

@@ -18,10 +18,10 @@ _MOMENTUM = 0.9
 _MIN_MATRIX_SIDE, _MAX_MATRIX_WORK = 16, 2**25
 
 
-def follow_schedule(optimiser: Optimizer, recipe: Recipe, spent: float, epochs: float) -> None:
+def follow_schedule(optimiser: Optimizer, recipe: Recipe, spent: float, worn: float) -> None:
     for group in optimiser.param_groups:
         group["lr"] = _rate(recipe, spent) * group["share"]
-        group["weight_decay"] = recipe.decay_after(epochs) * group["is_decayed"]
+        group["weight_decay"] = recipe.decay_at(worn) * group["is_decayed"]
 
 
 def _rate(recipe: Recipe, spent: float) -> float:

@@ -6,6 +6,9 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from rsnas.card import Kind, ModelCard
+from rsnas.imagery.scene import Patch
+from rsnas.inference.ensembles import Run, blend_windows
+from rsnas.inference.model import fill_and_pad, quantise
 
 
 def probabilities(logits: Tensor, kind: Kind) -> Tensor:
@@ -14,6 +17,16 @@ def probabilities(logits: Tensor, kind: Kind) -> Tensor:
     # Written out, because ONNX Runtime's Softmax over channels takes longer than the whole net.
     odds = (logits - logits.amax(dim=1, keepdim=True)).exp()
     return odds / odds.sum(dim=1, keepdim=True)
+
+
+def predict_patch(run: Run, card: ModelCard, patch: Patch) -> NDArray[np.uint8]:
+    """As `segment` would, in the same windows."""
+    images, (height, width) = fill_and_pad([patch], card), patch.valid.shape
+    if card.window:
+        chances = blend_windows(run, images, outputs=len(card.outputs), size=card.window)
+    else:
+        chances = run(images)
+    return quantise(chances)[0, :, :height, :width]
 
 
 class Predictor(nn.Module):
@@ -34,4 +47,5 @@ class Predictor(nn.Module):
 
     @torch.inference_mode()
     def run(self, images: NDArray[np.float32]) -> NDArray[np.float32]:
-        return self(torch.from_numpy(images).to(self.mean.device)).contiguous().cpu().numpy()
+        chances = self(torch.from_numpy(images).to(self.mean.device))
+        return chances.float().contiguous().cpu().numpy()

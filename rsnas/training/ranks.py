@@ -1,7 +1,7 @@
 """The processes that torchrun starts. Without it there is one, and it leads."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from rsnas.errors import RsnasError
 
+Item = TypeVar("Item")
 Value = TypeVar("Value")
 
 
@@ -57,6 +58,18 @@ def from_leader(decide: Callable[[], Value]) -> Value:
             raise decided[0]
         raise SystemExit  # the leader reports it, and its exit code fails the job
     return decided[0]
+
+
+def map_in_turns(work: Callable[[Item], Value], items: Sequence[Item]) -> Iterator[Value]:
+    """Each rank works on its share of the items, and gets every result."""
+    for start in range(0, len(items), count()):
+        turn = items[start : start + count()]
+        result = work(turn[own()]) if own() < len(turn) else None
+        for rank in range(len(turn)):
+            shared: list[Any] = [result]
+            if count() > 1:
+                distributed.broadcast_object_list(shared, rank, device=torch.device("cpu"))
+            yield shared[0]
 
 
 def in_parallel(net: nn.Module) -> nn.Module:

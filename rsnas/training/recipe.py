@@ -11,12 +11,17 @@ from rsnas.nets.genotype import Genotype
 
 Preset = Literal["quick", "robust", "paper"]
 _WEARING_EPOCHS = (20, 200)
+_SMALL_DATASET = 50e6  # labelled pixels
 _TRUSTED_ZOOM = 0.4
 
 
-def wear(epochs: float) -> float:
-    """From 0 to 1 as a dataset is seen again and again. Before, restraint only slows learning."""
+def wear(epochs: float, pixels: float = _SMALL_DATASET) -> float:
+    """From 0 to 1 as a dataset is seen again and again. Before, restraint only slows learning.
+
+    A large dataset takes more epochs to learn by heart.
+    """
     first, last = _WEARING_EPOCHS
+    epochs *= min(_SMALL_DATASET / pixels, 1)
     return min(max((epochs - first) / (last - first), 0), 1)
 
 
@@ -69,9 +74,9 @@ class Recipe:
     label_smoothing: float = 0
     epochs: int | None = None  # the budget, unless the user gives one
 
-    def decay_after(self, epochs: float) -> float:
-        worn = self.worn_weight_decay or self.weight_decay
-        return self.weight_decay + wear(epochs) * (worn - self.weight_decay)
+    def decay_at(self, worn: float) -> float:
+        last = self.worn_weight_decay or self.weight_decay
+        return self.weight_decay + worn * (last - self.weight_decay)
 
 
 FLIPS = Augmentation(

@@ -18,6 +18,8 @@ _AIRLIGHT = (1, 2.5)  # the brightness of haze, in deviations above the mean
 class Crops(NamedTuple):
     images: NDArray[np.float32]  # crops, rows, columns, bands; normalised, 0 without imagery
     targets: NDArray[np.uint16]
+    answers: NDArray[np.float32]  # crops, outputs, rows, columns; no outputs without a teacher
+    coarsenings: NDArray[np.float64]
 
 
 class CropSampler:
@@ -40,14 +42,14 @@ class CropSampler:
         """As many as cover the labelled pixels once."""
         return float(self._cumulative[-1]) / self.size**2
 
+    def wear_after(self, crops: float) -> float:
+        return wear(crops / self.crops_per_epoch(), float(self._cumulative[-1]))
+
     def draw(self, count: int, seed: int, step: int) -> Crops:
-        random = np.random.default_rng([seed, step])
-        images = np.empty((count, self.size, self.size, len(self._mean)), np.float32)
-        targets = np.empty((count, self.size, self.size), np.uint16)
-        worn = wear(step * count / self.crops_per_epoch())
-        for slot, pick in enumerate(self._picks(count, random, seed, step)):
-            images[slot], targets[slot] = self._crop(self._examples[pick], random, worn)
-        return Crops(images, targets)
+        random, worn = np.random.default_rng([seed, step]), self.wear_after(step * count)
+        picks = self._picks(count, random, seed, step)
+        crops = [self._crop(self._examples[pick], random, worn) for pick in picks]
+        return Crops(*map(np.stack, zip(*crops, strict=True)))
 
     def _picks(
         self, count: int, random: np.random.Generator, seed: int, step: int
@@ -55,9 +57,8 @@ class CropSampler:
         pixels = random.integers(self._cumulative[-1], size=count)
         return np.searchsorted(self._cumulative, pixels, side="right")
 
-    def _crop(
-        self, example: Stored, random: np.random.Generator, worn: float
-    ) -> tuple[NDArray[np.float32], NDArray[np.uint16]]:
+    def _crop(self, example: Stored, random: np.random.Generator, worn: float) -> tuple[Any, ...]:
+        """An entry for each field of `Crops`."""
         conditions, coarsening = self._augmentation.conditions, 1.0
         if conditions and random.random() < conditions.coarse_share:
             # The root favours the coarse end, which is the harder to learn.
@@ -72,7 +73,9 @@ class CropSampler:
             pixels = cv2.GaussianBlur(pixels, (0, 0), random.uniform(0.4, 1.2))
         image = self._recolour(pixels.reshape(*size, -1), random, worn)
         image[target == NO_IMAGERY] = 0
-        return image, target.astype(np.uint16, copy=False)
+        planes = () if example.answers is None else example.answers
+        answers = np.array([_warp(plane, matrix, self.size, 1) for plane in planes], np.float32)
+        return image, target, answers.reshape(-1, *size) / 255, coarsening
 
     def _placement(
         self, example: Stored, random: np.random.Generator, worn: float, coarsening: float
@@ -140,6 +143,9 @@ class ImageSampler(CropSampler):
 
     def crops_per_epoch(self) -> float:
         return len(self._examples)
+
+    def wear_after(self, crops: float) -> float:
+        return wear(crops / len(self._examples))
 
     def _picks(
         self, count: int, random: np.random.Generator, seed: int, step: int

@@ -2,13 +2,14 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.optim.swa_utils import update_bn
 
@@ -17,11 +18,19 @@ from rsnas.datasets.dataset import Dataset, Example
 from rsnas.errors import RsnasError
 from rsnas.nets.base import Net
 from rsnas.progress import Progress
-from rsnas.training import losses
+from rsnas.training import losses, ranks
 from rsnas.training.recipe import FLIPS, Recipe
 from rsnas.training.sampling import CropSampler
-from rsnas.training.store import UNLABELLED, Stored, band_statistics, checksum, store_examples
+from rsnas.training.store import (
+    UNLABELLED,
+    Stored,
+    band_statistics,
+    checksum,
+    store_arrays,
+    store_examples,
+)
 from rsnas.training.task import Batch
+from rsnas.training.teacher import Teacher
 from rsnas.training.validation import Validator
 
 _PLAIN_SIDE, _PLAIN_CROPS = 256, 16  # as many batches as crops in each, at most
@@ -34,7 +43,7 @@ class Segmentation:
         train, self.held_out = (_load(dataset, s, scratch, progress) for s in ("train", "val"))
         self._train = train
         self.checksum = checksum(train + self.held_out)
-        mean, deviation = statistics = band_statistics(train)
+        mean, deviation = band_statistics(train)
         imagery = dataset.imagery
         if imagery.pixel_size:
             sizes = recipe.augmentation.trusted_sizes(*imagery.pixel_size)
@@ -52,27 +61,32 @@ class Segmentation:
             parameters=0,
         )
         self._validator = Validator(self.held_out, self.card, recipe.crop_size)
-        augmentation = recipe.augmentation
-        if kind == "cover":  # which is told by its colours
-            augmentation = replace(augmentation, band_mixing=0)
-        self.samplers = {
-            split: CropSampler(examples, statistics, recipe.crop_size, augmentation)
-            for split, examples in (("train", train), ("val", self.held_out))
-        }
+        self.samplers = {"train": self._sampler(train), "val": self._sampler(self.held_out)}
         self.batches_per_epoch = self.samplers["train"].crops_per_epoch() / recipe.batch_size
-        is_buildings = kind == "buildings"
-        self._targets: Callable[..., np.ndarray] = (
-            losses.building_targets if is_buildings else losses.cover_targets
-        )
-        self._loss = losses.building_loss if is_buildings else losses.cover_loss
+
+    def learn_from(self, teacher: Teacher, scratch: Path, progress: Progress) -> None:
+        """The teacher answers each example once: on every crop, it would take most of the time."""
+
+        def answers() -> Iterator[NDArray[np.uint8]]:
+            answered = ranks.map_in_turns(lambda e: teacher.answer(e.patch()), self._train)
+            for done, answer in enumerate(answered):
+                progress("asking the teacher", done / len(self._train))
+                yield answer
+
+        pairs = zip(self._train, store_arrays(answers(), scratch), strict=True)
+        self.samplers["train"] = self._sampler([e._replace(answers=own) for e, own in pairs])
 
     def batch(self, seed: int, number: int, split: str = "train") -> Batch:
-        images, targets = self.samplers[split].draw(self.recipe.batch_size, seed, number)
-        planes = torch.from_numpy(self._targets(targets))
-        return torch.from_numpy(images).permute(0, 3, 1, 2), planes
+        crops = self.samplers[split].draw(self.recipe.batch_size, seed, number)
+        targets = torch.from_numpy(losses.targets_of(crops, self.card.kind))
+        return torch.from_numpy(crops.images).permute(0, 3, 1, 2), targets
+
+    def wear_after(self, batches: int) -> float:
+        return self.samplers["train"].wear_after(batches * self.recipe.batch_size)
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return self._loss(outputs, targets)
+        is_buildings = self.card.kind == "buildings"
+        return (losses.building_loss if is_buildings else losses.cover_loss)(outputs, targets)
 
     def validate(self, net: Net) -> dict[str, float]:
         return self._validator.scores(net)
@@ -87,6 +101,13 @@ class Segmentation:
             return refitted
         net.load_state_dict(weights)
         return as_trained
+
+    def _sampler(self, examples: list[Stored]) -> CropSampler:
+        card, augmentation = self.card, self.recipe.augmentation
+        if card.kind == "cover":  # which is told by its colours
+            augmentation = replace(augmentation, band_mixing=0)
+        statistics = (card.mean, card.deviation)
+        return CropSampler(examples, statistics, self.recipe.crop_size, augmentation)
 
     def _plain_images(self, net: Net) -> Iterator[Tensor]:
         """Unaugmented, and large, since the edges of small crops skew the statistics."""

@@ -2,7 +2,7 @@
 
 import tempfile
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import reduce
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,15 +23,17 @@ class Stored(NamedTuple):
     pixels: NDArray[Any]  # rows, columns, bands
     target: NDArray[np.uint16]  # the class, or for buildings 0 and a number for each building
     labelled: int  # pixels
+    answers: NDArray[np.uint8] | None = None  # a teacher's probabilities; outputs, rows, columns
 
     def patch(self) -> Patch:
         return Patch(self.pixels.transpose(2, 0, 1), self.target != NO_IMAGERY)
 
 
 def store_examples(examples: Iterable[Example], kind: Kind, folder: Path) -> list[Stored]:
-    """Keep the examples that hold labels. The file has no name, and goes with the last array."""
-    layouts, counts = [], []
-    with tempfile.TemporaryFile(dir=nearest_folder(folder)) as file:
+    """Keep the examples that hold labels."""
+    counts = []
+
+    def arrays() -> Iterator[NDArray[Any]]:
         for example in examples:
             labelled = int(np.count_nonzero(example.labels != IGNORED))
             if not labelled:
@@ -41,15 +43,24 @@ def store_examples(examples: Iterable[Example], kind: Kind, folder: Path) -> lis
             if pixels.dtype not in (np.uint8, np.uint16, np.int16):
                 pixels = pixels.astype(np.float32)  # the only other type that OpenCV warps
             counts.append(labelled)
-            for array in (pixels, _target(example, kind)):
-                layouts.append((array.shape, array.dtype, file.tell()))
-                file.write(array.tobytes() + bytes(-array.nbytes % 8))
-        if not counts:
+            yield from (pixels, _target(example, kind))
+
+    stored = store_arrays(arrays(), folder)
+    return list(map(Stored, stored[::2], stored[1::2], counts))
+
+
+def store_arrays(arrays: Iterable[NDArray[Any]], folder: Path) -> list[NDArray[Any]]:
+    """The file has no name, and goes with the last array."""
+    layouts = []
+    with tempfile.TemporaryFile(dir=nearest_folder(folder)) as file:
+        for array in arrays:
+            layouts.append((array.shape, array.dtype, file.tell()))
+            file.write(array.tobytes() + bytes(-array.nbytes % 8))
+        if not layouts:
             return []
         file.flush()
         memory = np.memmap(file, mode="r")
-    arrays = [np.ndarray(shape, dtype, memory, offset) for shape, dtype, offset in layouts]
-    return list(map(Stored, arrays[::2], arrays[1::2], counts))
+    return [np.ndarray(shape, dtype, memory, offset) for shape, dtype, offset in layouts]
 
 
 def checksum(examples: Iterable[Stored]) -> int:
@@ -61,7 +72,7 @@ def checksum(examples: Iterable[Stored]) -> int:
 def band_statistics(examples: list[Stored]) -> tuple[tuple[float, ...], tuple[float, ...]]:
     """The mean and deviation of each band over the pixels that hold imagery."""
     count, total, squares = 0, np.zeros(1), np.zeros(1)
-    for pixels, target, _ in examples:
+    for pixels, target, *_ in examples:
         values = pixels[::3, ::3][target[::3, ::3] != NO_IMAGERY].astype(np.float64)
         count += len(values)
         total, squares = total + values.sum(axis=0), squares + np.square(values).sum(axis=0)

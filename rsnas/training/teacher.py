@@ -1,21 +1,24 @@
-"""Distillation: a larger model's answers on each crop, as a second target."""
+"""Distillation: a larger model's answers, as a second target."""
 
-from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
 from rsnas.card import ModelCard
 from rsnas.errors import RsnasError
 from rsnas.imagery.fitting import is_same_type
+from rsnas.imagery.scene import Patch
+from rsnas.inference.ensembles import Run
 from rsnas.inference.vetting import open_model
 from rsnas.training.checkpoint import load_checkpoint
 from rsnas.training.devices import fast_precision
-from rsnas.training.predictor import Predictor
+from rsnas.training.losses import TEACHER_WEIGHT
+from rsnas.training.predictor import Predictor, predict_patch
 
-_WEIGHT = 2  # against the labels' loss
 _SCALE = 2  # the factor by which the two ranges of pixel size may lie apart
 
 
@@ -31,37 +34,32 @@ class Teacher:
             for values in (student.mean, student.deviation)
         )
 
+    def answer(self, patch: Patch) -> NDArray[np.uint8]:
+        """A segmenter's probabilities for a whole example."""
+        return predict_patch(self._run, self._card, Patch(patch.pixels[self._bands], patch.valid))
+
     def loss(self, images: Tensor, logits: Tensor) -> Tensor:
-        """Cross-entropy with the teacher's probabilities."""
-        chances = self._chances(images)
-        if logits.ndim == 2:
-            return _WEIGHT * F.cross_entropy(logits, chances)
-        if self._card.kind == "buildings":
-            entropy = F.softplus(logits) - logits * chances
-        else:
-            entropy = -chances * logits.log_softmax(dim=1)
-        has_imagery = images.any(dim=1, keepdim=True)
-        return _WEIGHT * (entropy * has_imagery).sum() / has_imagery.sum().clamp(min=1)
-
-    @torch.no_grad()
-    def _chances(self, images: Tensor) -> Tensor:
+        """Cross-entropy with a classifier's probabilities."""
         raw = (images * self._deviation + self._mean)[:, self._bands]
-        if self._card.input_size not in (None, raw.shape[-1]):
+        if self._card.input_size != raw.shape[-1]:
             raw = F.interpolate(raw, self._card.input_size, mode="bilinear", antialias=True)
-        return self._run(raw).to(images.device, torch.float32)
+        chances = torch.from_numpy(self._run(raw.contiguous().cpu().numpy()))
+        return TEACHER_WEIGHT * F.cross_entropy(logits, chances.to(logits.device))
 
 
-def _from_onnx(path: Path) -> tuple[ModelCard, Callable[[Tensor], Tensor]]:
+def _from_onnx(path: Path) -> tuple[ModelCard, Run]:
     _, card, session = open_model(path)
-    return card, lambda raw: torch.from_numpy(session.run(raw.contiguous().cpu().numpy()))
+    return card, session.run
 
 
-def _from_run(path: Path, device: torch.device) -> tuple[ModelCard, Callable[[Tensor], Tensor]]:
+def _from_run(path: Path, device: torch.device) -> tuple[ModelCard, Run]:
     net, _, card = load_checkpoint(path)
+    if net.is_windowed:
+        card = card.model_copy(update={"window": card.provenance["recipe"]["crop_size"]})
     predictor = Predictor(net.to(device, memory_format=torch.channels_last), card)  # type: ignore[call-overload]
     precision = fast_precision(device, net)
     mixed = torch.autocast(device.type, precision, enabled=precision != torch.float32)
-    return card, mixed(predictor.forward)
+    return card, mixed(predictor.run)
 
 
 def _shared_bands(path: Path, teacher: ModelCard, student: ModelCard) -> list[int]:

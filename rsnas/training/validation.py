@@ -1,17 +1,14 @@
 """Score a net on held-out examples, and choose its thresholds there."""
 
 from collections.abc import Iterable, Iterator
-from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rsnas.card import ModelCard, Thresholds
-from rsnas.inference.ensembles import Run, blend_windows
-from rsnas.inference.model import fill_and_pad, quantise
 from rsnas.inference.tally import Tally
 from rsnas.nets.base import Net
-from rsnas.training.predictor import Predictor
+from rsnas.training.predictor import Predictor, predict_patch
 from rsnas.training.store import UNLABELLED, Stored
 
 # More than this adds time to each check but no certainty.
@@ -46,15 +43,10 @@ class Validator:
         return best, scores
 
     def _predict(self, net: Net) -> Iterator[NDArray[np.uint8]]:
-        """As `segment` would, in the same windows."""
         window = self._crop_size if net.is_windowed else None
         card = self._card.model_copy(update={"size_multiple": net.size_multiple, "window": window})
-        run: Run = Predictor(net, card).run
-        if window:
-            run = partial(blend_windows, run, outputs=len(card.outputs), size=window)
-        for example in self._examples:
-            height, width = example.target.shape
-            yield quantise(run(fill_and_pad([example.patch()], card)))[0, :, :height, :width]
+        run = Predictor(net, card).run
+        return (predict_patch(run, card, example.patch()) for example in self._examples)
 
     def _score(
         self, predictions: Iterable[NDArray[np.uint8]], thresholds: Thresholds

@@ -81,7 +81,9 @@ def train(
             return record | {"output": str(output)} if ranks.is_leader() else None
         net = _first_net(task, architecture, is_pretrained and not run.state, source)
         trainer = Trainer(net, task, device, learning.seed)
-        if teacher:
+        if teacher and isinstance(task, Segmentation):
+            task.learn_from(Teacher(teacher, task.card, device), output, progress)
+        elif teacher:
             trainer.extra_losses.append(Teacher(teacher, task.card, device).loss)
         provenance = {
             "rsnas": __version__,

@@ -180,6 +180,13 @@ def test_two_processes_share_the_epochs_and_give_one_record(few_tiles):
     assert record["validation"]["building_iou"] > 0.7
 
 
+def test_two_processes_share_the_asking_of_a_teacher(few_tiles, run):
+    """Of three tiles, so that the last turn leaves one process idle."""
+    options = (*SMALL, "--teacher", run, "--epochs", 60, "-o", "taught")
+    record = in_two_processes("-m", "rsnas", "train", few_tiles, *options)
+    assert record["validation"]["building_iou"] > 0.7
+
+
 @pytest.mark.parametrize("options", [("--space", "paper", "--epochs", 4), ("--time", "4s")])
 def test_two_processes_agree_on_operations_and_pruning(few_tiles, options):
     """Each rank runs the command line, then writes what it drew and what it ended with."""

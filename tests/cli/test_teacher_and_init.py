@@ -65,6 +65,16 @@ def test_a_student_finds_what_its_teacher_does_and_the_labels_miss(
     assert chances[pixels[0] > 120].mean() > 0.45  # from the labels alone, about a quarter
 
 
+def test_a_teacher_of_land_cover_outweighs_the_labels(rsnas):
+    options = ("--classes", "field,roof", "--epochs", 60, "--crop-size", 64, "--batch-size", 8)
+    write_house_set(Path("sparse/train"), labelled_share=0.25)
+    full = write_house_set(Path("sparse/val"))
+    assert rsnas("train", full, *options, "-o", "large").record
+    taught = rsnas("train", "sparse", *options, "--teacher", "large", "-o", "taught").record
+    alone = rsnas("train", "sparse", *options, "-o", "alone").record
+    assert taught["validation"]["mean_iou"] > 0.8 > alone["validation"]["mean_iou"]
+
+
 def test_models_that_cannot_serve_are_refused(rsnas, tiles, run, model, stub, tmp_path):
     folder = write_house_set(tmp_path / "set", bands=(0,))
     assert "bands" in rsnas("train", folder, "--teacher", model, *BRIEF, "-o", "a").error

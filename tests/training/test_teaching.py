@@ -10,9 +10,15 @@ from rsnas.datasets.dataset import Example
 from rsnas.imagery.scene import Patch
 from rsnas.parallel import map_ahead
 from rsnas.training.export import measure_halo
-from rsnas.training.losses import building_loss, building_targets, cover_loss, cover_targets
-from rsnas.training.recipe import FLIPS, Augmentation, Conditions
-from rsnas.training.sampling import CropSampler
+from rsnas.training.losses import (
+    building_loss,
+    building_targets,
+    cover_loss,
+    cover_targets,
+    targets_of,
+)
+from rsnas.training.recipe import FLIPS, Augmentation, Conditions, wear
+from rsnas.training.sampling import Crops, CropSampler
 from rsnas.training.store import NO_IMAGERY, UNLABELLED, Stored, store_examples
 
 
@@ -36,17 +42,60 @@ def test_unlabelled_pixels_and_nodata_get_no_gradient(targets, loss):
     assert not logits.grad[..., :3].any()
 
 
+def taught_crops(answer, coarsening=1):
+    """A row of background, a building, unlabelled imagery and nodata, six pixels of each."""
+    targets = np.repeat(np.array([[[0, 1, UNLABELLED, NO_IMAGERY]]], np.uint16), 6, axis=2)
+    answers = np.broadcast_to(np.float32(answer)[:, None, None], (1, 2, 1, 24))
+    return Crops(None, targets, answers, np.array([coarsening]))
+
+
+def test_a_teacher_weighs_twice_the_labels_and_stands_in_where_there_are_none():
+    building, outline, weight = targets_of(taught_crops([0.6, 0.3]), "buildings")[0, :, 0, 3::6]
+    assert building[:3] == pytest.approx([0.4, 2.2 / 3, 0.6])
+    assert outline[:3] == pytest.approx([0.2, 0.2, 0.3])
+    assert weight.tolist() == [1, 1, 1, 0]
+    cover = targets_of(taught_crops([0.4, 0.6]), "cover")[0, :, 0, 3::6]
+    assert cover[1] == pytest.approx([0.4, 2.2 / 3, 0.6, 0])
+    assert cover.sum(axis=0) == pytest.approx([1, 1, 1, 0])
+
+
+def test_a_coarse_crop_keeps_the_outlines_of_its_labels():
+    outline = targets_of(taught_crops([0.6, 0.3], coarsening=2), "buildings")[0, 1, 0]
+    assert outline[:18] == pytest.approx([0] * 6 + [1] * 2 + [0] * 4 + [0.3] * 6)
+
+
+@pytest.mark.parametrize("scale", [0, 3, 200])
+def test_the_building_loss_is_cross_entropy_plus_dice(scale):
+    generator = torch.Generator().manual_seed(0)
+    logits = (scale * torch.randn(1, 2, 8, 8, generator=generator)).requires_grad_()
+    truth = torch.rand(1, 2, 8, 8, generator=generator)
+    common, total = (logits.sigmoid() * truth).sum((2, 3)), (logits.sigmoid() + truth).sum((2, 3))
+    dice = (1 - (2 * common + 1) / (total + 1)).sum()
+    expected = 2 * F.binary_cross_entropy_with_logits(logits, truth) + dice
+    loss = building_loss(logits, torch.cat([truth, torch.ones(1, 1, 8, 8)], dim=1))
+    torch.testing.assert_close(loss, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(value, logits) for value in (loss, expected)))
+
+
+def test_a_large_dataset_wears_later():
+    assert [wear(epochs, 5e6) for epochs in (20, 110, 200)] == [0, 0.5, 1]
+    assert [wear(epochs, 200e6) for epochs in (80, 440, 800)] == [0, 0.5, 1]
+
+
 @pytest.mark.parametrize(
     ("conditions", "agreement"), [(None, 0.995), (Conditions(1, hazy_share=0), 0.97)]
 )
 def test_augmented_labels_stay_on_their_pixels(conditions, agreement):
     target = (np.indices((96, 128)) // 16).sum(axis=0).astype(np.uint16) % 2
-    example = Stored(target[..., None].astype(np.uint8) * 200, target, target.size)
+    plane = target.astype(np.uint8) * 200
+    example = Stored(plane[..., None], target, target.size, plane[None])
     geometry_only = Augmentation(band_mixing=0, contrast=0, brightness=0, colour=0, blurred_share=0)
     augmentation = replace(geometry_only, conditions=conditions)
-    images, targets = CropSampler([example], ((100,), (1,)), 64, augmentation).draw(32, 0, 999)
+    sampler = CropSampler([example], ((100,), (1,)), 64, augmentation)
+    images, targets, answers, _ = sampler.draw(32, 0, 999)
     inside = targets != NO_IMAGERY
     assert ((images[..., 0] > 0) == targets)[inside].mean() > agreement
+    assert ((answers[:, 0] > 100 / 255) == targets)[inside].mean() > agreement
     assert not images[~inside].any()
 
 
