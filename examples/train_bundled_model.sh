@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
 # Train a model like rsnas/models/buildings.onnx, as FOLDER/buildings.onnx. Repeat it to resume.
-# Usage: RSNAS_DATA=... train_bundled_model.sh FOLDER [TIME]. Needs jq.
+# Usage: RSNAS_DATA=... train_bundled_model.sh FOLDER [TEACHER_TIME [TIME]]
+# Needs jq, and downloads the weights of a ConvNeXt.
 set -euo pipefail
-folder=$1 time=${2:-48m} data=$RSNAS_DATA/buildings
+folder=$1 teacher_time=${2:-40m} time=${3:-80m} data=$RSNAS_DATA/buildings
 tiling=(--resolution 0.3 --size 512 --val-share 0.1 --skip-existing)
 
 rsnas tile "$data/mixed/train/images" --labels "$data/mixed/train/labels" "${tiling[@]}" \
@@ -19,12 +20,16 @@ for tile in "$folder"/banepa/train/*/*.tif; do
   for copy in 1 2 3 4 5 6; do ln -f "$tile" "$part/banepa${copy}_$(basename "$tile")"; done
 done
 
+rsnas train "$folder/both" --arch timm:convnext_tiny.fb_in22k_ft_in1k --crop-size 224 \
+  --batch-size 4 --learning-rate 0.0007 --time "$teacher_time" --resume -o "$folder/teacher"
+
 # A process for each core gets through more crops than one process with a thread for each.
-torchrun --standalone --nproc-per-node 2 -m rsnas train "$folder/both" --arch rbpc --recipe robust \
-  --crop-size 192 --batch-size 8 --time "$time" --resume -o "$folder/run"
+torchrun --standalone --nproc-per-node 2 -m rsnas train "$folder/both" --teacher "$folder/teacher" \
+  --arch "$(dirname "$0")/bundled_net.json" --recipe robust --crop-size 192 --batch-size 8 \
+  --time "$time" --resume -o "$folder/run"
 
 model=$folder/buildings.onnx
-rsnas export "$folder/run" --overwrite -o "$model" > /dev/null
+rsnas export "$folder/run" --compact --overwrite -o "$model" > /dev/null
 iou() { rsnas evaluate "$model" --truth "$data/$1" | jq '.iou.building * 100 | round / 100'; }
 mixed=$(iou mixed) whu=$(iou whu)
 
@@ -36,4 +41,5 @@ Inria set (Maggiori et al. 2017), and the terms of its imagery are not establish
 $mixed on that set's test tiles, and $whu on 17 tiles of WHU Building, a site that it never saw.
 It takes some leafless woods, paved yards and clearings for buildings, merges some touching
 houses, misses houses under trees, and is poor on panchromatic imagery."
-rsnas export "$folder/run" --description "${description//$'\n'/ }" --overwrite -o "$model"
+rsnas export "$folder/run" --compact --description "${description//$'\n'/ }" \
+  --overwrite -o "$model"
