@@ -2,7 +2,7 @@
 
 from benchmarks.common import plain_net_class
 from rsnas.cli.main import main
-from rsnas.nets import building
+from rsnas.nets import factory
 from rsnas.nets.base import Net
 
 
@@ -11,5 +11,5 @@ class Plain(plain_net_class(), Net):
 
 
 if __name__ == "__main__":
-    building.FastNet = lambda genotype, bands, outputs, make_cell: Plain(bands, outputs)
+    factory.FastNet = lambda genotype, bands, outputs, make_cell: Plain(bands, outputs)
     main()
