@@ -60,8 +60,8 @@ class Classification:
         classes = torch.from_numpy(targets.min(axis=(1, 2)).astype(np.int64))
         return torch.from_numpy(images).permute(0, 3, 1, 2), classes
 
-    def wear_after(self, batches: int) -> float:
-        return self._sampler.wear_after(batches * self.recipe.batch_size)
+    def wear_after(self, epochs: float) -> float:
+        return self._sampler.wear_after(epochs)
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         smoothing = self.recipe.label_smoothing

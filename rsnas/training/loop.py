@@ -149,6 +149,6 @@ class Trainer:
         if not self.net.training:
             self.net.train()
         self.net.advance(self.leg.spent)
-        worn = self.task.wear_after(self.steps * ranks.count())
+        worn = self.task.wear_after(self.steps / self.steps_per_epoch)
         for optimiser in self.optimisers:
             follow_schedule(optimiser, self.task.recipe, self.leg.spent, worn)

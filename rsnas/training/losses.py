@@ -17,7 +17,6 @@ from rsnas.training.store import NO_IMAGERY, UNLABELLED
 _REACH = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (5, 5))
 _CONTACT_WEIGHT = np.float32(2)  # added to the weight of 1 that every labelled pixel has
 TEACHER_WEIGHT = 2  # against the labels' 1
-_TEACHER_SHARE = np.float32(TEACHER_WEIGHT / (1 + TEACHER_WEIGHT))
 # A teacher's outlines shrink with the crop, but the labels' are always two pixels wide.
 _MAX_OUTLINE_COARSENING = 1.4
 
@@ -45,15 +44,22 @@ def building_targets(numbers: NDArray[np.uint16]) -> NDArray[np.float32]:
     return planes
 
 
+def _teacher_share(targets: NDArray[np.uint16]) -> np.float32:
+    """Of a labelled pixel. Less where labels are few, so that together they keep their weight."""
+    labelled, imaged = (np.count_nonzero(targets < end) + 1 for end in (UNLABELLED, NO_IMAGERY))
+    weight = TEACHER_WEIGHT * labelled / imaged
+    return np.float32(weight / (1 + weight))
+
+
 def _taught_buildings(crops: Crops) -> NDArray[np.float32]:
     """The labels moved towards the teacher's answers, which stand alone where there are none."""
-    planes = building_targets(crops.targets)
-    share = np.where(crops.targets < UNLABELLED, _TEACHER_SHARE, np.float32(1))[:, None]
-    moves = share * (crops.answers - planes[:, :2])
+    planes, share = building_targets(crops.targets), _teacher_share(crops.targets)
+    unlabelled = crops.targets == UNLABELLED
+    moves = np.where(unlabelled, np.float32(1), share)[:, None] * (crops.answers - planes[:, :2])
     coarse = crops.coarsenings > _MAX_OUTLINE_COARSENING
-    moves[coarse, 1] *= crops.targets[coarse] == UNLABELLED
+    moves[coarse, 1] *= unlabelled[coarse]
     planes[:, :2] += moves
-    planes[:, 2] += crops.targets == UNLABELLED
+    planes[:, 2] += share * unlabelled
     return planes
 
 
@@ -75,10 +81,10 @@ def cover_targets(classes: NDArray[np.uint16]) -> NDArray[np.int64]:
 
 
 def _taught_cover(crops: Crops) -> NDArray[np.float32]:
-    """Each class's probability, as for buildings. Without imagery they are all 0."""
+    """Each class's probability, as for buildings. Over the classes they sum to a pixel's weight."""
     classes = crops.targets[:, None]
     labels = classes == np.arange(crops.answers.shape[1], dtype=np.uint16)[:, None, None]
-    share = np.where(classes < UNLABELLED, _TEACHER_SHARE, classes != NO_IMAGERY)
+    share = _teacher_share(crops.targets) * (classes != NO_IMAGERY)
     return labels + share * (crops.answers - labels)
 
 

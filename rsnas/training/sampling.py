@@ -42,11 +42,12 @@ class CropSampler:
         """As many as cover the labelled pixels once."""
         return float(self._cumulative[-1]) / self.size**2
 
-    def wear_after(self, crops: float) -> float:
-        return wear(crops / self.crops_per_epoch(), float(self._cumulative[-1]))
+    def wear_after(self, epochs: float) -> float:
+        return wear(epochs, float(self._cumulative[-1]))
 
     def draw(self, count: int, seed: int, step: int) -> Crops:
-        random, worn = np.random.default_rng([seed, step]), self.wear_after(step * count)
+        random = np.random.default_rng([seed, step])
+        worn = self.wear_after(step * count / self.crops_per_epoch())
         picks = self._picks(count, random, seed, step)
         crops = [self._crop(self._examples[pick], random, worn) for pick in picks]
         return Crops(*map(np.stack, zip(*crops, strict=True)))
@@ -144,8 +145,8 @@ class ImageSampler(CropSampler):
     def crops_per_epoch(self) -> float:
         return len(self._examples)
 
-    def wear_after(self, crops: float) -> float:
-        return wear(crops / len(self._examples))
+    def wear_after(self, epochs: float) -> float:
+        return wear(epochs)
 
     def _picks(
         self, count: int, random: np.random.Generator, seed: int, step: int

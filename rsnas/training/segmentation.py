@@ -81,8 +81,8 @@ class Segmentation:
         targets = torch.from_numpy(losses.targets_of(crops, self.card.kind))
         return torch.from_numpy(crops.images).permute(0, 3, 1, 2), targets
 
-    def wear_after(self, batches: int) -> float:
-        return self.samplers["train"].wear_after(batches * self.recipe.batch_size)
+    def wear_after(self, epochs: float) -> float:
+        return self.samplers["train"].wear_after(epochs)
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         is_buildings = self.card.kind == "buildings"

@@ -21,7 +21,7 @@ class Task(Protocol):
 
     def batch(self, seed: int, number: int) -> Batch: ...
 
-    def wear_after(self, batches: int) -> float:
+    def wear_after(self, epochs: float) -> float:
         """How far, from 0 to 1, the recipe guards against learning by heart by then."""
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor: ...

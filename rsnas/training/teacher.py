@@ -26,7 +26,7 @@ class Teacher:
     """From a run folder, which runs where the student does, or from an ONNX file."""
 
     def __init__(self, path: Path, student: ModelCard, device: torch.device) -> None:
-        is_onnx = path.suffix.lower() == ".onnx"
+        self._path, is_onnx = path, path.suffix.lower() == ".onnx"
         self._card, self._run = _from_onnx(path) if is_onnx else _from_run(path, device)
         self._bands = _shared_bands(path, self._card, student)
         self._mean, self._deviation = (
@@ -36,7 +36,14 @@ class Teacher:
 
     def answer(self, patch: Patch) -> NDArray[np.uint8]:
         """A segmenter's probabilities for a whole example."""
-        return predict_patch(self._run, self._card, Patch(patch.pixels[self._bands], patch.valid))
+        own = Patch(patch.pixels[self._bands], patch.valid)
+        try:
+            return predict_patch(self._run, self._card, own)
+        except torch.OutOfMemoryError as error:
+            raise RsnasError(
+                f"{self._path}: the GPU's memory is too small for this teacher; export it, and "
+                "pass the model, which runs on the CPU"
+            ) from error
 
     def loss(self, images: Tensor, logits: Tensor) -> Tensor:
         """Cross-entropy with a classifier's probabilities."""

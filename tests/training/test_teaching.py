@@ -43,25 +43,26 @@ def test_unlabelled_pixels_and_nodata_get_no_gradient(targets, loss):
 
 
 def taught_crops(answer, coarsening=1):
-    """A row of background, a building, unlabelled imagery and nodata, six pixels of each."""
-    targets = np.repeat(np.array([[[0, 1, UNLABELLED, NO_IMAGERY]]], np.uint16), 6, axis=2)
-    answers = np.broadcast_to(np.float32(answer)[:, None, None], (1, 2, 1, 24))
+    """A row of background, a building, unlabelled imagery and nodata, 600 pixels of each."""
+    targets = np.repeat(np.array([[[0, 1, UNLABELLED, NO_IMAGERY]]], np.uint16), 600, axis=2)
+    answers = np.broadcast_to(np.float32(answer)[:, None, None], (1, 2, 1, 2400))
     return Crops(None, targets, answers, np.array([coarsening]))
 
 
-def test_a_teacher_weighs_twice_the_labels_and_stands_in_where_there_are_none():
-    building, outline, weight = targets_of(taught_crops([0.6, 0.3]), "buildings")[0, :, 0, 3::6]
-    assert building[:3] == pytest.approx([0.4, 2.2 / 3, 0.6])
-    assert outline[:3] == pytest.approx([0.2, 0.2, 0.3])
-    assert weight.tolist() == [1, 1, 1, 0]
-    cover = targets_of(taught_crops([0.4, 0.6]), "cover")[0, :, 0, 3::6]
-    assert cover[1] == pytest.approx([0.4, 2.2 / 3, 0.6, 0])
-    assert cover.sum(axis=0) == pytest.approx([1, 1, 1, 0])
+def test_a_teacher_weighs_twice_the_labels_in_all_and_stands_in_where_there_are_none():
+    """Two thirds of the imagery is labelled, so the teacher has 4 parts in 7 of those pixels."""
+    planes = targets_of(taught_crops([0.7, 0.35]), "buildings")[0, :, 0, 300::600]
+    assert planes[0, :3] == pytest.approx([0.4, 0.4 + 3 / 7, 0.7], abs=1e-3)
+    assert planes[1, :3] == pytest.approx([0.2, 0.2, 0.35], abs=1e-3)
+    assert planes[2] == pytest.approx([1, 1, 4 / 7, 0], abs=1e-3)
+    cover = targets_of(taught_crops([0.3, 0.7]), "cover")[0, :, 0, 300::600]
+    assert cover[1] == pytest.approx([0.4, 0.4 + 3 / 7, 0.4, 0], abs=1e-3)
+    assert cover.sum(axis=0) == pytest.approx([1, 1, 4 / 7, 0], abs=1e-3)
 
 
 def test_a_coarse_crop_keeps_the_outlines_of_its_labels():
     outline = targets_of(taught_crops([0.6, 0.3], coarsening=2), "buildings")[0, 1, 0]
-    assert outline[:18] == pytest.approx([0] * 6 + [1] * 2 + [0] * 4 + [0.3] * 6)
+    assert outline[[599, 600, 601, 602, 1500]] == pytest.approx([0, 1, 1, 0, 0.3])
 
 
 @pytest.mark.parametrize("scale", [0, 3, 200])
