@@ -20,8 +20,9 @@ ONNX_GENOTYPE_KEY = "rsnas genotype"
 MAX_DIFFERENCE = 1e-3
 _OPSET = 17
 _HALOS = (16, 32, 48, 64, 96, 128, 192)
-# Probability that may change per pixel of seam: with windows of 1024 px, 1 pixel in 2,000.
-_SEAM_CHANGE = 0.25
+# Probability that may change per pixel of seam: with windows of 1024 px, 1 pixel in 2,500.
+# The aim is 1 in 1,000, and a few tiles tell the change only roughly.
+_SEAM_CHANGE = 0.2
 
 
 def to_onnx(net: nn.Module, bands: int, side: int | None = None) -> onnx.ModelProto:

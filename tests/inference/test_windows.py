@@ -80,5 +80,5 @@ def test_the_bundled_model_leaves_no_seams_on_real_imagery(data):
     with RasterScene(data / "buildings/spacenet/sn4_atlanta_rgba.tif") as scene:
         whole = windowed(model, scene, scene, 4096)
         assert (whole == 1).mean() > 0.01
-        # Export allows 1 pixel in 2,000 with windows of 1,024, and these have four times the seams.
+        # These windows have four times the seams of the usual ones.
         assert (windowed(model, scene, scene, 256) == whole).mean() > 0.998
