@@ -37,9 +37,11 @@ description="Buildings in RGB imagery of 0.9 m and finer. Trained on the trainin
 'Buildings Instance Segmentation' (Roboflow Universe, 2023) and on the west of Banepa, Nepal
 (imagery: Humanitarian OpenStreetMap Team / OpenAerialMap, CC BY 4.0; footprints: OpenStreetMap
 contributors, ODbL). The first set's licence is reported as CC BY 4.0, but part of it resembles the
-Inria set (Maggiori et al. 2017), and the terms of its imagery are not established. Building IoU:
-$mixed on that set's test tiles, and $whu on 17 tiles of WHU Building, a site that it never saw.
-It takes some leafless woods, paved yards and clearings for buildings, merges some touching
-houses, misses houses under trees, and is poor on panchromatic imagery."
+Inria set (Maggiori et al. 2017), and the terms of its imagery are not established. Its teacher
+started from ConvNeXt weights (Liu et al. 2022) that were learned on ImageNet, whose images have
+terms of their own. Building IoU: $mixed on the first set's test tiles, and $whu on 17 tiles of WHU
+Building, a set that it was not trained on. It takes some paved yards, turning circles, pools and
+lorries for buildings, merges some touching houses, misses dark roofs and houses under trees, and
+is poor on panchromatic imagery."
 rsnas export "$folder/run" --compact --description "${description//$'\n'/ }" \
   --overwrite -o "$model"

@@ -18,7 +18,7 @@ def test_it_takes_gf2_pixels_as_they_are_and_refuses_sentinel_2(rsnas):
     assert "far too coarse" in rsnas("segment", "s2.tif", "-o", "out").error
 
 
-def test_it_finds_the_buildings_of_a_site_that_it_never_saw(rsnas, data):
+def test_it_finds_the_buildings_of_a_set_that_it_was_not_trained_on(rsnas, data):
     record = rsnas("evaluate", "buildings", "--truth", data / "buildings/whu").record
     assert record["iou"]["building"] > 0.7
 

@@ -22,7 +22,7 @@ def test_one_epoch_from_a_trained_net_is_enough(rsnas, request, tiles, start):
 
 def test_the_bundled_model_is_fine_tuned_by_name(rsnas, few_tiles):
     record = rsnas("train", few_tiles, "--init", "buildings", *BRIEF, "-o", "run").record
-    assert record["architecture"] == "rbpc"
+    assert record["architecture"] == "rbpc-wide"
     assert rsnas("info", "run").record["provenance"]["init"].startswith("sha256:")
 
 
