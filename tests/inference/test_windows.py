@@ -80,5 +80,4 @@ def test_the_bundled_model_leaves_no_seams_on_real_imagery(data):
     with RasterScene(data / "buildings/spacenet/sn4_atlanta_rgba.tif") as scene:
         whole = windowed(model, scene, scene, 4096)
         assert (whole == 1).mean() > 0.01
-        # These windows have four times the seams of the usual ones.
-        assert (windowed(model, scene, scene, 256) == whole).mean() > 0.998
+        assert (windowed(model, scene, scene, 256) == whole).mean() > 0.999
