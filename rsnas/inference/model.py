@@ -13,7 +13,7 @@ from rsnas.card import ModelCard
 from rsnas.errors import RsnasError, first_line
 from rsnas.footprints.instances import reaches
 from rsnas.imagery.scene import Patch
-from rsnas.inference.ensembles import average_turns, blend_windows
+from rsnas.inference.ensembles import Run, average_turns, blend_windows
 from rsnas.inference.session import Session, has_nvidia_gpu
 from rsnas.inference.vetting import cannot_run, open_model, try_out
 
@@ -46,11 +46,8 @@ class Model:
         return answers
 
     def run(self, images: NDArray[np.float32]) -> NDArray[np.float32]:
-        run, card = self._session.run, self.card
         try:
-            if card.window:
-                return blend_windows(run, images, len(card.outputs), card.window)
-            return run(images)
+            return run_in_windows(self._session.run, self.card, images)
         except Exception as error:  # as when the graph is fixed to one size
             if self.device == "cuda":
                 raise RsnasError(
@@ -83,6 +80,13 @@ class Model:
         from rsnas.inference.precision import to_fp16
 
         return to_fp16(onnx.load_from_string(graph)).SerializeToString()
+
+
+def run_in_windows(run: Run, card: ModelCard, images: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Those of the card, or whole if it names none."""
+    if card.window:
+        return blend_windows(run, images, len(card.outputs), card.window)
+    return run(images)
 
 
 def fill_and_pad(patches: Sequence[Patch], card: ModelCard) -> NDArray[np.float32]:

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from rsnas.card import Kind, ModelCard
 from rsnas.imagery.scene import Patch
-from rsnas.inference.ensembles import Run, blend_windows
-from rsnas.inference.model import fill_and_pad, quantise
+from rsnas.inference.ensembles import Run
+from rsnas.inference.model import fill_and_pad, quantise, run_in_windows
 
 
 def probabilities(logits: Tensor, kind: Kind) -> Tensor:
@@ -22,11 +22,7 @@ def probabilities(logits: Tensor, kind: Kind) -> Tensor:
 def predict_patch(run: Run, card: ModelCard, patch: Patch) -> NDArray[np.uint8]:
     """As `segment` would, in the same windows."""
     images, (height, width) = fill_and_pad([patch], card), patch.valid.shape
-    if card.window:
-        chances = blend_windows(run, images, outputs=len(card.outputs), size=card.window)
-    else:
-        chances = run(images)
-    return quantise(chances)[0, :, :height, :width]
+    return quantise(run_in_windows(run, card, images))[0, :, :height, :width]
 
 
 class Predictor(nn.Module):
