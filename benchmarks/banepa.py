@@ -9,7 +9,7 @@ import numpy as np
 import shapely
 
 from benchmarks.common import bare_rates, data_folder, plain_net_graph, rsnas
-from rsnas.scoring.shapes import corner_counts
+from rsnas.evaluation.metrics import corner_counts
 
 
 def geometry_faults(path: Path) -> dict[str, float]:

@@ -16,7 +16,7 @@ import numpy as np
 from benchmarks.common import RSNAS, Timed, data_folder, timed
 from rsnas.inference.model import Model
 from rsnas.inference.session import Session
-from rsnas.parallel import available_cores
+from rsnas.utils.threads import available_cores
 
 _ROUNDS, _BARE_IMAGES, _BATCHES = 3, 2048, (8, 32, 128)
 

@@ -70,7 +70,7 @@ def plain_net_class() -> Any:
 
 
 def plain_net_graph() -> bytes:
-    from rsnas.training.export import to_onnx
+    from rsnas.export.onnx import to_onnx
 
     return to_onnx(plain_net_class()().eval(), 3).SerializeToString()
 

@@ -4,11 +4,11 @@ import json
 
 import numpy as np
 
+from rsnas.export.onnx import to_onnx
 from rsnas.inference.session import Session
 from rsnas.nets.denseaspp import DenseHead
 from rsnas.nets.factory import build_net
-from rsnas.nets.named import NAMED
-from rsnas.training.export import to_onnx
+from rsnas.nets.registry import NAMED
 
 _CHANNELS, _SIDE, _CLASSES, _ROUNDS = 512, 512, 5, 7
 

@@ -20,12 +20,12 @@ from rasterio.errors import NotGeoreferencedWarning
 from scipy import ndimage
 
 from benchmarks.common import RSNAS, data_folder, timed
+from rsnas.config import SceneOptions
+from rsnas.imagery.geotiff import BLOCK_SIZE, IMAGERY_DEFLATE_LEVEL
 from rsnas.imagery.grid import Grid
-from rsnas.imagery.opening import open_scene
-from rsnas.imagery.options import SceneOptions
+from rsnas.imagery.open import open_scene
 from rsnas.imagery.raster import grid_of
-from rsnas.imagery.writers import BLOCK_SIZE, IMAGERY_DEFLATE_LEVEL
-from tests import gaofen_standins as standins
+from tests.helpers import gaofen_standins as standins
 
 FULL_SIZE = (29_200, 27_620)
 SHIFTS = {

@@ -7,8 +7,8 @@ import time
 
 import torch
 
-from rsnas.nets.named import NAS_HRIS
-from rsnas.search.methods import METHODS
+from rsnas.nets.registry import NAS_HRIS
+from rsnas.search.spaces import METHODS
 from rsnas.search.supernet import Supernet
 
 _STEPS = 5

@@ -10,9 +10,9 @@ from itertools import islice
 from pathlib import Path
 
 from benchmarks.common import RSNAS, bare_rates, data_folder, train_and_score
-from rsnas.nets.costs import describe_costs
+from rsnas.nets.factory import describe_costs
 from rsnas.nets.genotype import CELL_KINDS, INNER_NODES, OPERATIONS, Genotype, Link
-from rsnas.nets.named import RBPC
+from rsnas.nets.registry import RBPC
 
 _SAME_COST = 0.1  # in both parameters and multiply-adds
 

@@ -16,7 +16,7 @@ from benchmarks.mosaics import mosaic
 from rsnas.imagery.raster import RasterScene
 from rsnas.inference.model import BUNDLED_MODEL, Model, choose_classes
 from rsnas.training.checkpoint import load_checkpoint
-from rsnas.training.predictor import Predictor
+from rsnas.training.validation import Predictor
 
 PEER = Path(__file__).with_name("geoai_peer.py")
 SIZES = [(5_000, 5_000), (10_000, 10_000), (20_000, 20_000), (30_000, 30_000), (100_000, 2_000)]

@@ -27,21 +27,19 @@ from affine import Affine
 from numpy.typing import NDArray
 from rasterio.crs import CRS
 
-from rsnas.footprints.atlas import Traced
-from rsnas.footprints.labelling import label_groups
-from rsnas.footprints.records import measured_footprints
-from rsnas.footprints.rings import UNSEEN, find_corners, link_rings
-from rsnas.footprints.spacing import Spacer
-from rsnas.footprints.squaring import Squarer
-from rsnas.footprints.style import FootprintStyle
-from rsnas.imagery.fitting import fit_scene
+from rsnas.commands.segment import SegmentOptions, segment
+from rsnas.config import FootprintStyle
+from rsnas.evaluation.metrics import corner_counts, match_polygons, polis
 from rsnas.imagery.grid import Grid
-from rsnas.imagery.opening import open_scene
-from rsnas.imagery.vectors import read_polygons
+from rsnas.imagery.open import open_scene
+from rsnas.imagery.preprocess import fit_scene
 from rsnas.inference.model import BUNDLED_MODEL, Model
-from rsnas.scoring.objects import match_polygons
-from rsnas.scoring.shapes import corner_counts, polis
-from rsnas.workflows.segment import SegmentOptions, segment
+from rsnas.polygonize.components import label_groups
+from rsnas.polygonize.contours import UNSEEN, Traced, find_corners, link_rings
+from rsnas.polygonize.regularize.overlaps import Spacer
+from rsnas.polygonize.regularize.regularizer import Squarer
+from rsnas.vector.features import measured_footprints
+from rsnas.vector.reader import read_polygons
 
 Polygons = NDArray[np.object_]
 

@@ -11,32 +11,31 @@ from typing import Any, TypeVar
 
 from pydantic import ConfigDict, validate_call
 
-from rsnas.batch import Batching, Record, Shard
+from rsnas.batch.runner import Batching, Shard
+from rsnas.commands.classify import classify as _classify
+from rsnas.commands.classify_grid import Cells
+from rsnas.commands.classify_grid import classify_grid as _classify_grid
+from rsnas.commands.evaluate import Scoring
+from rsnas.commands.evaluate import evaluate as _evaluate
+from rsnas.commands.export import ExportOptions
+from rsnas.commands.export import export as _export
+from rsnas.commands.info import info as _info
+from rsnas.commands.prepare import Preparation
+from rsnas.commands.prepare import write_whole as _write_whole
+from rsnas.commands.segment import SegmentOptions
+from rsnas.commands.segment import segment as _segment
+from rsnas.commands.tile import Tiling
+from rsnas.commands.tile import tile as _tile
+from rsnas.config import FootprintStyle, SceneOptions
 from rsnas.datasets.classes import LabelOptions
 from rsnas.errors import RsnasError, UsageError
-from rsnas.footprints.style import FootprintStyle
-from rsnas.imagery.options import SceneOptions
-from rsnas.nets.named import Ablation
-from rsnas.progress import Progress, silent
-from rsnas.search.methods import Plan
-from rsnas.training.recipe import Adjustments
-from rsnas.urls import as_input
-from rsnas.workflows.classify import ClassifyOptions
-from rsnas.workflows.classify import classify as _classify
-from rsnas.workflows.classify_grid import Cells
-from rsnas.workflows.classify_grid import classify_grid as _classify_grid
-from rsnas.workflows.evaluate import Scoring
-from rsnas.workflows.evaluate import evaluate as _evaluate
-from rsnas.workflows.export import ExportOptions
-from rsnas.workflows.export import export as _export
-from rsnas.workflows.info import info as _info
-from rsnas.workflows.learning import Learning, Student
-from rsnas.workflows.prepare import Preparation
-from rsnas.workflows.prepare import write_whole as _write_whole
-from rsnas.workflows.segment import SegmentOptions
-from rsnas.workflows.segment import segment as _segment
-from rsnas.workflows.tile import Tiling
-from rsnas.workflows.tile import tile as _tile
+from rsnas.inference.classifier import ClassifyOptions
+from rsnas.nets.registry import Ablation
+from rsnas.records import Progress, Record, silent
+from rsnas.search.spaces import Plan
+from rsnas.training.learning import Learning, Student
+from rsnas.training.recipes import Adjustments
+from rsnas.utils.paths import as_input
 
 __all__ = [
     "Ablation", "Adjustments", "Batching", "Cells", "ClassifyOptions", "ExportOptions",
@@ -78,7 +77,7 @@ def search(
     overwrite: bool = False,
     progress: Progress = silent,
 ) -> Record | None:
-    from rsnas.workflows.search import search  # imports torch
+    from rsnas.commands.search import search  # imports torch
 
     return _checked(search)(dataset, output, plan, learning, overwrite, progress)
 
@@ -91,6 +90,6 @@ def train(
     overwrite: bool = False,
     progress: Progress = silent,
 ) -> Record | None:
-    from rsnas.workflows.train import train  # imports torch
+    from rsnas.commands.train import train  # imports torch
 
     return _checked(train)(dataset, output, student, learning, overwrite, progress)

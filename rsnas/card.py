@@ -1,10 +1,73 @@
-"""The model card: all that travels from a dataset, through a checkpoint, into an ONNX file."""
+"""The JSON that users keep, with its format and version.
 
-from typing import Annotated, Any, Literal, Self
+The model card: all that travels from a dataset, through a checkpoint, into an ONNX file.
+"""
 
-from pydantic import Field, PositiveFloat, model_validator
+import json
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from rsnas.documents import Document, Frozen
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, ValidationError, model_validator
+
+from rsnas.errors import MAX_DOCUMENT_BYTES, RsnasError, first_line, require_size
+from rsnas.utils.atomic import atomic_file
+from rsnas.utils.paths import require_file
+
+
+class Frozen(BaseModel):
+    """An immutable part of a stored document."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Document(Frozen):
+    """JSON that users keep. It names its format and version, so that later releases can open it.
+
+    So far each version has only added fields and values, so earlier ones need no migration.
+    """
+
+    FORMAT: ClassVar[str]
+    VERSION: ClassVar[int]
+
+    def to_json(self) -> str:
+        header = {"format": self.FORMAT, "version": self.VERSION}
+        return json.dumps(header | self.model_dump(mode="json"), indent=2) + "\n"
+
+    def save(self, path: Path) -> None:
+        with atomic_file(path) as draft:
+            draft.write_text(self.to_json(), encoding="utf-8")
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        require_file(path)
+        require_size(path, MAX_DOCUMENT_BYTES, f"check that it is an {cls.FORMAT}")
+        return cls.from_json(path.read_bytes(), path)
+
+    @classmethod
+    def from_json(cls, text: str | bytes, source: Path) -> Self:
+        try:
+            fields = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise RsnasError(
+                f"{source}: not an {cls.FORMAT} ({first_line(error)}); check the path"
+            ) from error
+        if not isinstance(fields, dict) or fields.pop("format", None) != cls.FORMAT:
+            raise RsnasError(f"{source}: not an {cls.FORMAT}; check the path")
+        version = fields.pop("version", None)
+        if version not in range(1, cls.VERSION + 1):
+            raise RsnasError(
+                f"{source}: {cls.FORMAT} version {version}, but this release reads up to "
+                f"{cls.VERSION}; upgrade rsnas"
+            )
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            where = ".".join(map(str, fault["loc"])) or "content"
+            raise RsnasError(
+                f"{source}: bad {cls.FORMAT} ({where}: {fault['msg']}); mend or rebuild it"
+            ) from error
+
 
 Kind = Literal["buildings", "cover"]
 Precision = Literal["fp32", "fp16", "int8"]
@@ -108,3 +171,7 @@ def output_names(kind: Kind, classes: tuple[LabelClass, ...]) -> tuple[str, ...]
     if kind == "buildings":
         return ("building", "outline")
     return tuple(label.name for label in classes)
+
+
+ONNX_GENOTYPE_KEY = "rsnas genotype"
+MAX_DIFFERENCE = 1e-3

@@ -8,7 +8,7 @@ import geopandas
 import pytest
 
 from rsnas import api
-from tests.builders import draw_houses, ground_box, stub_model, write_polygons, write_raster
+from tests.helpers.builders import draw_houses, ground_box, stub_model, write_polygons, write_raster
 
 HOUSES = [(6, 6, 26, 22), (60, 60, 80, 76)]
 

@@ -12,8 +12,8 @@ from typer.testing import CliRunner
 
 from rsnas.cli.main import app
 from rsnas.datasets.classes import coloured
-from tests import gaofen_standins as standins
-from tests.builders import (
+from tests.helpers import gaofen_standins as standins
+from tests.helpers.builders import (
     LEFT,
     draw_houses,
     ground_box,
@@ -23,8 +23,8 @@ from tests.builders import (
     write_polygons,
     write_raster,
 )
-from tests.classifiers import painted, write_picture
-from tests.processes import bash, records_in
+from tests.helpers.classifiers import painted, write_picture
+from tests.helpers.processes import bash, records_in
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import shapely
 
-from tests import gaofen_standins as standins
-from tests.builders import draw_houses, street_plan, stub_model, write_raster
-from tests.processes import bash, free_port, records_in
+from tests.helpers import gaofen_standins as standins
+from tests.helpers.builders import draw_houses, street_plan, stub_model, write_raster
+from tests.helpers.processes import bash, free_port, records_in
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 needs_jq = pytest.mark.skipif(not shutil.which("jq"), reason="jq is not installed")

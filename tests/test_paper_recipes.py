@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from tests.builders import draw_houses, street_plan
-from tests.processes import bash
+from tests.helpers.builders import draw_houses, street_plan
+from tests.helpers.processes import bash
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 BRIEFLY = ("--epochs", "1", "--crop-size", "32", "--batch-size", "4")

@@ -4,11 +4,10 @@ from typing import Annotated
 
 from typer import Option
 
-from rsnas.batch import Record
 from rsnas.cli import options, parsing
-from rsnas.cli.report import report
+from rsnas.cli.output import report
 from rsnas.errors import UsageError
-from rsnas.progress import Progress
+from rsnas.records import Progress, Record
 
 
 def classify(
@@ -63,14 +62,15 @@ def classify(
             raise UsageError(f"-o {output}: name a .csv file, or pass --grid to write a folder")
         batching = options.batching(skip_existing, scheduler, shard)
 
-        from rsnas.workflows.classify import ClassifyOptions, classify
+        from rsnas.commands.classify import classify
+        from rsnas.inference.classifier import ClassifyOptions
 
         inputs = parsing.with_stdin(scenes)
         chosen = ClassifyOptions(parsing.band_choice(bands), device, threads)
         if not (grid and output):
             return classify(inputs, model, output, top or 3, chosen, overwrite, progress, batching)
 
-        from rsnas.workflows.classify_grid import Cells, classify_grid
+        from rsnas.commands.classify_grid import Cells, classify_grid
 
         cells = Cells(cell, resolution, vector_format)
         return classify_grid(inputs, model, output, cells, chosen, overwrite, progress, batching)

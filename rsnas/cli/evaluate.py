@@ -4,10 +4,9 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from rsnas.batch import Record
 from rsnas.cli import options, parsing
-from rsnas.cli.report import report
-from rsnas.progress import Progress
+from rsnas.cli.output import report
+from rsnas.records import Progress, Record
 
 
 def evaluate(
@@ -49,8 +48,8 @@ def evaluate(
     """
 
     def work(progress: Progress) -> Iterable[Record]:
+        from rsnas.commands.evaluate import Scoring, evaluate
         from rsnas.datasets.classes import LabelOptions
-        from rsnas.workflows.evaluate import Scoring, evaluate
 
         labels = LabelOptions.parse(kind, classes, label_field)
         scoring = Scoring(labels, labelled_area, split, resolution, map_path, device)

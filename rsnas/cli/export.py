@@ -4,11 +4,10 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from rsnas.batch import Record
 from rsnas.card import Precision
 from rsnas.cli import options
-from rsnas.cli.report import report
-from rsnas.progress import Progress
+from rsnas.cli.output import report
+from rsnas.records import Progress, Record
 
 
 def export(
@@ -43,7 +42,7 @@ def export(
     """
 
     def work(progress: Progress) -> Iterable[Record]:
-        from rsnas.workflows.export import ExportOptions, export
+        from rsnas.commands.export import ExportOptions, export
 
         chosen = ExportOptions(precision, description, tool, stac, compact)
         return [export(run, output, chosen, overwrite)]

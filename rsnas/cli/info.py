@@ -4,12 +4,11 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from rsnas.batch import Record
 from rsnas.cli import options, parsing
-from rsnas.cli.report import report
+from rsnas.cli.output import report
 from rsnas.errors import UsageError
-from rsnas.progress import Progress
-from rsnas.urls import as_input
+from rsnas.records import Progress, Record
+from rsnas.utils.paths import as_input
 
 
 def info(
@@ -50,11 +49,11 @@ def info(
         if system == bool(things):
             raise UsageError("give either things to describe, or --system")
         if not things:
-            from rsnas.workflows.system import describe_system
+            from rsnas.commands.info import describe_system
 
             return [describe_system()]
 
-        from rsnas.workflows.info import info
+        from rsnas.commands.info import info
 
         scene = options.scene_options(dem, height, geoid, crs, pansharpen, reflectance, gains)
         return info(parsing.with_stdin(things), classes, bands, scene)

@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Option
 
 from rsnas.cli import parsing
-from rsnas.training.recipe import Preset
+from rsnas.training.recipes import Preset
 
 Recipe = Annotated[
     Preset,

@@ -7,7 +7,7 @@ import typer
 
 from rsnas import __version__
 from rsnas.cli import classify, evaluate, export, info, search, segment, tile, train
-from rsnas.interrupts import catch_stops, stop_code
+from rsnas.utils.signals import catch_stops, stop_code
 
 app = typer.Typer(
     help="Find, train and run very small nets that turn imagery into masks and footprints.\n\n"

@@ -5,11 +5,12 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from rsnas import batch, card
+from rsnas import card
+from rsnas import config as style
+from rsnas.batch import runner as batch
 from rsnas.cli import parsing
-from rsnas.footprints import style
-from rsnas.imagery.options import SceneOptions
-from rsnas.urls import as_input
+from rsnas.config import SceneOptions
+from rsnas.utils.paths import as_input
 
 Scenes = Annotated[
     list[Path],

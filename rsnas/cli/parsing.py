@@ -11,7 +11,7 @@ from pathlib import Path
 import typer
 
 from rsnas.errors import UsageError
-from rsnas.urls import as_input
+from rsnas.utils.paths import as_input
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600}
 _MULTIPLES = {"": 1, "k": 1000, "m": 1_000_000}

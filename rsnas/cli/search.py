@@ -3,13 +3,12 @@ from typing import Annotated
 
 from typer import Option
 
-from rsnas.batch import Record
 from rsnas.cli import learning, options, parsing
-from rsnas.cli.report import report
+from rsnas.cli.output import report
 from rsnas.nets.genotype import Space
-from rsnas.progress import Progress
-from rsnas.search.methods import MethodName, Plan
-from rsnas.training.recipe import Adjustments
+from rsnas.records import Progress, Record
+from rsnas.search.spaces import MethodName, Plan
+from rsnas.training.recipes import Adjustments
 
 
 def search(
@@ -64,9 +63,9 @@ def search(
     """
 
     def work(progress: Progress) -> Iterable[Record]:
+        from rsnas.commands.search import search
         from rsnas.datasets.classes import LabelOptions
-        from rsnas.workflows.learning import Learning
-        from rsnas.workflows.search import search
+        from rsnas.training.learning import Learning
 
         plan = Plan(space, method, max_params, max_latency, gamma)
         labels, adjustments = LabelOptions.parse(kind, classes), Adjustments(batch_size, crop_size)

@@ -4,11 +4,10 @@ from typing import Annotated
 
 from typer import Option
 
-from rsnas.batch import Record
 from rsnas.cli import options, parsing
-from rsnas.cli.report import report
-from rsnas.footprints.style import FootprintStyle, Shape
-from rsnas.progress import Progress
+from rsnas.cli.output import report
+from rsnas.config import FootprintStyle, Shape
+from rsnas.records import Progress, Record
 
 
 def segment(
@@ -75,7 +74,7 @@ def segment(
     """
 
     def work(progress: Progress) -> Iterable[Record]:
-        from rsnas.workflows.segment import SegmentOptions, segment
+        from rsnas.commands.segment import SegmentOptions, segment
 
         chosen = SegmentOptions(
             scene=options.scene_options(dem, height, geoid, crs, pansharpen, reflectance, gains),

@@ -4,11 +4,10 @@ from typing import Annotated
 
 from typer import Option
 
-from rsnas.batch import Record
 from rsnas.cli import options, parsing
-from rsnas.cli.report import report
+from rsnas.cli.output import report
 from rsnas.errors import UsageError
-from rsnas.progress import Progress
+from rsnas.records import Progress, Record
 
 
 def tile(
@@ -74,7 +73,7 @@ def tile(
     """
 
     def work(progress: Progress) -> Iterable[Record]:
-        from rsnas.workflows.prepare import Preparation, write_whole
+        from rsnas.commands.prepare import Preparation, write_whole
 
         scene = options.scene_options(dem, height, geoid, crs, pansharpen, reflectance, gains)
         preparation = Preparation(scene, parsing.band_choice(bands), resolution, aoi, rgb8)
@@ -87,8 +86,8 @@ def tile(
         if whole:
             return write_whole(inputs, output, preparation, overwrite, progress, batching)
 
+        from rsnas.commands.tile import Tiling, tile
         from rsnas.datasets.classes import LabelOptions
-        from rsnas.workflows.tile import Tiling, tile
 
         label_options = LabelOptions.parse(kind, classes, label_field)
         tiling = Tiling(labels, label_options, labelled_area, size, val_share, seed)

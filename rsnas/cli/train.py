@@ -4,19 +4,18 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from rsnas.batch import Record
 from rsnas.cli import learning, options
-from rsnas.cli.report import report
-from rsnas.nets.blueprint import Attention, Grouping, Permutation
-from rsnas.nets.named import (
+from rsnas.cli.output import report
+from rsnas.nets.registry import (
     DEFAULT_BACKBONE,
     DEFAULT_CLASSIFIER,
     DEFAULT_SEGMENTER,
     NAMED,
     Ablation,
 )
-from rsnas.progress import Progress
-from rsnas.training.recipe import Adjustments
+from rsnas.nets.spec import Attention, Grouping, Permutation
+from rsnas.records import Progress, Record
+from rsnas.training.recipes import Adjustments
 
 
 def train(
@@ -81,9 +80,9 @@ def train(
     """
 
     def work(progress: Progress) -> Iterable[Record]:
+        from rsnas.commands.train import train
         from rsnas.datasets.classes import LabelOptions
-        from rsnas.workflows.learning import Learning, Student
-        from rsnas.workflows.train import train
+        from rsnas.training.learning import Learning, Student
 
         ablation = Ablation(backbone, attention, attention_in_blocks, grouping, permutation)
         student = Student(arch, ablation, pretrained, init, teacher)

@@ -1,14 +1,139 @@
-"""Class names and colours, as the user gives them."""
+"""Read classes from a CSV file, as a person or a spreadsheet saves it.
+
+Class names and colours, as the user gives them.
+"""
 
 import colorsys
+import csv
+import io
 import re
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from rsnas.card import BUILDING_CLASSES, IGNORED, Kind, LabelClass
-from rsnas.datasets.class_file import read_class_file
-from rsnas.errors import RsnasError, UsageError
+from rsnas.errors import MAX_CLASS_FILE_BYTES, RsnasError, UsageError, require_size
+from rsnas.utils.paths import require_file
+
+# What a column may be called, the likeliest first.
+_HEADINGS = {
+    "name": ("name", "classname", "class", "label", "category"),
+    "value": ("value", "pixelvalue", "classvalue", "code", "id", "classid", "index"),
+    "colour": ("colour", "color", "hex"),
+    "red": ("r", "red"),
+    "green": ("g", "green"),
+    "blue": ("b", "blue"),
+}
+_WHOLE = re.compile(r"([-+]?\d{1,9})(?:[.,]0{1,2})?")
+_COLOUR = re.compile("#?[0-9a-fA-F]{6}")
+
+
+class ClassRow(NamedTuple):
+    name: str
+    value: int | None
+    colour: str | None
+
+
+def read_class_file(path: Path) -> list[ClassRow]:
+    """Every class has a value or none has, and the same goes for colours."""
+    rows = {}
+    for line, cells in _named_cells(path):
+        try:
+            rows[line] = _class_row(cells)
+        except ValueError as error:
+            raise RsnasError(f"{path}: line {line}: {error}") from error
+    for field in ClassRow._fields:
+        seen: dict[object, int] = {}
+        for line, row in rows.items():
+            if (mark := getattr(row, field)) is not None and seen.setdefault(mark, line) != line:
+                raise RsnasError(
+                    f"{path}: lines {seen[mark]} and {line} have the {field} {mark}; give each "
+                    "class its own"
+                )
+        if seen and (lacking := rows.keys() - seen.values()):
+            raise RsnasError(
+                f"{path}: line {min(lacking)} has no {field}; give one for every class or for "
+                "none, under the header name,value,colour"
+            )
+    return list(rows.values())
+
+
+def _named_cells(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
+    """Under a header, cells go by their column. Without one, they go by their look."""
+    rows = _rows(path)
+    for start, (_, header) in enumerate(rows):
+        columns = _columns(header, [cells for _, cells in rows[start + 1 : start + 2]])
+        if "name" in columns and (start == 0 or len(columns) > 1 or header[0].lower() == "name"):
+            for line, cells in rows[start + 1 :]:
+                # Values under a heading that is not known must not pass for notes.
+                others = (cell for at, cell in enumerate(cells) if cell and at != columns["name"])
+                if len(columns) == 1 and any(_look_of(cell) != "name" for cell in others):
+                    raise _unclear(path, line)
+                yield line, {field: "".join(cells[at : at + 1]) for field, at in columns.items()}
+            return
+    for line, cells in rows:
+        named = {_look_of(cell): cell for cell in cells if cell}
+        if len(named) != sum(map(bool, cells)):
+            raise _unclear(path, line)
+        yield line, named
+
+
+def _unclear(path: Path, line: int) -> RsnasError:
+    return RsnasError(f"{path}: line {line}: its columns are unclear; head them name,value,colour")
+
+
+def _rows(path: Path) -> list[tuple[int, list[str]]]:
+    require_file(path)
+    require_size(path, MAX_CLASS_FILE_BYTES, "give a CSV file with a line for each class")
+    try:
+        text = unicodedata.normalize("NFC", path.read_text(encoding="utf-8-sig"))
+        delimiter = max(",;\t", key=text.count)
+        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+        rows = [(reader.line_num, [" ".join(cell.split()) for cell in row]) for row in reader]
+    except (UnicodeDecodeError, csv.Error) as error:
+        raise RsnasError(f"{path}: is not CSV in UTF-8; save it as CSV UTF-8") from error
+    return [(line, cells) for line, cells in rows if any(cells)]
+
+
+def _columns(header: list[str], below: list[list[str]]) -> dict[str, int]:
+    plain = [re.sub(r"[\W_]", "", cell.lower()) for cell in header]
+    found = {f: [plain.index(n) for n in names if n in plain] for f, names in _HEADINGS.items()}
+    # In "class,name" the class is the number.
+    found["value"] += [
+        at
+        for at in found["name"][1:2]
+        if all(_WHOLE.fullmatch("".join(cells[at : at + 1])) for cells in below)
+    ]
+    return {field: places[0] for field, places in found.items() if places}
+
+
+def _look_of(cell: str) -> str:
+    return "value" if _WHOLE.fullmatch(cell) else "colour" if cell[0] == "#" else "name"
+
+
+def _class_row(cells: dict[str, str]) -> ClassRow:
+    name, value, colour = (cells.get(field, "") for field in ClassRow._fields)
+    if not name:
+        raise ValueError("the class has no name; give it one")
+    channels = [_whole(cells[band]) for band in ("red", "green", "blue") if cells.get(band)]
+    if channels and not colour:
+        if len(channels) != 3 or not all(0 <= channel <= 255 for channel in channels):
+            raise ValueError(f"{channels} is no colour; give red, green and blue from 0 to 255")
+        colour = bytes(channels).hex()
+    if colour and not _COLOUR.fullmatch(colour):
+        raise ValueError(f"'{colour}' is no colour; write it as #0000ff")
+    return ClassRow(
+        name, _whole(value) if value else None, f"#{colour[-6:].lower()}" if colour else None
+    )
+
+
+def _whole(cell: str) -> int:
+    if not (match := _WHOLE.fullmatch(cell)):
+        raise ValueError(f"'{cell}' is no whole number; give the class's value in the labels")
+    return int(match[1])
+
 
 _BUILT_IN = {
     "gid5": "built-up=#ff0000,farmland=#00ff00,forest=#00ffff,meadow=#ffff00,water=#0000ff",

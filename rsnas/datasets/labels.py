@@ -1,6 +1,13 @@
-"""Vector and raster labels, laid on a scene's grid."""
+"""The ground that vector labels can be trusted to cover.
 
+Pair images with their labels by name.
+
+Vector and raster labels, laid on a scene's grid.
+"""
+
+import unicodedata
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -9,18 +16,96 @@ from typing import Any, NamedTuple
 import numpy as np
 import shapely
 from numpy.typing import NDArray
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+from scipy.spatial import KDTree
 
 from rsnas.card import BUILDING_CLASSES, IGNORED, Kind, LabelClass
 from rsnas.datasets.classes import LabelOptions, coloured
-from rsnas.datasets.coding import Coding, survey_coding
-from rsnas.datasets.labelled_area import labelled_hull
-from rsnas.datasets.pairing import LabelFolder
+from rsnas.datasets.label_encoding import Coding, survey_coding
+from rsnas.datasets.label_raster import LabelRaster
 from rsnas.errors import RsnasError, UsageError
-from rsnas.files import require_file
-from rsnas.imagery.grid import Grid, Window
-from rsnas.imagery.label_raster import LabelRaster
-from rsnas.imagery.vectors import Polygons, is_vector, read_polygons, vectors_in
+from rsnas.imagery.grid import Grid, Window, transform_geometries
+from rsnas.imagery.open import scenes_in
 from rsnas.imagery.views import area_mask, burn
+from rsnas.utils.paths import require_file, stem
+from rsnas.vector.reader import Polygons, is_vector, read_polygons, vectors_in
+
+MARGIN_METRES = 15
+# Labels with no chain of neighbouring cells between them were drawn as separate patches.
+CELL_METRES = 150
+
+
+def labelled_hull(polygons: NDArray[Any], grid: Grid) -> shapely.Geometry:
+    """The buffered convex hull of each patch of polygons. Both are in the grid's pixels."""
+    to_metres = grid.ground_steps
+    ground = transform_geometries(polygons, to_metres)
+    patches = _patches(shapely.get_coordinates(shapely.centroid(ground)))
+    order = np.argsort(patches, kind="stable")
+    hulls = shapely.convex_hull(shapely.geometrycollections(ground[order], indices=patches[order]))
+    area = shapely.union_all(shapely.buffer(hulls, MARGIN_METRES))
+    return transform_geometries(area, ~to_metres)
+
+
+def _patches(centres: NDArray[np.float64]) -> NDArray[np.int32]:
+    cells, cell_of = np.unique(centres // CELL_METRES, axis=0, return_inverse=True)
+    pairs = KDTree(cells).query_pairs(1, p=np.inf, output_type="ndarray")
+    links = coo_array((np.ones(len(pairs)), tuple(pairs.T)), shape=(len(cells), len(cells)))
+    return connected_components(links, directed=False)[1][cell_of]
+
+
+_LABEL_ENDINGS = ("", "_label", "_labels", "_mask", ".mask", "_gt")
+
+
+class LabelFolder:
+    """`labels` are the files to choose from: by default, the images in the folder."""
+
+    def __init__(self, path: Path, labels: Iterable[Path] | None = None) -> None:
+        self.path = path
+        self._by_stem: dict[str, list[Path]] = defaultdict(list)
+        for label in scenes_in(path) if labels is None else labels:
+            self._by_stem[_folded(stem(label))].append(label)
+
+    def candidates(self, image: Path) -> list[Path]:
+        """The files that could equally be the image's label."""
+        for name in (stem(image) + ending for ending in _LABEL_ENDINGS):
+            named = self._by_stem.get(_folded(name), [])
+            if found := [path for path in named if not _is_same_file(path, image)]:
+                found = [path for path in found if stem(path) == name] or found
+                # Nested folders may repeat names; the label then lies in the like-named folder.
+                return [path for path in found if path.parent.name == image.parent.name] or found
+        return []
+
+    def find(self, image: Path) -> Path | None:
+        found = self.candidates(image)
+        if len(found) > 1:
+            raise RsnasError(f"{image}: both {found[0]} and {found[1]} label it; remove one")
+        return found[0] if found else None
+
+    def require(self, image: Path) -> Path:
+        label = self.find(image)
+        if label is None:
+            raise RsnasError(
+                f"{image}: has no label in {self.path}; add one named {stem(image)} or "
+                f"{stem(image)}_label there, or remove this image"
+            )
+        return label
+
+
+def without_labels(images: list[Path]) -> list[Path]:
+    """Leave out the label images that lie beside their scenes."""
+    keys = [(image.parent, _folded(stem(image))) for image in images]
+    labels = {(folder, name + ending) for folder, name in keys for ending in _LABEL_ENDINGS[1:]}
+    return [image for image, key in zip(images, keys, strict=True) if key not in labels]
+
+
+def _folded(name: str) -> str:
+    """Windows ignores case, and macOS spells an accent as a letter of its own."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def _is_same_file(one: Path, other: Path) -> bool:
+    return one.name == other.name and one.parent.resolve() == other.parent.resolve()
 
 
 class Labels(NamedTuple):

@@ -1,4 +1,7 @@
-"""Cut scenes into a folder of tiles, and divide those between training and validation."""
+"""Cut scenes into a folder of tiles, and divide those between training and validation.
+
+One picture of many tiles with their labels, to check a dataset at a glance.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,17 +9,21 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image, ImageDraw
 
 from rsnas.card import IGNORED, LabelClass
+from rsnas.datasets.label_raster import LabelRaster
 from rsnas.datasets.labels import PlacedLabels
-from rsnas.datasets.manifest import SplitSize
+from rsnas.datasets.segmentation import SplitSize
 from rsnas.datasets.splits import Place, place_of, split_ground
 from rsnas.errors import RsnasError
-from rsnas.files import stem
+from rsnas.imagery.geotiff import write_image_tile, write_label_tile
 from rsnas.imagery.grid import Window
+from rsnas.imagery.raster import RasterScene
+from rsnas.imagery.render import draw_labels, save_picture, true_colour
 from rsnas.imagery.scene import Scene
-from rsnas.imagery.writers import write_image_tile, write_label_tile
-from rsnas.progress import Progress
+from rsnas.records import Progress
+from rsnas.utils.paths import stem
 
 PARTS = ("images", "labels", "instances")
 
@@ -103,3 +110,41 @@ def split_sizes(tiles: Sequence[Tile], classes: Sequence[LabelClass]) -> dict[st
         buildings = sum(counted) if counted else None
         sizes[split] = SplitSize(tiles=len(own), pixels=pixels, buildings=buildings)
     return sizes
+
+
+_COLUMNS, _SIDE, _CAPTION, _GAP = 6, 256, 16, 4
+_SHOWN = {"train": 18, "val": 6, None: 24}
+
+
+def write_contact_sheet(
+    path: Path, folder: Path, tiles: Sequence[Tile], classes: Sequence[LabelClass]
+) -> None:
+    shown = []
+    for split in ("train", "val") if classes else (None,):
+        own = [tile for tile in tiles if tile.split == split]
+        picks = np.linspace(0, len(own) - 1, min(len(own), _SHOWN[split])).round().astype(int)
+        shown += [own[index] for index in picks]
+    rows = -(-len(shown) // _COLUMNS)
+    width, height = _SIDE + _GAP, _SIDE + _CAPTION + _GAP
+    sheet = Image.new("RGB", (min(len(shown), _COLUMNS) * width, rows * height), "white")
+    for index, tile in enumerate(shown):
+        left, top = index % _COLUMNS * width, index // _COLUMNS * height
+        picture = _draw_tile(folder / (tile.split or ""), tile.name, classes)
+        sheet.paste(picture.resize((_SIDE, _SIDE)), (left, top + _CAPTION))
+        caption = f"{tile.split or ''} {tile.name[-36:]}"
+        ImageDraw.Draw(sheet).text((left + 2, top + 2), caption, "black")
+    save_picture(sheet, path)
+
+
+def _draw_tile(folder: Path, name: str, classes: Sequence[LabelClass]) -> Image.Image:
+    def plane(part: str) -> np.ndarray | None:
+        if not (folder / part / name).exists():
+            return None
+        with LabelRaster(folder / part / name) as raster:
+            return raster.read(raster.grid, raster.grid)
+
+    with RasterScene(folder / "images" / name) as scene:
+        picture = true_colour(scene.read(scene.grid.window), scene.bands, scene.values())
+    if (labels := plane("labels")) is not None:
+        picture = draw_labels(picture, labels, classes, plane("instances"))
+    return Image.fromarray(picture)

@@ -7,10 +7,9 @@ from pathlib import Path
 import numpy as np
 import shapely
 
-from rsnas.errors import RsnasError
+from rsnas.errors import MAX_SIDE, RsnasError
 from rsnas.imagery.grid import Window
 from rsnas.imagery.scene import Patch, Scene
-from rsnas.limits import MAX_SIDE
 
 _MAX_OPEN_SHEETS = 64
 

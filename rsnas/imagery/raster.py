@@ -17,14 +17,18 @@ from rasterio.errors import NotGeoreferencedWarning, RasterioError
 from rasterio.io import DatasetReader
 
 from rsnas.card import ValueRange
-from rsnas.errors import RsnasError, first_line
-from rsnas.files import require_file
-from rsnas.imagery import remote
+from rsnas.errors import (
+    MAX_BANDS,
+    MAX_RASTER_XML_BYTES,
+    MAX_SIDE,
+    RsnasError,
+    first_line,
+    require_size,
+)
+from rsnas.imagery import gdal
 from rsnas.imagery.grid import Grid, Window
-from rsnas.imagery.names import raster_name
 from rsnas.imagery.scene import Patch, Scaling, Scene
-from rsnas.limits import MAX_BANDS, MAX_RASTER_XML_BYTES, MAX_SIDE, require_size
-from rsnas.urls import address_of
+from rsnas.utils.paths import address_of, raster_name, require_file
 
 RGB = ("red", "green", "blue")
 BAND_NAMES = (*RGB, "nir", "pan", "coastal", "rededge", "swir1", "swir2")
@@ -48,11 +52,11 @@ _ALPHA_TWO_VALUED_SHARE = 0.9
 def reading(path: Path) -> Iterator[None]:
     """Turn GDAL's complaints about a file into one line for the user."""
     try:
-        with remote.fetching() if address_of(path) else nullcontext():
+        with gdal.fetching() if address_of(path) else nullcontext():
             yield
     except (RasterioError, CPLE_BaseError) as error:
         if address_of(path):
-            raise remote.unreadable(path, error) from None
+            raise gdal.unreadable(path, error) from None
         if isinstance(error, CPLE_BaseError) and path.with_suffix(".xml").exists():
             # GDAL parses the sidecar unasked, and rasterio passes its complaint on unwrapped.
             raise RsnasError(
@@ -68,7 +72,7 @@ def reading(path: Path) -> Iterator[None]:
 def open_raster(path: Path) -> DatasetReader:
     with reading(path), warnings.catch_warnings():
         warnings.simplefilter("ignore", NotGeoreferencedWarning)
-        dataset = remote.open_remote(path) if address_of(path) else _open_local(path)
+        dataset = gdal.open_remote(path) if address_of(path) else _open_local(path)
     if fault := _unusable(dataset):
         dataset.close()
         raise RsnasError(f"{path}: {fault}")

@@ -1,7 +1,12 @@
-"""An ONNX model with its card."""
+"""Answers put together from several runs of a net.
 
-from collections.abc import Sequence
-from itertools import groupby
+Check a model file before any of it is run, and then against its card.
+
+An ONNX model with its card.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import groupby, product
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +14,101 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from rsnas.card import ModelCard
-from rsnas.errors import RsnasError, first_line
-from rsnas.footprints.instances import reaches
+from rsnas.card import ONNX_CARD_KEY, ModelCard
+from rsnas.errors import MAX_DOCUMENT_BYTES, MAX_MODEL_BYTES, RsnasError, first_line, require_size
 from rsnas.imagery.scene import Patch
-from rsnas.inference.ensembles import Run, average_turns, blend_windows
-from rsnas.inference.session import Session, has_nvidia_gpu
-from rsnas.inference.vetting import cannot_run, open_model, try_out
+from rsnas.inference.session import INPUT_NAME, OUTPUT_NAME, Session, has_nvidia_gpu
+from rsnas.polygonize.instances import reaches
+from rsnas.utils.paths import require_file
+
+Images = NDArray[np.float32]  # batch, channels, rows, columns
+Run = Callable[[Images], Images]
+
+
+def average_turns(run: Run, images: Images) -> Images:
+    """The mean over the four quarter turns, each also mirrored."""
+
+    def answer(turns: int, step: int) -> Images:
+        turned = np.ascontiguousarray(np.rot90(images[..., ::step], turns, axes=(2, 3)))
+        return np.rot90(run(turned), -turns, axes=(2, 3))[..., ::step]
+
+    first, *others = product(range(4), (1, -1))
+    return sum((answer(*view) for view in others), answer(*first)) / np.float32(8)
+
+
+def blend_windows(run: Run, images: Images, outputs: int, size: int) -> Images:
+    """Fade half-overlapping windows into each other. Sides are multiples of size/2."""
+    fade = np.sin(np.pi * (np.arange(size, dtype=np.float32) + 0.5) / size) ** 2
+    weight, totals = np.outer(fade, fade), np.zeros(images.shape[2:], np.float32)
+    blended = np.zeros((len(images), outputs, *images.shape[2:]), np.float32)
+    starts = [range(0, side - size + 1, size // 2) for side in images.shape[2:]]
+    for top, left in product(*starts):
+        rows, columns = slice(top, top + size), slice(left, left + size)
+        chances = run(np.ascontiguousarray(images[..., rows, columns]))
+        blended[..., rows, columns] += chances * weight
+        totals[rows, columns] += weight
+    blended /= totals
+    return blended
+
+
+_REMEDY = "make the model with rsnas export"
+_ROUNDING = 0.01
+
+
+def open_model(path: Path) -> tuple[bytes, ModelCard, Session]:
+    """The file's graph, its card, and a session on the CPU that has answered as the card says."""
+    require_file(path)
+    if path.is_dir():
+        raise RsnasError(f"{path}: is a folder; make a model of a run with rsnas export")
+    require_size(path, MAX_MODEL_BYTES, _REMEDY)
+    graph = path.read_bytes()
+    try:
+        card = _read_card(path, Session(graph, is_optimised=False))
+        session = Session(graph)
+        try_out(path, session, card)
+    except RsnasError:
+        raise
+    except Exception as error:  # ONNX Runtime's errors share no base class
+        raise cannot_run(path, error) from error
+    return graph, card, session
+
+
+def cannot_run(path: Path, error: Exception) -> RsnasError:
+    cause = first_line(error).split(" : ")[-1][:200]
+    if "external" in str(error).lower() or "no-outside-files" in str(error):
+        cause = "it takes weights from other files, which are never read"
+    return RsnasError(f"{path}: not an ONNX model that can run ({cause}); {_REMEDY}")
+
+
+def _read_card(path: Path, session: Session) -> ModelCard:
+    text = session.metadata.get(ONNX_CARD_KEY)
+    if text is None or len(text) > MAX_DOCUMENT_BYTES:
+        raise RsnasError(f"{path}: has no rsnas model card; {_REMEDY}")
+    card = ModelCard.from_json(text, path)
+    if list(session.inputs) != [INPUT_NAME] or OUTPUT_NAME not in session.outputs:
+        raise _mismatch(path, f"it does not turn '{INPUT_NAME}' into '{OUTPUT_NAME}'")
+    channels = session.inputs[INPUT_NAME][1:2]
+    if channels and isinstance(channels[0], int) and channels[0] != len(card.mean):
+        raise _mismatch(path, f"it takes {channels[0]} bands, not {len(card.mean)}")
+    return card
+
+
+def try_out(path: Path, session: Session, card: ModelCard) -> None:
+    """One small blank image shows a wrong shape, and weights that damage has made NaN."""
+    side = card.input_size or card.window or card.size_multiple
+    blank = np.empty((1, len(card.mean), side, side), np.float32)
+    blank[:] = np.reshape(card.mean, (-1, 1, 1))
+    chances = session.run(blank)
+    wanted = (1, len(card.outputs), *([side, side] if card.task == "segmentation" else []))
+    if chances.shape != wanted:
+        raise _mismatch(path, f"it answers in the shape {chances.shape}, not {wanted}")
+    if not ((chances >= -_ROUNDING) & (chances <= 1 + _ROUNDING)).all():
+        raise _mismatch(path, "its answers are not probabilities")
+
+
+def _mismatch(path: Path, cause: str) -> RsnasError:
+    return RsnasError(f"{path}: its graph does not match its card ({cause}); export it again")
+
 
 BUNDLED_MODEL = Path(__file__).parent.parent / "models" / "buildings.onnx"
 

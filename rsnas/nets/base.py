@@ -1,6 +1,10 @@
 """What training and export need to know of any net."""
 
+import copy
+
+import torch
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 _WIDE_KERNEL = 7
 
@@ -39,3 +43,18 @@ class Net(nn.Module):
     def for_inference(self) -> nn.Module:
         """A net with the same answers that runs faster, where there is one."""
         return self
+
+
+_SIDE = 64
+
+
+def count_parameters(net: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in net.parameters())
+
+
+def count_macs(net: nn.Module, bands: int, side: int = _SIDE) -> float:
+    """Multiply-adds per pixel."""
+    probe = copy.deepcopy(net).cpu().eval()
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        probe(torch.zeros(1, bands, side, side))
+    return counter.get_total_flops() / 2 / side**2

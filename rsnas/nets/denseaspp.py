@@ -1,18 +1,108 @@
-"""DenseASPP, and Attention DenseASPP (Zhang, Zhang, Zhao, Zhang and Li) with its ablations."""
+"""The channel and spatial attention of Attention DenseASPP.
+
+A 1x1 convolution whose groups learn which inputs to keep, as in CondenseNet.
+
+DenseASPP, and Attention DenseASPP (Zhang, Zhang, Zhao, Zhang and Li) with its ablations.
+"""
 
 import copy
+from functools import reduce
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from rsnas.nets import condensing
-from rsnas.nets.attention import Attend
-from rsnas.nets.backbones import Encoder
 from rsnas.nets.base import Net
-from rsnas.nets.blueprint import Head
-from rsnas.nets.condensing import LearnedGroups
-from rsnas.nets.operations import shuffled_order
+from rsnas.nets.operations import conv_norm, shuffled_order
+from rsnas.nets.spec import Attention, Head
+from rsnas.nets.timm_nets import Encoder
+
+_CHANNEL_REDUCTION = 16
+
+
+class ChannelWeights(nn.Sequential):
+    def __init__(self, channels: int) -> None:
+        hidden = max(channels // _CHANNEL_REDUCTION, 1)
+        super().__init__(
+            nn.AdaptiveAvgPool2d(1),
+            nn.Conv2d(channels, hidden, 1, bias=False),
+            nn.ReLU(),
+            nn.Conv2d(hidden, channels, 1, bias=False),
+            nn.Sigmoid(),
+        )
+
+
+class SpatialWeights(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.smooth = conv_norm(1, 1, size=7)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if torch.onnx.is_in_onnx_export():
+            # ONNX Runtime's maximum over many channels would take a third of the head's time.
+            x = reduce(torch.maximum, x.split(16, dim=1))
+        return self.smooth(x.amax(dim=1, keepdim=True)).sigmoid()
+
+
+class Attend(nn.Module):
+    """Multiplies its input by each map in turn. In parallel, both are made from the input."""
+
+    def __init__(self, channels: int, order: Attention) -> None:
+        super().__init__()
+        self._is_parallel = order == "parallel"
+        names = {"parallel": "channel-spatial", "none": ""}.get(order, order)
+        self.maps = nn.ModuleList(
+            ChannelWeights(channels) if name == "channel" else SpatialWeights()
+            for name in filter(None, names.split("-"))
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        attended = x
+        for weights in self.maps:
+            attended = attended * weights(x if self._is_parallel else attended)
+        return attended
+
+
+# Each group ends with one in this many inputs.
+FACTOR = 8
+DONE_AT = 0.5  # of the training
+
+
+class LearnedGroups(nn.Conv2d):
+    """Trains as a full convolution under a mask, which saves no time. `condensed` does."""
+
+    live: Tensor
+
+    def __init__(self, inputs: int, outputs: int, groups: int) -> None:
+        super().__init__(inputs, outputs, 1, bias=False)
+        self.register_buffer("live", torch.ones(groups, inputs, dtype=torch.bool))
+
+    def forward(self, input: Tensor) -> Tensor:
+        mask = self.live.repeat_interleave(self.out_channels // len(self.live), dim=0)
+        return F.conv2d(input, self.weight * mask[..., None, None])
+
+    @torch.no_grad()
+    def prune(self, spent: float) -> None:
+        """In even stages each group loses the inputs of least weight. Missed stages catch up."""
+        stages = min(int(spent / DONE_AT * (FACTOR - 1) + 1e-9), FACTOR - 1)
+        kept = self.in_channels - stages * (self.in_channels // FACTOR)
+        if kept < self.live[0].sum():
+            scores = self._by_group().abs().sum(dim=1).masked_fill(~self.live, -1)
+            self.live.zero_().scatter_(1, scores.topk(kept, dim=1).indices, True)
+
+    @torch.no_grad()
+    def condensed(self) -> tuple[Tensor, nn.Conv2d]:
+        """The inputs to gather, group after group, and the grouped convolution that reads them."""
+        groups = len(self.live)
+        kept = self.live.nonzero()[:, 1].view(groups, -1)
+        layer = nn.Conv2d(kept.numel(), self.out_channels, 1, groups=groups, bias=False)
+        weights = self._by_group().take_along_dim(kept[:, None], dim=2)
+        layer.weight.copy_(weights.reshape(layer.weight.shape))
+        return kept.flatten(), layer
+
+    def _by_group(self) -> Tensor:
+        return self.weight.reshape(len(self.live), -1, self.in_channels)
+
 
 _STRIDE, _GROUPS = 8, 4
 _NARROWED, _GROWTH = 128, 64
@@ -115,7 +205,7 @@ class DenseAspp(Net):
         super().__init__()
         self.encoder = Encoder(backbone, bands, pretrained)
         self.size_multiple = self.encoder.strides[-1]
-        self.settles_at = condensing.DONE_AT if design.grouping == "pruned" else 0
+        self.settles_at = DONE_AT if design.grouping == "pruned" else 0
         # Coarser maps are enlarged to stride 8. Dilating the backbone instead would multiply its
         # cost, and few of timm's nets allow it.
         self.laterals = nn.ModuleList(

@@ -1,16 +1,19 @@
-"""An architecture to its net."""
+"""An architecture to its net.
+
+What a net costs, counted from the net itself.
+"""
 
 from rsnas.card import ModelCard
 from rsnas.errors import UsageError
-from rsnas.nets.backbones import TimmClassifier, UNet
-from rsnas.nets.base import Net
-from rsnas.nets.blueprint import Architecture, Head
-from rsnas.nets.cells import CellNet, MakeCell
+from rsnas.nets.base import _SIDE, Net, count_macs, count_parameters
+from rsnas.nets.cell_nets import CellNet, FastNet, MakeCell, PaperNet
 from rsnas.nets.dense_mobilenet import DenseMobileNet
 from rsnas.nets.denseaspp import DenseAspp
-from rsnas.nets.fast import FastNet
 from rsnas.nets.genotype import Genotype
-from rsnas.nets.paper import PaperNet
+from rsnas.nets.spec import Architecture, Blueprint, Head
+from rsnas.nets.timm_nets import TimmClassifier, UNet
+
+_CLASSIFIED_SIDE = 224
 
 
 def check_suits(architecture: Architecture, classifies: bool) -> None:
@@ -53,3 +56,13 @@ def build_net(
 
 def build_for(architecture: Architecture, card: ModelCard) -> Net:
     return build_net(architecture, len(card.imagery.bands), len(card.outputs), card.input_size)
+
+
+def describe_costs(architecture: Architecture, bands: int, outputs: int) -> dict[str, int]:
+    """After any pruning. A net from timm counts as a classifier, of images 224 pixels a side."""
+    classifies = isinstance(architecture, Blueprint) and architecture.family != "denseaspp"
+    net = build_net(architecture, bands, outputs, _CLASSIFIED_SIDE if classifies else None)
+    net.advance(1)
+    final = net.for_inference()
+    macs = round(count_macs(final, bands, _CLASSIFIED_SIDE if classifies else _SIDE))
+    return {"parameters": count_parameters(final), "macs_per_pixel": macs}

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from rsnas.documents import Document, Frozen
+from rsnas.card import Document, Frozen
 
 Space = Literal["fast", "paper"]
 OPERATIONS: dict[Space, tuple[str, ...]] = {

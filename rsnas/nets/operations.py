@@ -118,3 +118,13 @@ ENTRIES: dict[Space, Callable[[int, int, int], nn.Module]] = {
     "fast": lambda inputs, width, stride: conv_norm_relu(inputs, width, stride, stride),
     "paper": _paper_entry,
 }
+
+
+def pixel_shuffle(x: Tensor, factor: int) -> Tensor:
+    if not torch.onnx.is_in_onnx_export():
+        return torch.pixel_shuffle(x, factor)
+    # ONNX Runtime does these two transposes several times faster than its DepthToSpace.
+    batch, _, height, width = x.shape
+    x = x.reshape(-1, factor, height * width).transpose(1, 2)
+    x = x.reshape(-1, factor, height, width * factor).transpose(1, 2)
+    return x.reshape(batch, -1, height * factor, width * factor)

@@ -1,17 +1,32 @@
-"""An architecture with its measured costs, the budgets that it must keep to, and the front."""
+"""An architecture with its measured costs, the budgets that it must keep to, and the front.
 
-from collections.abc import Sequence
+Who enters the contest: proposals and the starter, at sizes that keep to the budgets.
+
+Quick verdicts on a net, from the same held-out crops for every net.
+"""
+
+import math
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import product
+from statistics import fmean
 from typing import Any
+
+import torch
 
 from rsnas.card import ModelCard
 from rsnas.errors import UsageError
+from rsnas.evaluation.evaluator import Tally
+from rsnas.export.onnx import to_onnx
+from rsnas.inference.model import quantise
 from rsnas.inference.session import Session
-from rsnas.nets.costs import count_macs, count_parameters
+from rsnas.nets.base import Net, count_macs, count_parameters
 from rsnas.nets.factory import build_for
-from rsnas.nets.genotype import Genotype
-from rsnas.training.export import to_onnx
-from rsnas.training.predictor import Predictor
+from rsnas.nets.genotype import CELL_KINDS, INNER_NODES, Genotype, Link, Stage
+from rsnas.nets.registry import STARTER
+from rsnas.training.data import UNLABELLED
+from rsnas.training.tasks import Segmentation
+from rsnas.training.validation import Predictor, probabilities
 
 # Timing varies by a few percent, and the exported net is timed again.
 _HEADROOM = 0.95
@@ -77,3 +92,124 @@ def pareto_front(candidates: Sequence[Candidate]) -> list[Candidate]:
         return costs(one) != costs(other) and all(own <= its for own, its in pairs)
 
     return [c for c in candidates if not any(beats(other, c) for other in candidates)]
+
+
+# Without --max-latency, a candidate may be this much slower than the starter.
+DEFAULT_SLOWDOWN = 1.5
+# The stem's widths, its blocks, and each stage's width and cells, from the likeliest down to the
+# smallest. ONNX Runtime computes in blocks of 16 channels, so narrower ones save size but no time.
+_LAYOUTS = (
+    ((16, 32), 1, ((32, 1), (48, 1))),
+    ((16, 32), 1, ((32, 1), (64, 1))),
+    ((16, 32), 1, ((32, 1), (32, 2))),
+    ((16, 32), 2, ((32, 1), (48, 1))),
+    ((16, 32), 1, ((32, 1), (32, 1), (48, 1))),
+    ((16, 32), 1, ((48, 1), (48, 1))),
+    ((16, 32), 1, ((32, 1), (32, 1))),
+    ((16, 32), 0, ((16, 2), (32, 2))),
+    ((16, 32), 1, ((16, 1), (32, 1), (32, 1))),
+    ((16, 32), 0, ((16, 1), (32, 2))),
+    ((16, 32), 0, ((16, 1), (32, 1))),
+    ((16, 32), 0, ((16, 2), (16, 2))),
+    ((16, 16), 0, ((16, 1), (16, 2))),
+    ((16, 16), 0, ((16, 1), (16, 1))),
+    ((8, 16), 0, ((8, 2), (16, 1))),
+    ((8, 8), 0, ((8, 1), (8, 1))),
+)
+_PLAIN = {"sep_conv_3x3": "conv_3x3", "dil_conv_3x3": "atrous_conv_3x3"}
+
+
+def designs_from(proposals: Sequence[Genotype]) -> list[Genotype]:
+    """The likeliest first.
+
+    A short search ranks edges reliably but not operations, and favours shallow wiring, which learns
+    first. So each proposal is also tried with plain convolutions, and those in a chain.
+    """
+    plain = list(map(_with_plain_convolutions, proposals))
+    first, second, *others = (variant for design in plain for variant in (design, _chained(design)))
+    return [first, STARTER, second, proposals[0], *others, *proposals[1:]]
+
+
+def entrants(
+    designs: Sequence[Genotype], card: ModelCard, limits: Limits, taken: Iterable[Genotype] = ()
+) -> Iterator[Candidate]:
+    """Each design in its likeliest layout that fits, then each in its next, and so on."""
+    seen = set(map(_as_built, taken))
+
+    def layouts(design: Genotype) -> Iterator[Candidate]:
+        for genotype in _in_each_layout(design):
+            if _as_built(genotype) not in seen:
+                seen.add(_as_built(genotype))
+                if candidate := limits.admit(genotype, card):
+                    yield candidate
+
+    distinct = {(design.normal, design.reduction): design for design in designs}
+    running = [layouts(design) for design in distinct.values()]
+    while running:
+        for source in list(running):
+            if candidate := next(source, None):
+                yield candidate
+            else:
+                running.remove(source)
+
+
+def _as_built(genotype: Genotype) -> Hashable:
+    cells = tuple(getattr(genotype, kind) for kind in genotype.kinds)
+    return genotype.stem, genotype.stem_blocks, genotype.stages, cells
+
+
+def _with_plain_convolutions(design: Genotype) -> Genotype:
+    def plain(link: Link) -> Link:
+        return link._replace(operation=_PLAIN.get(link.operation, link.operation))
+
+    links = {kind: list(map(plain, design.links(kind))) for kind in CELL_KINDS}
+    return design.with_links(links, f"{design.origin}, plain convolutions")
+
+
+def _chained(design: Genotype) -> Genotype:
+    """Each node's latest learned operation reads the node just before it."""
+    links = {kind: design.links(kind) for kind in CELL_KINDS}
+    for cell, node in product(links.values(), INNER_NODES):
+        if latest := max((x for x in cell if x.node == node and x.is_learned), default=None):
+            cell[cell.index(latest)] = latest._replace(source=node - 1)
+    return design.with_links(links, f"{design.origin}, chained")
+
+
+def _in_each_layout(design: Genotype) -> Iterator[Genotype]:
+    origin = design.origin
+    if origin.startswith(STARTER.origin):
+        yield STARTER
+        origin = f"{STARTER.origin}, resized"
+    for stem, blocks, shapes in _LAYOUTS:
+        stages = tuple(Stage(width=width, cells=cells) for width, cells in shapes)
+        layout = {"stem": stem, "stem_blocks": blocks, "stages": stages, "origin": origin}
+        yield design.model_copy(update=layout)
+
+
+_SCORED_BATCHES, _LOSS_BATCHES = 16, 64
+
+
+@torch.no_grad()
+def held_out_loss(task: Segmentation, net: Net) -> float:
+    batches = (task.batch(0, number, "val") for number in _batches(task, _LOSS_BATCHES))
+    device = next(net.eval().parameters()).device
+    return fmean(task.loss(net(x.to(device)), y.to(device)).item() for x, y in batches)
+
+
+@torch.no_grad()
+def score_crops(task: Segmentation, net: Net) -> float:
+    """The IoU, for a net that normalises by the batch."""
+    tally, device = Tally(task.card), next(net.eval().parameters()).device
+    for number in _batches(task, _SCORED_BATCHES):
+        images, targets, *_ = task.samplers["val"].draw(task.recipe.batch_size, 0, number)
+        logits = net(torch.from_numpy(images).permute(0, 3, 1, 2).to(device))
+        answers = quantise(probabilities(logits, task.card.kind).contiguous().cpu().numpy())
+        for target, answer in zip(targets, answers, strict=True):
+            tally.add(target, target < UNLABELLED, answer)
+    return next(iter(tally.headline().values()))
+
+
+def _batches(task: Segmentation, limit: int) -> range:
+    """As many as cover the held-out ground twice, since crops fall at random."""
+    covering = 2 * task.samplers["val"].crops_per_epoch() / task.recipe.batch_size
+    return range(min(math.ceil(covering), limit))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from rsnas.nets.genotype import CELL_KINDS, INNER_NODES, Link
-from rsnas.search.mixing import Gates
+from rsnas.search.arch_params import Gates
 
 FEWEST = len(CELL_KINDS) * len(INNER_NODES)
 _EXPECTED_REMOVALS, _FACTOR = 4, 2

@@ -10,14 +10,13 @@ from torch.nn import functional as F
 from torch.optim import Adam, Optimizer
 
 from rsnas.nets.base import Net
-from rsnas.nets.cells import Cell, CellShape
+from rsnas.nets.cell_nets import Cell, CellShape
 from rsnas.nets.factory import build_cell_net
 from rsnas.nets.genotype import INNER_NODES, Genotype, Link
-from rsnas.search.methods import Method
-from rsnas.search.mixing import Choices, Gates, Mix, Mixer
-from rsnas.training.loop import Trainer
-from rsnas.training.segmentation import Segmentation
-from rsnas.training.task import Batch
+from rsnas.search.arch_params import Choices, Gates, Mix, Mixer
+from rsnas.search.spaces import Method
+from rsnas.training.tasks import Batch, Segmentation
+from rsnas.training.trainer import Trainer
 
 _TEMPERATURES = (10.0, 0.1)
 

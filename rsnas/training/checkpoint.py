@@ -13,13 +13,14 @@ from safetensors import SafetensorError, safe_open
 
 from rsnas.card import ModelCard
 from rsnas.errors import RsnasError, UsageError, first_line
-from rsnas.files import atomic_file, require_file
 from rsnas.imagery.scene import Patch
 from rsnas.nets.base import Net
-from rsnas.nets.blueprint import Architecture, Blueprint
 from rsnas.nets.factory import build_for
 from rsnas.nets.genotype import Genotype
-from rsnas.training.store import NO_IMAGERY, Stored
+from rsnas.nets.spec import Architecture, Blueprint
+from rsnas.training.data import NO_IMAGERY, Stored
+from rsnas.utils.atomic import atomic_file
+from rsnas.utils.paths import require_file
 
 CHECKPOINT_NAME = "checkpoint.safetensors"
 CHECK_TILES_NAME = "check-tiles.safetensors"

@@ -10,8 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from rsnas.card import IGNORED, Kind
-from rsnas.training.sampling import Crops
-from rsnas.training.store import NO_IMAGERY, UNLABELLED
+from rsnas.training.data import NO_IMAGERY, UNLABELLED, Crops
 
 # Outlines are two pixels wide, inside each footprint.
 _REACH = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (5, 5))

@@ -1,15 +1,58 @@
-"""Score a net on held-out examples, and choose its thresholds there."""
+"""A net with the normalisation before it and the activation after it.
+
+Score a net on held-out examples, and choose its thresholds there.
+"""
 
 from collections.abc import Iterable, Iterator
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor, nn
 
-from rsnas.card import ModelCard, Thresholds
-from rsnas.inference.tally import Tally
+from rsnas.card import Kind, ModelCard, Thresholds
+from rsnas.evaluation.evaluator import Tally
+from rsnas.imagery.scene import Patch
+from rsnas.inference.model import Run, fill_and_pad, quantise, run_in_windows
 from rsnas.nets.base import Net
-from rsnas.training.predictor import Predictor, predict_patch
-from rsnas.training.store import UNLABELLED, Stored
+from rsnas.training.data import UNLABELLED, Stored
+
+
+def probabilities(logits: Tensor, kind: Kind) -> Tensor:
+    if kind == "buildings":
+        return logits.sigmoid()
+    # Written out, because ONNX Runtime's Softmax over channels takes longer than the whole net.
+    odds = (logits - logits.amax(dim=1, keepdim=True)).exp()
+    return odds / odds.sum(dim=1, keepdim=True)
+
+
+def predict_patch(run: Run, card: ModelCard, patch: Patch) -> NDArray[np.uint8]:
+    """As `segment` would, in the same windows."""
+    images, (height, width) = fill_and_pad([patch], card), patch.valid.shape
+    return quantise(run_in_windows(run, card, images))[0, :, :height, :width]
+
+
+class Predictor(nn.Module):
+    """Raw band values to probabilities."""
+
+    mean: Tensor
+    deviation: Tensor
+
+    def __init__(self, net: nn.Module, card: ModelCard) -> None:
+        super().__init__()
+        self.net, self._kind = net, card.kind
+        self.register_buffer("mean", torch.tensor(card.mean).view(1, -1, 1, 1))
+        self.register_buffer("deviation", torch.tensor(card.deviation).view(1, -1, 1, 1))
+        self.to(next(net.parameters()).device).eval()
+
+    def forward(self, image: Tensor) -> Tensor:
+        return probabilities(self.net((image - self.mean) / self.deviation), self._kind)
+
+    @torch.inference_mode()
+    def run(self, images: NDArray[np.float32]) -> NDArray[np.float32]:
+        chances = self(torch.from_numpy(images).to(self.mean.device))
+        return chances.float().contiguous().cpu().numpy()
+
 
 # More than this adds time to each check but no certainty.
 _MAX_PIXELS = 24_000_000

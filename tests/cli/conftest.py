@@ -6,7 +6,7 @@ import pytest
 from typer.testing import CliRunner
 
 from rsnas.cli.main import app
-from tests.builders import (
+from tests.helpers.builders import (
     draw_houses,
     ground_box,
     street_plan,

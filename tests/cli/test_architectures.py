@@ -5,7 +5,7 @@ import onnx
 import pytest
 from PIL import Image
 
-from tests.builders import write_raster
+from tests.helpers.builders import write_raster
 
 TINY = "test_efficientnet"  # of timm's nets, one of the smallest
 QUICK = ("--epochs", 1, "--crop-size", 64, "--no-pretrained")

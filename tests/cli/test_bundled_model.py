@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from tests.builders import draw_houses, north_up, street_plan, write_raster
+from tests.helpers.builders import draw_houses, north_up, street_plan, write_raster
 
 
 def test_it_is_small_and_credits_its_data(rsnas):

@@ -8,8 +8,8 @@ import rasterio
 import shapely
 from PIL import Image
 
-from tests.builders import UTM, ground_box, north_up, read_band, write_raster
-from tests.classifiers import COLOURS, chances_of, painted, stub_classifier, write_picture
+from tests.helpers.builders import UTM, ground_box, north_up, read_band, write_raster
+from tests.helpers.classifiers import COLOURS, chances_of, painted, stub_classifier, write_picture
 
 NAMES = list(COLOURS)
 PLAN = [["red", "red", "blue"], ["green", "red", "blue"]]

@@ -11,9 +11,15 @@ from pathlib import Path
 
 import pytest
 
-from tests.builders import draw_houses, ground_box, street_plan, write_polygons, write_raster
-from tests.classifiers import COLOURS, stub_classifier, write_picture
-from tests.processes import PATIENCE, contents, drafts_in, finish, free_port, start
+from tests.helpers.builders import (
+    draw_houses,
+    ground_box,
+    street_plan,
+    write_polygons,
+    write_raster,
+)
+from tests.helpers.classifiers import COLOURS, stub_classifier, write_picture
+from tests.helpers.processes import PATIENCE, contents, drafts_in, finish, free_port, start
 
 pytest.importorskip("distributed")
 PRIVATE = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from rsnas.card import LabelClass, ValueRange
-from tests.builders import (
+from tests.helpers.builders import (
     draw_houses,
     ground_box,
     north_up,

@@ -11,7 +11,7 @@ import rasterio
 import torch
 
 from rsnas.training.checkpoint import load_checkpoint
-from tests.builders import read_band
+from tests.helpers.builders import read_band
 
 
 @pytest.mark.parametrize("shape", [(1, 3, 16, 16), (3, 3, 48, 160), (8, 3, 96, 32)])

@@ -11,9 +11,9 @@ from onnx import helper, numpy_helper
 from PIL import Image
 
 from rsnas.card import BUILDING_CLASSES, ModelCard
+from rsnas.imagery.geotiff import cog_writer
 from rsnas.imagery.grid import Grid, Window
-from rsnas.imagery.writers import cog_writer
-from tests.builders import (
+from tests.helpers.builders import (
     UTM,
     draw_houses,
     ground_box,

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.builders import (
+from tests.helpers.builders import (
     draw_houses,
     ground_box,
     read_band,

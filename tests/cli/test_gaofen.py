@@ -8,10 +8,10 @@ import pytest
 import rasterio
 import shapely
 
-from rsnas.imagery.opening import open_scene
-from tests import gaofen_standins as standins
-from tests.builders import stub_model
-from tests.gaofen_standins import NAME, Cameras, hills
+from rsnas.imagery.open import open_scene
+from tests.helpers import gaofen_standins as standins
+from tests.helpers.builders import stub_model
+from tests.helpers.gaofen_standins import NAME, Cameras, hills
 
 
 @pytest.fixture(scope="module")

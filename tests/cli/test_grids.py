@@ -10,7 +10,7 @@ from affine import Affine
 from PIL import Image
 from pyproj import Transformer
 
-from tests.builders import (
+from tests.helpers.builders import (
     UTM,
     draw_houses,
     ground_box,

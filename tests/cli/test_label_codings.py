@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.builders import (
+from tests.helpers.builders import (
     draw_houses,
     ground_box,
     street_plan,

@@ -7,7 +7,7 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 
-from tests.builders import draw_houses, write_raster
+from tests.helpers.builders import draw_houses, write_raster
 
 GB = 10**9
 

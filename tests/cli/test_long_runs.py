@@ -13,9 +13,9 @@ import pytest
 import torch
 from safetensors.numpy import load_file
 
-from rsnas.training import resuming
-from tests.builders import write_house_set
-from tests.processes import finish, start
+from rsnas.training.resume import Resumption
+from tests.helpers.builders import write_house_set
+from tests.helpers.processes import finish, start
 
 SMALL = ("--crop-size", "32", "--batch-size", "4")
 ONE_THREAD = os.environ | {"OMP_NUM_THREADS": "1"}
@@ -80,7 +80,7 @@ class StoppedError(Exception):
 @pytest.fixture
 def run_in_pieces(rsnas, monkeypatch):
     """Stop a command just after each of the given steps is saved, and resume it."""
-    keep = resuming.Resumption.keep
+    keep = Resumption.keep
 
     def run(command, stops):
         steps = iter(range(10**6))
@@ -92,7 +92,7 @@ def run_in_pieces(rsnas, monkeypatch):
                 raise StoppedError
 
         with monkeypatch.context() as patch:
-            patch.setattr(resuming.Resumption, "keep", keep_and_stop)
+            patch.setattr(Resumption, "keep", keep_and_stop)
             for _ in stops:
                 with pytest.raises(StoppedError):
                     rsnas(*command, "--resume", "-o", "broken")
@@ -193,7 +193,7 @@ def test_two_processes_agree_on_operations_and_pruning(few_tiles, options):
     Path("spy.py").write_text(
         "import atexit, os, pathlib\n"
         "from rsnas.cli.main import main\n"
-        "from rsnas.search.mixing import Mixer\n"
+        "from rsnas.search.arch_params import Mixer\n"
         "mix, seen = Mixer.mix, []\n"
         "def spy(self, kind):\n"
         "    drawn = mix(self, kind)\n"

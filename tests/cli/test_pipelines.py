@@ -14,11 +14,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from rsnas.files import atomic_folder
-from rsnas.publishing import recover
-from tests.builders import draw_houses, street_plan, write_raster
-from tests.classifiers import stub_classifier, write_picture
-from tests.processes import PATIENCE, bash, contents, drafts_in, finish, records_in, start
+from rsnas.utils.atomic import atomic_folder, recover
+from tests.helpers.builders import draw_houses, street_plan, write_raster
+from tests.helpers.classifiers import stub_classifier, write_picture
+from tests.helpers.processes import PATIENCE, bash, contents, drafts_in, finish, records_in, start
 
 
 @pytest.fixture
@@ -44,7 +43,7 @@ def test_xargs_fills_one_folder_and_loses_no_result_to_a_namesake(scenes, stub):
 def test_of_two_processes_that_race_for_a_name_one_is_refused(rsnas, scenes, stub):
     other = write_raster(Path("other/城 1.tif"), draw_houses(96, 200, []))
     pause = (
-        "import sys, rsnas.workflows.segment as s; real = s._segment_scene\n"
+        "import sys, rsnas.commands.segment as s; real = s._segment_scene\n"
         "s._segment_scene = lambda *a: (print(flush=True), sys.stdin.read(), real(*a))[-1]"
     )
     slow = start("segment", other, "-m", stub, "-o", "out", prelude=pause, stdin=subprocess.PIPE)
@@ -57,7 +56,7 @@ def test_of_two_processes_that_race_for_a_name_one_is_refused(rsnas, scenes, stu
 
 def test_chatter_from_python_and_c_goes_to_stderr(scenes, stub):
     chatter = (
-        "import ctypes, os, rsnas.workflows.segment as s; real = s._segment_scene\n"
+        "import ctypes, os, rsnas.commands.segment as s; real = s._segment_scene\n"
         "say = lambda: (print('python'), os.write(1, b'raw'), ctypes.CDLL(None).puts(b'libc'))\n"
         "s._segment_scene = lambda *arguments: say() and real(*arguments)"
     )

@@ -11,7 +11,7 @@ from PIL import Image
 from rasterio.features import rasterize
 from rasterio.warp import reproject
 
-from tests.builders import read_band, stub_model, write_polygons
+from tests.helpers.builders import read_band, stub_model, write_polygons
 
 EXTERNAL_MASK = "201404_13SED190110_201404_0x1500m_CL_1_extmask.tif"
 

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import rasterio.shutil
 
-from tests.builders import draw_houses, ground_box, stub_model, write_polygons, write_raster
-from tests.classifiers import stub_classifier
-from tests.processes import contents
+from tests.helpers.builders import draw_houses, ground_box, stub_model, write_polygons, write_raster
+from tests.helpers.classifiers import stub_classifier
+from tests.helpers.processes import contents
 
 
 def scene(name, houses=1, **keywords):

@@ -10,7 +10,7 @@ import shapely
 from PIL import Image
 
 from rsnas.card import LabelClass
-from tests.builders import (
+from tests.helpers.builders import (
     LEFT,
     TOP,
     UTM,

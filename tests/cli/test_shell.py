@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from rsnas.cli.main import app
-from tests.builders import (
+from tests.helpers.builders import (
     LEFT,
     TOP,
     UTM,

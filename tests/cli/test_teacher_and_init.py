@@ -5,8 +5,8 @@ import rasterio
 import torch
 
 from rsnas.training.checkpoint import load_checkpoint
-from rsnas.training.transfer import continued_net, load_trained, refit_norms
-from tests.builders import write_house_set
+from rsnas.training.finetune import continued_net, load_trained, refit_norms
+from tests.helpers.builders import write_house_set
 
 BRIEF = ("--epochs", 1, "--crop-size", 64)
 

@@ -7,7 +7,7 @@ import shapely
 from affine import Affine
 from PIL import Image
 
-from tests.builders import (
+from tests.helpers.builders import (
     LEFT,
     TOP,
     UTM,

@@ -3,7 +3,7 @@ import pytest
 from PIL import Image
 from safetensors.numpy import load_file
 
-from tests.builders import draw_houses, read_band, street_plan, write_raster
+from tests.helpers.builders import draw_houses, read_band, street_plan, write_raster
 
 QUICK = ("--epochs", 2, "--crop-size", 64)
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from rsnas import api
-from rsnas.urls import address_of, as_input
-from tests.builders import draw_houses, read_band, street_plan, write_raster
+from rsnas.utils.paths import address_of, as_input
+from tests.helpers.builders import draw_houses, read_band, street_plan, write_raster
 
 SECRET = "sig=s3cr3t//s3cr3t/./s3cr3t.x"
 NOISE = np.random.default_rng(0).integers(0, 20, (3, 1100, 1100), np.uint8)

@@ -3,12 +3,12 @@ import pytest
 from affine import Affine
 from PIL import Image
 
-from rsnas.datasets.class_folders import is_class_folders, open_class_folders
+from rsnas.datasets.image_folder import is_class_folders, open_class_folders
 from rsnas.errors import RsnasError
-from rsnas.imagery.opening import open_scene
-from rsnas.imagery.small import DecodedScene, open_image
-from tests.builders import RGB, north_up, write_raster
-from tests.classifiers import painted, write_picture
+from rsnas.imagery.chips import DecodedScene, open_image
+from rsnas.imagery.open import open_scene
+from tests.helpers.builders import RGB, north_up, write_raster
+from tests.helpers.classifiers import painted, write_picture
 
 
 def fill(folder, **counts):

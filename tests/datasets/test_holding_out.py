@@ -3,8 +3,8 @@ import rasterio
 import shapely
 
 from rsnas.datasets.classes import LabelOptions
-from rsnas.datasets.dataset import open_dataset
-from tests.builders import LEFT, TOP, north_up, write_raster
+from rsnas.datasets.segmentation import open_dataset
+from tests.helpers.builders import LEFT, TOP, north_up, write_raster
 
 
 def test_chips_that_overlap_by_half_share_no_ground_between_the_splits(tmp_path):

@@ -7,8 +7,8 @@ from rasterio.crs import CRS
 
 from rsnas.imagery.grid import Grid, Window
 from rsnas.imagery.raster import RasterScene
-from rsnas.imagery.resampling import ResampledScene
-from tests.builders import north_up, write_raster
+from rsnas.imagery.views import ResampledScene
+from tests.helpers.builders import north_up, write_raster
 
 
 @pytest.mark.parametrize(

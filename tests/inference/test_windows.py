@@ -5,11 +5,10 @@ from hypothesis import strategies as st
 
 from rsnas.imagery.grid import Grid
 from rsnas.imagery.raster import RasterScene
-from rsnas.imagery.resampling import ResampledScene
+from rsnas.imagery.views import ResampledScene
 from rsnas.inference.model import BUNDLED_MODEL, Model
-from rsnas.inference.region import Region
-from rsnas.inference.windows import predict_windows
-from tests.builders import stub_model, write_raster
+from rsnas.inference.sliding_window import Region, predict_windows
+from tests.helpers.builders import stub_model, write_raster
 
 sides = st.integers(1, 700)
 

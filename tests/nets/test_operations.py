@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from rsnas.nets.blueprint import Head
 from rsnas.nets.denseaspp import Block
 from rsnas.nets.genotype import OPERATIONS
 from rsnas.nets.operations import BUILDERS
+from rsnas.nets.spec import Head
 
 
 @pytest.fixture(autouse=True)

@@ -4,14 +4,12 @@ import pytest
 import torch
 from torch import nn
 
-from rsnas.nets.attention import Attend
-from rsnas.nets.blueprint import Head
-from rsnas.nets.condensing import LearnedGroups
-from rsnas.nets.costs import count_macs, count_parameters
+from rsnas.nets.base import count_macs, count_parameters
 from rsnas.nets.dense_mobilenet import DenseMobileNet
-from rsnas.nets.denseaspp import DenseHead
+from rsnas.nets.denseaspp import Attend, DenseHead, LearnedGroups
 from rsnas.nets.factory import build_cell_net
-from rsnas.nets.named import NAS_HRIS
+from rsnas.nets.registry import NAS_HRIS
+from rsnas.nets.spec import Head
 
 
 def kernel_weights(net):

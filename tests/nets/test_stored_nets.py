@@ -2,9 +2,9 @@ import hashlib
 import re
 from pathlib import Path
 
-from rsnas.nets.fast import FastNet
+from rsnas.nets.cell_nets import FastNet
 from rsnas.nets.genotype import Genotype
-from rsnas.nets.named import STARTER
+from rsnas.nets.registry import STARTER
 
 PAGE = Path(__file__).parents[2] / "docs" / "search.md"
 

@@ -4,11 +4,11 @@ from collections import Counter
 import pytest
 import torch
 
-from rsnas.nets.cells import CellShape
+from rsnas.nets.cell_nets import CellShape
 from rsnas.nets.genotype import EDGES, OPERATIONS, Link
-from rsnas.nets.named import NAS_HRIS
-from rsnas.search.methods import METHODS
-from rsnas.search.mixing import Choices, Gates
+from rsnas.nets.registry import NAS_HRIS
+from rsnas.search.arch_params import Choices, Gates
+from rsnas.search.spaces import METHODS
 from rsnas.search.supernet import MixedCell, Supernet
 
 LOGITS = [2.0, -1.0, 0.5, -3.0, 0.0, 1.0, -0.5]

@@ -6,11 +6,11 @@ import torch
 from rsnas.inference.model import Model
 from rsnas.nets.factory import build_cell_net
 from rsnas.nets.genotype import CELL_KINDS, EDGES, INNER_NODES
-from rsnas.nets.named import NAS_HRIS
-from rsnas.search.mixing import Gates
+from rsnas.nets.registry import NAS_HRIS
+from rsnas.search.arch_params import Gates
+from rsnas.search.costs import CostTable, resource_loss, zero_one_loss
 from rsnas.search.pruning import Controller, remove_weakest, scheduled_count
-from rsnas.search.resources import CostTable, resource_loss, zero_one_loss
-from tests.builders import stub_model
+from tests.helpers.builders import stub_model
 
 
 def gates_with(count):

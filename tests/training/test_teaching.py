@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from rsnas.datasets.dataset import Example
+from rsnas.datasets.segmentation import Example
+from rsnas.export.onnx import measure_halo
 from rsnas.imagery.scene import Patch
-from rsnas.parallel import map_ahead
-from rsnas.training.export import measure_halo
+from rsnas.training.data import NO_IMAGERY, UNLABELLED, Crops, CropSampler, Stored, store_examples
 from rsnas.training.losses import (
     building_loss,
     building_targets,
@@ -17,9 +17,8 @@ from rsnas.training.losses import (
     cover_targets,
     targets_of,
 )
-from rsnas.training.recipe import FLIPS, Augmentation, Conditions, wear
-from rsnas.training.sampling import Crops, CropSampler
-from rsnas.training.store import NO_IMAGERY, UNLABELLED, Stored, store_examples
+from rsnas.training.recipes import FLIPS, Augmentation, Conditions, wear
+from rsnas.utils.threads import map_ahead
 
 
 def test_outlines_part_neighbours_but_do_not_follow_the_edge_of_the_labels():

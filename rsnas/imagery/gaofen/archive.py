@@ -6,9 +6,15 @@ import tarfile
 import zlib
 from pathlib import Path, PurePosixPath
 
-from rsnas.errors import NO_ROOM, RsnasError, WriteError, first_line
+from rsnas.errors import (
+    MAX_MEMBERS,
+    MAX_UNPACKED_BYTES,
+    NO_ROOM,
+    RsnasError,
+    WriteError,
+    first_line,
+)
 from rsnas.imagery.gaofen.members import member_name
-from rsnas.limits import MAX_MEMBERS, MAX_UNPACKED_BYTES
 
 _CHUNK_BYTES = 2**20
 

@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from tests import gaofen_standins as standins
+from tests.helpers import gaofen_standins as standins
 
 
 @pytest.fixture(scope="session")

@@ -9,11 +9,11 @@ from collections import namedtuple
 import numpy as np
 import pytest
 
+from rsnas.config import SceneOptions
 from rsnas.errors import RsnasError
 from rsnas.imagery.gaofen import archive as unpacking
-from rsnas.imagery.opening import open_scene
-from rsnas.imagery.options import SceneOptions
-from tests.gaofen_standins import NAME, pack
+from rsnas.imagery.open import open_scene
+from tests.helpers.gaofen_standins import NAME, pack
 
 
 @pytest.fixture

@@ -3,10 +3,17 @@
 import numpy as np
 import pytest
 
-from rsnas.imagery.opening import open_scene
-from rsnas.imagery.options import SceneOptions
-from tests import gaofen_standins as standins
-from tests.gaofen_standins import Cameras, flat, hills, marker_errors, marker_package, write_dem
+from rsnas.config import SceneOptions
+from rsnas.imagery.open import open_scene
+from tests.helpers import gaofen_standins as standins
+from tests.helpers.gaofen_standins import (
+    Cameras,
+    flat,
+    hills,
+    marker_errors,
+    marker_package,
+    write_dem,
+)
 
 
 def worst_error(folder, cameras, shift=(0, 0), count=4, **options):

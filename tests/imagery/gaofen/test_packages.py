@@ -7,9 +7,9 @@ import pytest
 import rasterio
 
 from rsnas.errors import RsnasError
-from rsnas.imagery.opening import is_scene, open_scene, scenes_in
-from tests import gaofen_standins as standins
-from tests.gaofen_standins import NAME
+from rsnas.imagery.open import is_scene, open_scene, scenes_in
+from tests.helpers import gaofen_standins as standins
+from tests.helpers.gaofen_standins import NAME
 
 OTHER = NAME.replace("0001", "0002")
 

@@ -6,11 +6,11 @@ import re
 import numpy as np
 import pytest
 
+from rsnas.config import SceneOptions
 from rsnas.errors import RsnasError
-from rsnas.imagery.gaofen.metadata import read_metadata, sun_at
-from rsnas.imagery.opening import open_scene
-from rsnas.imagery.options import SceneOptions
-from tests.gaofen_standins import NAME, xml_text
+from rsnas.imagery.gaofen.calibration import read_metadata, sun_at
+from rsnas.imagery.open import open_scene
+from tests.helpers.gaofen_standins import NAME, xml_text
 
 IRRADIANCE = np.array([1941.76, 1853.73, 1541.79, 1086.47])
 SUN_DISTANCE = 1.0099  # on 10 May

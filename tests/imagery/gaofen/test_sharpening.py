@@ -8,10 +8,17 @@ import pytest
 import rasterio
 from scipy import ndimage
 
-from rsnas.imagery.opening import open_scene
-from rsnas.imagery.options import SceneOptions
-from tests import gaofen_standins as standins
-from tests.gaofen_standins import Cameras, ergas, flat, hills, imagery_package, spectral_angle
+from rsnas.config import SceneOptions
+from rsnas.imagery.open import open_scene
+from tests.helpers import gaofen_standins as standins
+from tests.helpers.gaofen_standins import (
+    Cameras,
+    ergas,
+    flat,
+    hills,
+    imagery_package,
+    spectral_angle,
+)
 
 
 def read_whole(path, **options):

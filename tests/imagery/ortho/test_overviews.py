@@ -6,8 +6,8 @@ import rasterio
 from skimage.measure import block_reduce
 
 from rsnas.card import BUILDING_CLASSES, IGNORED
+from rsnas.imagery.geotiff import cog_writer
 from rsnas.imagery.grid import Grid
-from rsnas.imagery.writers import cog_writer
 
 
 def first_overview(path, pixels, nodata, classes=()):

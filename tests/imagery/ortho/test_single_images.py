@@ -10,11 +10,11 @@ from rasterio.control import GroundControlPoint
 from scipy import ndimage
 from skimage.registration import phase_cross_correlation
 
+from rsnas.config import SceneOptions
 from rsnas.errors import RsnasError
-from rsnas.imagery.opening import open_scene
-from rsnas.imagery.options import SceneOptions
-from tests import gaofen_standins as standins
-from tests.gaofen_standins import Cameras, flat, marker_errors, marker_package
+from rsnas.imagery.open import open_scene
+from tests.helpers import gaofen_standins as standins
+from tests.helpers.gaofen_standins import Cameras, flat, marker_errors, marker_package
 
 needs_gdalwarp = pytest.mark.skipif(not shutil.which("gdalwarp"), reason="needs gdalwarp")
 

@@ -6,12 +6,11 @@ import rasterio
 from affine import Affine
 from pyproj import Transformer
 
+from rsnas.config import SceneOptions
 from rsnas.errors import RsnasError, UsageError
-from rsnas.imagery.opening import open_scene
-from rsnas.imagery.options import SceneOptions
-from rsnas.imagery.ortho.surfaces import Surface
-from rsnas.imagery.ortho.terrain import EGM96
-from tests.gaofen_standins import Cameras, flat, hills, marker_errors, marker_package
+from rsnas.imagery.open import open_scene
+from rsnas.imagery.ortho.terrain import EGM96, Surface
+from tests.helpers.gaofen_standins import Cameras, flat, hills, marker_errors, marker_package
 
 # EGM96 at 116.4 E, 39.9 N, as PROJ gives it from the full grid.
 BEIJING_GEOID = -9.92

@@ -1,0 +1,164 @@
+"""A dataset to the architecture that suits it."""
+
+import json
+import math
+import time
+from contextlib import ExitStack
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+
+from rsnas.card import ModelCard
+from rsnas.datasets.image_folder import is_class_folders
+from rsnas.datasets.segmentation import open_dataset
+from rsnas.errors import RsnasError
+from rsnas.nets.registry import BEST_NAME, STARTER
+from rsnas.records import Progress, Record, silent, succeeded
+from rsnas.search import plots
+from rsnas.search.candidates import (
+    DEFAULT_SLOWDOWN,
+    Candidate,
+    Limits,
+    designs_from,
+    entrants,
+    measure,
+    pareto_front,
+)
+from rsnas.search.one_shot import Proposing, start_proposing
+from rsnas.search.selection import STABLE_ROUNDS, Contest, can_fit, ranked_survivors
+from rsnas.search.spaces import Plan
+from rsnas.training import distributed
+from rsnas.training.device import choose_device, memory_kept
+from rsnas.training.learning import Learning
+from rsnas.training.recipes import search_recipe
+from rsnas.training.resume import Resumption, may_replace, start_run
+from rsnas.training.tasks import Segmentation
+from rsnas.training.trainer import State
+from rsnas.utils.atomic import atomic_folder
+
+_REPORT, _ROUNDS, _CANDIDATES = "report.json", "rounds.json", "candidates"
+_CELLS, _PRUNING, _FRONT = "cells.png", "pruning.png", "front.png"
+_RESULTS = (BEST_NAME, _REPORT, _ROUNDS, _CANDIDATES, _CELLS, _PRUNING, _FRONT)
+# The rest goes to the contest, or in the paper's space to timing the survivors.
+_SUPERNET_SHARE, _TIMING_SECONDS = 0.25, 20
+
+
+def search(
+    dataset: Path,
+    output: Path,
+    plan: Plan = Plan(),
+    learning: Learning = Learning(),
+    overwrite: bool = False,
+    progress: Progress = silent,
+) -> Record | None:
+    """Under torchrun, only the first process returns a record."""
+    started = time.monotonic()
+    is_replacing = may_replace(output, _RESULTS, overwrite, learning.resume)
+    if is_class_folders(dataset):
+        raise RsnasError(
+            f"{dataset}: has a folder per class, but search finds nets that segment; train a "
+            "classifier on it, or give a folder with images/ and labels/"
+        )
+    device = choose_device(learning.device)
+    with memory_kept(), distributed.joined(device), ExitStack() as writing:
+        progress("reading labels", 0)
+        recipe = learning.adjustments.to(search_recipe(plan.layout, learning.recipe))
+        opened = open_dataset(dataset, learning.labels, resolution=learning.resolution)
+        task = Segmentation(opened, recipe, output, progress)
+        run = start_run(learning, task, output, started, **asdict(plan))
+        if record := run.finished(dataset, output / BEST_NAME):
+            return record | {"output": str(output / BEST_NAME)} if distributed.is_leader() else None
+        if distributed.is_leader():
+            draft = writing.enter_context(atomic_folder(output, _RESULTS, is_replacing))
+        proposing = start_proposing(plan, task, device, learning.seed)
+        ranked = _run(proposing, run, progress)
+        if not distributed.is_leader():
+            return None
+        _write_results(draft, ranked, proposing)
+        processes = distributed.count()
+    origin = {"space": plan.space, "method": plan.method}
+    fields = {"output": str(output / BEST_NAME), "winner": ranked[0].genotype.origin.split(",")[0]}
+    counts = {
+        "candidates": len(ranked),
+        "pareto_set": len(pareto_front(ranked)),
+        "supernet_steps": proposing.trainer.steps,
+        "processes": processes,
+        "seconds": round(run.budget.elapsed(), 1),
+    }
+    resumed = {"resumed": True} if run.state else {}
+    return run.finish(succeeded(dataset, fields | origin | _describe(ranked[0]) | counts | resumed))
+
+
+def _run(proposing: Proposing, run: Resumption, progress: Progress) -> list[Candidate]:
+    """The candidates, best first."""
+    trainer, plan = proposing.trainer, proposing.plan
+    if run.state:
+        limits = Limits(**run.state["limits"])
+    else:
+        limits = distributed.from_leader(partial(_limits, trainer.task.card, plan))
+    contest = Contest(trainer.task, limits, trainer.device, trainer.seed)
+    if run.state:
+        proposing.restore(run.state["supernet"])
+        contest.restore(run.state["contest"])
+    elif plan.space == "fast":
+        trainer.begin(run.begin().share_of_rest(_SUPERNET_SHARE))
+    else:
+        trainer.begin(run.begin().less(_TIMING_SECONDS).share_of_rest(1))
+
+    def state() -> State:
+        return {"limits": asdict(limits), "supernet": proposing.state(), "contest": contest.state()}
+
+    for _ in proposing.run():
+        run.keep(state)
+        progress("training the supernet", trainer.leg.spent)
+    progress("timing the candidates", 0)
+    if plan.space == "paper":
+        return distributed.from_leader(partial(ranked_survivors, proposing, limits))
+    designs = designs_from([proposal.genotype for proposal in proposing.proposals])
+    for _ in contest.run(designs, run.budget, _SUPERNET_SHARE):
+        run.keep(state)
+        progress(f"contest of {len(contest.field)} candidates", contest.spent)
+    return contest.ranked()
+
+
+def _limits(card: ModelCard, plan: Plan) -> Limits:
+    if plan.space == "paper":
+        limits = Limits(plan.parameters, plan.max_latency or math.inf)
+        is_possible = can_fit(card, limits)
+    else:
+        latency = plan.max_latency or DEFAULT_SLOWDOWN * measure(STARTER, card).latency
+        limits = Limits(plan.parameters, latency)
+        is_possible = any(entrants([STARTER], card, limits))
+    if not is_possible:
+        raise limits.nothing_fits()
+    return limits
+
+
+def _describe(candidate: Candidate) -> Record:
+    record = {
+        "origin": candidate.genotype.origin,
+        "parameters": candidate.parameters,
+        "macs_per_pixel": round(candidate.macs_per_pixel),
+        "latency_ms_per_mpx": round(candidate.latency, 1),
+        "scores": [round(score, 4) for score in candidate.scores],
+    }
+    if candidate.losses:
+        return record | {"losses": [round(loss, 4) for loss in candidate.losses]}
+    if candidate.survived is None:
+        return record
+    return record | {"survived": candidate.survived, "stable": candidate.survived >= STABLE_ROUNDS}
+
+
+def _write_results(folder: Path, ranked: list[Candidate], proposing: Proposing) -> None:
+    report, front = [], pareto_front(ranked)
+    for rank, candidate in enumerate(ranked, start=1):
+        name = f"{_CANDIDATES}/{rank}.json"
+        candidate.genotype.save(folder / name)
+        report.append({"genotype": name} | _describe(candidate) | {"pareto": candidate in front})
+    for name, entries in ((_REPORT, report), (_ROUNDS, list(map(asdict, proposing.rounds)))):
+        (folder / name).write_text(json.dumps(entries, indent=2) + "\n")
+    ranked[0].genotype.save(folder / BEST_NAME)
+    plots.draw_cells(folder / _CELLS, ranked[0].genotype)
+    plots.draw_rounds(folder / _PRUNING, proposing.rounds)
+    stage = "of the supernet" if proposing.plan.space == "paper" else "after the first round"
+    plots.draw_front(folder / _FRONT, ranked, f"validation score {stage}")

@@ -1,0 +1,107 @@
+"""Pooled scores of a model's answers on labelled examples.
+
+Score a classifier on a folder per class.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rsnas.card import IGNORED, ModelCard
+from rsnas.config import FootprintStyle
+from rsnas.datasets.image_folder import (
+    class_split_folders,
+    hold_out,
+    images_by_class,
+    is_class_folders,
+)
+from rsnas.datasets.segmentation import Split, scored_split
+from rsnas.errors import RsnasError
+from rsnas.evaluation.metrics import Confusion, LabelScores, ObjectCounts, match_instances
+from rsnas.imagery.grid import ASSUMED_PIXEL_SIZE
+from rsnas.inference.classifier import Classifier, ClassifyOptions, answers
+from rsnas.inference.model import choose_classes
+from rsnas.polygonize.instances import split_buildings
+from rsnas.records import Progress, Record
+
+
+class Tally:
+    def __init__(self, card: ModelCard) -> None:
+        self._card = card
+        self.confusion = Confusion(len(card.classes))
+        self.objects = ObjectCounts(0, 0, 0)
+        sizes = card.imagery.pixel_size
+        self._pixel_area = sizes[0] * sizes[1] if sizes else ASSUMED_PIXEL_SIZE**2
+        self._min_pixels = max(1, round(FootprintStyle().min_area / self._pixel_area))
+
+    def add(
+        self, truth: NDArray[Any], labelled: NDArray[np.bool_], chances: NDArray[np.uint8]
+    ) -> None:
+        """`truth` holds classes or, for buildings, a number for each building."""
+        if self._card.kind == "buildings":
+            found = split_buildings(
+                chances[0] * labelled, chances[1], self._card.thresholds, self._pixel_area
+            )
+            if least := self._card.thresholds.confidence * 255:
+                is_sure = np.bincount(found.ravel(), chances[0].ravel() - least) >= 0
+                found = found * is_sure[found]
+            self.objects += match_instances(truth * labelled, found, self._min_pixels)
+            truth = truth > 0
+        classes = np.where(labelled, truth, np.uint8(IGNORED)).astype(np.uint8)
+        self.confusion.add(classes, choose_classes(self._card, chances))
+
+    def pixel_scores(self) -> dict[str, Any]:
+        return self.confusion.scores([label.name for label in self._card.classes])
+
+    def headline(self) -> dict[str, float]:
+        scores = self.pixel_scores()
+        if self._card.kind == "cover":
+            return {"mean_iou": scores["mean_iou"] or 0}
+        return {"building_iou": scores["iou"]["building"] or 0, "object_f1": self.objects.f1 or 0}
+
+
+def score_classifier(
+    model: Classifier, truth: Path, split: Split | None, picture: Path | None, progress: Progress
+) -> Record:
+    """Folders are matched to the model's classes by name, so the truth may lack some."""
+    split_name, found = _truth(truth, split)
+    names = model.card.outputs
+    if unknown := [name for name in found if name not in names]:
+        raise RsnasError(
+            f"{truth}: has the class '{unknown[0]}', which {model.path} lacks; name the folders "
+            f"as its classes: {', '.join(names[:12])}{', ...' * (len(names) > 12)}"
+        )
+    classes = {image: names.index(name) for name, images in found.items() for image in images}
+    tally = LabelScores(len(names))
+    for done, (image, chances, _) in enumerate(answers(model, classes, ClassifyOptions())):
+        progress(f"scoring {model.path.name}", done / len(classes))
+        if isinstance(chances, Exception):
+            raise chances  # a score of only the readable images would pass for the whole set's
+        tally.add(classes[image], chances)
+    record = {"split": split_name, "images": len(classes)} | tally.scores(names)
+    if picture:
+        from rsnas.evaluation.plots import draw_confusion  # matplotlib is slow to load
+
+        draw_confusion(picture, tally.matrix, names)
+        record["map"] = str(picture)
+    return record
+
+
+def _truth(path: Path, split: Split | None) -> tuple[str, dict[str, list[Path]]]:
+    if not is_class_folders(path):
+        raise RsnasError(
+            f"{path}: a classifier is scored on a folder that holds a folder of images for each "
+            "class; give one"
+        )
+    folders = class_split_folders(path)
+    chosen, name = scored_split(path, folders, split)
+    found = {}
+    if chosen in folders:
+        found = images_by_class(folders[chosen])
+    elif chosen == "val" and "train" in folders:
+        found = hold_out(images_by_class(folders["train"]))[1]
+    if not any(found.values()):
+        raise RsnasError(f"{path}: has no images in {chosen}/; choose another --split")
+    return name, found

@@ -1,0 +1,1 @@
+"""Trained nets as ONNX models, for rsnas and for other tools."""

@@ -1,0 +1,1 @@
+"""Building regularization: from pixel contours to straight walls and right angles."""

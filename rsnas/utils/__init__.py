@@ -1,0 +1,1 @@
+"""Paths, atomic writes, signals and threads."""
