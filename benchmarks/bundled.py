@@ -23,9 +23,9 @@ SCENES = (
 Change = Callable[[Image.Image], Image.Image]
 
 
-def reduced(metres: float) -> Change:
+def reduced(meters: float) -> Change:
     return lambda image: image.resize(
-        [round(side * _PIXEL / metres) for side in image.size], Image.Resampling.BOX
+        [round(side * _PIXEL / meters) for side in image.size], Image.Resampling.BOX
     )
 
 
@@ -38,7 +38,7 @@ def changed_copy(source: Path, folder: Path, of_image: Change, of_label: Change)
         (folder / part).mkdir(parents=True)
         for path in (source / part).iterdir():
             image = change(Image.open(path).convert(mode))
-            image = image.point(lambda grey: 255 * (grey > 127)) if mode == "L" else image
+            image = image.point(lambda gray: 255 * (gray > 127)) if mode == "L" else image
             image.save(folder / part / f"{path.stem}.png", compress_level=1)
     return folder
 
@@ -62,10 +62,10 @@ def main() -> None:
     }
     for name, dataset in datasets.items():
         show(name, rsnas("evaluate", model, "--truth", dataset))
-    for metres in (0.5, 0.8, 2):
-        copy = changed_copy(mixed, folder / f"{metres} m", reduced(metres), reduced(metres))
-        record = rsnas("evaluate", model, "--truth", copy, "--resolution", metres)
-        show(f"mixed at {metres} m", record)
+    for meters in (0.5, 0.8, 2):
+        copy = changed_copy(mixed, folder / f"{meters} m", reduced(meters), reduced(meters))
+        record = rsnas("evaluate", model, "--truth", copy, "--resolution", meters)
+        show(f"mixed at {meters} m", record)
     for scene, labels, *options in SCENES:
         found = rsnas("segment", sites / scene, "-m", model, *options, "--preview", "-o", folder)
         show(scene, rsnas("evaluate", found["vectors"], "--truth", sites / labels))

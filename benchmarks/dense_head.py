@@ -21,7 +21,7 @@ def head(name: str) -> Session:
 
 def whole(name: str) -> Session:
     net = build_net(NAMED[name], 3, _CLASSES)
-    net.advance(1)
+    net.set_progress(1)
     return Session(to_onnx(net.for_inference().eval(), 3).SerializeToString())
 
 

@@ -21,8 +21,10 @@ def write_labelled_area(scene: Path, footprints: Path, path: Path) -> None:
     frame = geopandas.read_file(footprints, mask=ground)
     middle = ground.centroid
     places = shapely.get_coordinates(shapely.centroid(frame.geometry.to_numpy()))
-    reaches = sorted(abs(places - middle.coords[0]).max(axis=1))
-    square = middle.buffer(reaches[round(_SHARE * len(reaches))], cap_style="square")
+    apply_threshold = sorted(abs(places - middle.coords[0]).max(axis=1))
+    square = middle.buffer(
+        apply_threshold[round(_SHARE * len(apply_threshold))], cap_style="square"
+    )
     geopandas.GeoSeries([square], crs=frame.crs).to_file(path)
 
 

@@ -20,7 +20,7 @@ from rasterio.errors import NotGeoreferencedWarning
 from scipy import ndimage
 
 from benchmarks.common import RSNAS, data_folder, timed
-from rsnas.config import SceneOptions
+from rsnas.config import OrthoOptions
 from rsnas.imagery.geotiff import BLOCK_SIZE, IMAGERY_DEFLATE_LEVEL
 from rsnas.imagery.grid import Grid
 from rsnas.imagery.open import open_scene
@@ -50,7 +50,7 @@ def measure_geometry(data: Path, work: Path) -> dict[str, Any]:
     results = {}
     for name, shift in SHIFTS.items():
         markers = standins.marker_package(work / "markers", cameras, standins.hills, shift, 6)
-        with open_scene(work / "markers", SceneOptions(dem=dem)) as scene:
+        with open_scene(work / "markers", OrthoOptions(dem=dem)) as scene:
             results[name] = {
                 "worst_marker_px": round(standins.marker_errors(scene, *markers).max(), 3),
                 "measured_shift_px": scene.notes["shift_pan_px"],
@@ -58,7 +58,7 @@ def measure_geometry(data: Path, work: Path) -> dict[str, Any]:
     return results
 
 
-def measure_colour(data: Path, work: Path) -> dict[str, Any]:
+def measure_color(data: Path, work: Path) -> dict[str, Any]:
     """ERGAS and spectral angle against the imagery that the pair was degraded from.
 
     No shift is planted, since GDAL would not remove it.
@@ -69,7 +69,7 @@ def measure_colour(data: Path, work: Path) -> dict[str, Any]:
     for name in GROUNDS:
         ground = standins.real_ground(data / name)
         package = standins.imagery_package(work / "colour", cameras, standins.hills, ground)
-        with open_scene(package, SceneOptions(dem=dem)) as scene:
+        with open_scene(package, OrthoOptions(dem=dem)) as scene:
             grid, (ours, valid) = scene.grid, scene.read(scene.grid.window)
         cubic = _gdalwarp(_image(package, "MSS"), work / "cubic.tif", grid, dem)
         for command in (cubic, *_gdal_fusion(package, work, grid, dem)):
@@ -180,7 +180,7 @@ def main() -> None:
             if part == "speed":
                 results = measure_speed(data, work, keep or work, arguments.scale)
             else:
-                results = (measure_geometry if part == "geometry" else measure_colour)(data, work)
+                results = (measure_geometry if part == "geometry" else measure_color)(data, work)
         print(json.dumps({part: results}), flush=True)
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks.common import RSNAS, bare_rates, data_folder, train_and_score
 from rsnas.nets.factory import describe_costs
-from rsnas.nets.genotype import CELL_KINDS, INNER_NODES, OPERATIONS, Genotype, Link
+from rsnas.nets.genotype import CELL_KINDS, INNER_NODES, OPERATIONS, EdgeOp, Genotype
 from rsnas.nets.registry import RBPC
 
 _SAME_COST = 0.1  # in both parameters and multiply-adds
@@ -21,9 +21,9 @@ def random_genotypes(model: Genotype) -> Iterator[Genotype]:
     """Random cells in the same layout, with one to three operations for each node."""
     draw, wanted = random.Random(0), describe_costs(model, 3, 2)
 
-    def cell() -> list[Link]:
+    def cell() -> list[EdgeOp]:
         return [
-            Link(node, draw.randrange(node), draw.choice(OPERATIONS["fast"]))
+            EdgeOp(node, draw.randrange(node), draw.choice(OPERATIONS["fast"]))
             for node in INNER_NODES
             for _ in range(draw.randint(1, 3))
         ]

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from benchmarks.common import RSNAS, bare_rates, plain_net_graph, timed
 from benchmarks.mosaics import mosaic
 from rsnas.imagery.raster import RasterScene
-from rsnas.inference.model import BUNDLED_MODEL, Model, choose_classes
+from rsnas.inference.model import BUNDLED_MODEL, Model, predict_classes
 from rsnas.training.checkpoint import load_checkpoint
 from rsnas.training.validation import Predictor
 
@@ -52,7 +52,7 @@ def agreement_with_one_pass(folder: Path) -> float:
     scene, _ = mosaic(folder, *SIZES[0])
     model = Model(BUNDLED_MODEL)
     with RasterScene(scene) as source:
-        whole = choose_classes(model.card, model.predict([source.read(source.grid.window)])[0])
+        whole = predict_classes(model.card, model.predict([source.read(source.grid.window)])[0])
     with rasterio.open(folder / "out" / f"{scene.stem}.mask.tif") as windowed:
         return float((windowed.read(1) == whole).mean())
 
@@ -68,7 +68,7 @@ class ForGeoai(nn.Module):
 
     def forward(self, image: Tensor) -> Tensor:
         predictor = self.predictor
-        building = predictor.net((image * 255 - predictor.mean) / predictor.deviation)[:, :1]
+        building = predictor.net((image * 255 - predictor.mean) / predictor.std)[:, :1]
         return torch.cat([torch.full_like(building, self.threshold), building], dim=1)
 
 

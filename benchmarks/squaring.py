@@ -28,17 +28,17 @@ from numpy.typing import NDArray
 from rasterio.crs import CRS
 
 from rsnas.commands.segment import SegmentOptions, segment
-from rsnas.config import FootprintStyle
+from rsnas.config import PolygonOptions
 from rsnas.evaluation.metrics import corner_counts, match_polygons, polis
 from rsnas.imagery.grid import Grid
 from rsnas.imagery.open import open_scene
-from rsnas.imagery.preprocess import fit_scene
+from rsnas.imagery.preprocess import preprocess_scene
 from rsnas.inference.model import BUNDLED_MODEL, Model
 from rsnas.polygonize.components import label_groups
-from rsnas.polygonize.contours import UNSEEN, Traced, find_corners, link_rings
-from rsnas.polygonize.regularize.overlaps import Spacer
-from rsnas.polygonize.regularize.regularizer import Squarer
-from rsnas.vector.features import measured_footprints
+from rsnas.polygonize.contours import OUTSIDE, BuildingContours, find_corners, link_rings
+from rsnas.polygonize.regularize.overlaps import OverlapResolver
+from rsnas.polygonize.regularize.regularizer import Regularizer
+from rsnas.vector.features import measure_footprints
 from rsnas.vector.reader import read_polygons
 
 Polygons = NDArray[np.object_]
@@ -80,18 +80,20 @@ with open(job["results"], "w") as file:
 
 def raw_polygons(scene_path: Path, model_path: Path, work: Path) -> tuple[Grid, Polygons]:
     """The grid that the model sees, and the buildings in its pixels."""
-    options = SegmentOptions(style=FootprintStyle(shape="raw"))
+    options = SegmentOptions(style=PolygonOptions(shape="raw"))
     (record,) = segment([scene_path], work, model_path, options)
     if record["status"] != "ok":
         raise SystemExit(record["error"])
     with open_scene(scene_path) as scene:
-        grid = fit_scene(scene, Model(model_path, "cpu", False).card.imagery, None, None).grid
+        grid = preprocess_scene(
+            scene, Model(model_path, "cpu", False).card.imagery, None, None
+        ).grid
     return grid, read_polygons(Path(record["vectors"])).on_grid(grid)[0]
 
 
-def in_metres(grid: Grid) -> Grid:
+def in_meters(grid: Grid) -> Grid:
     """The same pixels in a metric CRS, because the peers measure in the CRS's own units."""
-    place = Affine.translation(500_000, 100_000) @ grid.ground_steps
+    place = Affine.translation(500_000, 100_000) @ grid.metric_transform
     return Grid(grid.width, grid.height, place, CRS.from_epsg(32631))
 
 
@@ -102,19 +104,21 @@ def paint(polygons: Polygons, grid: Grid) -> NDArray[np.int32]:
     )
 
 
-def run_rsnas(ids: NDArray[np.int32], grid: Grid, style: FootprintStyle) -> tuple[Polygons, float]:
+def run_rsnas(ids: NDArray[np.int32], grid: Grid, style: PolygonOptions) -> tuple[Polygons, float]:
     count, seconds = int(ids.max()), []
-    renumber = np.append(np.arange(count + 1), UNSEEN).astype(np.int32)
+    renumber = np.append(np.arange(count + 1), OUTSIDE).astype(np.int32)
     ones, uncut = np.ones(count), np.zeros(count, bool)
     for _ in range(REPEATS):
         started = time.process_time()
-        rings = link_rings(find_corners(np.pad(ids, 1, constant_values=UNSEEN), renumber))
+        rings = link_rings(find_corners(np.pad(ids, 1, constant_values=OUTSIDE), renumber))
         x, y = rings.points[rings.bounds[:-1][rings.areas > 0]].T
-        traced = Traced(rings, label_groups(ids > 0)[1][y, x].astype(np.intp), ones, uncut)
-        squarer = Squarer(grid, style)
-        drawn = measured_footprints(grid, squarer.polygons(traced), ones.astype("u1"), ones, uncut)
-        spacer = Spacer(grid, squarer.reach)
-        spacer.add(drawn, traced.neighbours)
+        traced = BuildingContours(
+            rings, label_groups(ids > 0)[1][y, x].astype(np.intp), ones, uncut
+        )
+        squarer = Regularizer(grid, style)
+        drawn = measure_footprints(grid, squarer.polygons(traced), ones.astype("u1"), ones, uncut)
+        spacer = OverlapResolver(grid, squarer.reach)
+        spacer.add(drawn, traced.neighbors)
         polygons = spacer.release([]).geometry
         seconds.append(time.process_time() - started)
     return polygons, min(seconds)
@@ -209,14 +213,14 @@ def measure(
 
 def compare(grid: Grid, raw: Polygons, truth: Polygons, python: Path | None, work: Path) -> None:
     """`raw` and `truth` are in the grid's pixels."""
-    grid = in_metres(grid)
+    grid = in_meters(grid)
     truth = grid.to_map(shapely.intersection(truth, grid.window.box()))
-    truth = truth[shapely.area(truth) >= FootprintStyle().min_area]
+    truth = truth[shapely.area(truth) >= PolygonOptions().min_area]
     raw = grid.to_map(shapely.transform(raw, np.round))
     ids = paint(raw, grid)
     methods = {
-        "rsnas square": run_rsnas(ids, grid, FootprintStyle("square")),
-        "rsnas simple": run_rsnas(ids, grid, FootprintStyle("simple")),
+        "rsnas square": run_rsnas(ids, grid, PolygonOptions("square")),
+        "rsnas simple": run_rsnas(ids, grid, PolygonOptions("simple")),
     }
     if python:
         methods |= run_peers(python, raw, ids, grid, work)

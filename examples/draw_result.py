@@ -24,8 +24,8 @@ def main() -> None:
     figure, panels = plt.subplots(1, 3, figsize=(9, 3.3), layout="constrained")
     with rasterio.open(arguments.scene) as scene, rasterio.open(f"{results}.mask.tif") as mask:
         show(scene.read(), transform=scene.transform, ax=panels[0])
-        colours = ListedColormap(["#222222", _ORANGE])
-        show(mask.read(1), transform=mask.transform, ax=panels[1], cmap=colours)
+        colors = ListedColormap(["#222222", _ORANGE])
+        show(mask.read(1), transform=mask.transform, ax=panels[1], cmap=colors)
         show(scene.read(), transform=scene.transform, ax=panels[2], alpha=0.4)
         left, _, _, top = scene.bounds
     for footprint in shapely.get_parts(shapely.from_wkb(pyogrio.raw.read(f"{results}.gpkg")[2])):

@@ -27,7 +27,7 @@ random = np.random.default_rng(0)
 
 def block_of_houses(left: int, top: int) -> Iterator[shapely.Polygon]:
     """Two rows, of terraces and detached houses, turned together."""
-    angle, centre = random.uniform(-25, 25), (left + BLOCK / 2, top + BLOCK / 2)
+    angle, center = random.uniform(-25, 25), (left + BLOCK / 2, top + BLOCK / 2)
     for y in (top + 36, top + 104):
         x, depth = left + 30, random.uniform(32, 52)
         while (right := x + random.uniform(24, 50)) < left + BLOCK - 28:
@@ -35,7 +35,7 @@ def block_of_houses(left: int, top: int) -> Iterator[shapely.Polygon]:
             if right - x > 40:
                 house = house.difference(shapely.box(x + 22, y + depth / 2, right, y + depth))
             if random.random() < 0.85:
-                yield affinity.rotate(house, angle, origin=centre)
+                yield affinity.rotate(house, angle, origin=center)
             x = right + random.choice([0, 0, 9])
 
 

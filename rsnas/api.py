@@ -26,8 +26,6 @@ from rsnas.commands.segment import SegmentOptions
 from rsnas.commands.segment import segment as _segment
 from rsnas.commands.tile import Tiling
 from rsnas.commands.tile import tile as _tile
-from rsnas.config import FootprintStyle, SceneOptions
-from rsnas.datasets.classes import LabelOptions
 from rsnas.errors import RsnasError, UsageError
 from rsnas.inference.classifier import ClassifyOptions
 from rsnas.nets.registry import Ablation
@@ -39,8 +37,8 @@ from rsnas.utils.paths import as_input
 
 __all__ = [
     "Ablation", "Adjustments", "Batching", "Cells", "ClassifyOptions", "ExportOptions",
-    "FootprintStyle", "LabelOptions", "Learning", "Plan", "Preparation", "Record", "RsnasError",
-    "SceneOptions", "Scoring", "SegmentOptions", "Shard", "Student", "Tiling", "UsageError",
+    "PolygonOptions", "LabelSpec", "Learning", "Plan", "Preparation", "Record", "RsnasError",
+    "OrthoOptions", "Scoring", "SegmentOptions", "Shard", "Student", "Tiling", "UsageError",
     "classify", "classify_grid", "evaluate", "export", "info", "search", "segment", "tile", "train",
     "write_whole",
 ]  # fmt: skip

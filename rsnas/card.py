@@ -13,11 +13,21 @@ from rsnas.errors import MAX_DOCUMENT_BYTES, RsnasError, first_line, require_siz
 from rsnas.utils.atomic import atomic_file
 from rsnas.utils.paths import require_file
 
+# Fields whose key in stored JSON, which cannot change, differs from their name in Python.
+_STORED_KEYS = {"color": "colour", "std": "deviation"}
+
 
 class Frozen(BaseModel):
     """An immutable part of a stored document."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        alias_generator=lambda name: _STORED_KEYS.get(name, name),
+        validate_by_name=True,
+        serialize_by_alias=True,
+    )
 
 
 class Document(Frozen):
@@ -72,28 +82,28 @@ class Document(Frozen):
 Kind = Literal["buildings", "cover"]
 Precision = Literal["fp32", "fp16", "int8"]
 Device = Literal["auto", "cpu", "cuda"]
-Colour = Annotated[str, Field(pattern=r"^#[0-9a-f]{6}$")]
+Color = Annotated[str, Field(pattern=r"^#[0-9a-f]{6}$")]
 
 # In a label tile or a mask: ground that is unlabelled, or has no imagery.
-IGNORED = 255
+IGNORE_INDEX = 255
 ONNX_CARD_KEY = "rsnas"
 MAX_CLASSIFIED_SIDE = 1024
 
 
 class LabelClass(Frozen):
     name: str
-    colour: Colour
+    color: Color
     value: int | None = None  # in the user's label images, where that is not its place in the list
 
     @property
     def rgb(self) -> tuple[int, int, int]:
-        red, green, blue = bytes.fromhex(self.colour[1:])
+        red, green, blue = bytes.fromhex(self.color[1:])
         return red, green, blue
 
 
 BUILDING_CLASSES = (
-    LabelClass(name="background", colour="#000000"),
-    LabelClass(name="building", colour="#e6550d"),
+    LabelClass(name="background", color="#000000"),
+    LabelClass(name="building", color="#e6550d"),
 )
 
 
@@ -128,11 +138,11 @@ class ModelCard(Document):
     task: Literal["segmentation", "classification"] = "segmentation"
     description: str = ""
     kind: Kind
-    classes: tuple[LabelClass, ...] = Field(min_length=2, max_length=IGNORED)
+    classes: tuple[LabelClass, ...] = Field(min_length=2, max_length=IGNORE_INDEX)
     imagery: ImagerySpec
     # The graph normalises with these. Nodata is filled with the mean, so the net sees zero there.
     mean: tuple[float, ...]
-    deviation: tuple[PositiveFloat, ...]
+    std: tuple[PositiveFloat, ...]
     size_multiple: int = Field(ge=1, le=256)
     # Measured at export: the pixels of context that a window needs. A net that looks at its whole
     # input, as through global pooling, gets the window that it was trained on instead.
@@ -149,14 +159,14 @@ class ModelCard(Document):
     provenance: dict[str, Any] = Field(default_factory=dict)
 
     @property
-    def step(self) -> int:
+    def stride(self) -> int:
         """Windows whose edges lie on multiples of this see the ground as one whole pass would."""
         return self.window // 2 if self.window else self.size_multiple
 
     @model_validator(mode="after")
     def _counts_agree(self) -> Self:
         values = self.imagery.values
-        per_band = (self.imagery.bands, self.mean, self.deviation, values.low, values.high)
+        per_band = (self.imagery.bands, self.mean, self.std, values.low, values.high)
         if len({len(entries) for entries in per_band}) != 1:
             raise ValueError("the lists with an entry per band differ in length")
         if self.outputs != output_names(self.kind, self.classes):

@@ -17,7 +17,7 @@ FORMATS = {name: f".{name}" for name in get_args(VectorFormat)}
 
 
 @dataclass(frozen=True)
-class FootprintStyle:
+class PolygonOptions:
     """How pixels become polygons. Sizes are ground metres in every CRS."""
 
     shape: Shape = "square"
@@ -39,7 +39,7 @@ MAX_GEOID_OFFSET = 110.0
 
 
 @dataclass(frozen=True)
-class SceneOptions:
+class OrthoOptions:
     """The options of `open_scene`."""
 
     dem: Path | None = None

@@ -11,7 +11,7 @@ import shapely
 from typer.testing import CliRunner
 
 from rsnas.cli.main import app
-from rsnas.datasets.classes import coloured
+from rsnas.datasets.classes import colored
 from tests.helpers import gaofen_standins as standins
 from tests.helpers.builders import (
     LEFT,
@@ -59,8 +59,8 @@ def write_town():
 
 def write_class_folders(folder):
     for index in range(12):
-        colour = ("red", "green")[index % 2]
-        write_picture(Path(folder, colour, f"{index}.png"), colour)
+        color = ("red", "green")[index % 2]
+        write_picture(Path(folder, color, f"{index}.png"), color)
 
 
 def for_classify():
@@ -91,7 +91,7 @@ def for_gf2():
 def for_towns():
     write_town()
     run("rsnas tile town.tif --labels footprints.geojson -o tiles/")
-    stub_model(Path("cover.onnx"), kind="cover", classes=coloured(["a", "b", "c"]))
+    stub_model(Path("cover.onnx"), kind="cover", classes=colored(["a", "b", "c"]))
     stub_model(Path("model.onnx"))
 
 

@@ -36,8 +36,8 @@ def test_whu(tmp_path):
 
 
 def test_gid(tmp_path):
-    colours = np.uint8([(255, 0, 0), (0, 255, 0), (0, 0, 255), (0, 0, 0)])
-    labels = colours[np.indices((64, 64)).sum(axis=0) // 16 % 4]
+    colors = np.uint8([(255, 0, 0), (0, 255, 0), (0, 0, 255), (0, 0, 0)])
+    labels = colors[np.indices((64, 64)).sum(axis=0) // 16 % 4]
     for index in range(7):
         name = f"GF2_PMS1__L1A000056453{index}-MSS1"
         save(tmp_path / f"GID/image_RGB/{name}.tif", labels // 2 + 20)

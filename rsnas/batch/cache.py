@@ -15,10 +15,10 @@ from rsnas.errors import RsnasError, WriteError, as_write_error
 from rsnas.utils.atomic import (
     SCRATCH_PREFIX,
     OutputGuard,
-    drafts,
     recover,
     require_no_file,
     require_own_folder,
+    staged_files,
 )
 from rsnas.utils.paths import address_of
 
@@ -76,7 +76,7 @@ class ResultFolder:
             self._check(names, _receipt(main), origin, content)
 
         try:
-            with drafts(self.path, [*names, name], check, self.run) as draft:
+            with staged_files(self.path, [*names, name], check, self.run) as draft:
                 record = make(draft)
                 known = earlier.leftovers | earlier.files if earlier else {}
                 receipt = Receipt(
@@ -148,7 +148,7 @@ class ResultFolder:
         return origin.encode(errors="backslashreplace").decode()
 
 
-def leftovers_of(main: Path) -> set[Path]:
+def stale_outputs(main: Path) -> set[Path]:
     """The files beside a result's main file that an earlier run made, with other settings."""
     receipt = _receipt(main)
     return {main.parent / name for name in receipt.leftovers} if receipt else set()

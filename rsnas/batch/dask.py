@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from rsnas import __version__
-from rsnas.config import SceneOptions
+from rsnas.config import OrthoOptions
 from rsnas.errors import RsnasError, UsageError, first_line
 from rsnas.records import Progress, silent
 from rsnas.utils.paths import address_of
-from rsnas.utils.signals import raise_if_stopped
+from rsnas.utils.signals import raise_if_interrupted
 from rsnas.utils.threads import share_cores
 
 Item = TypeVar("Item")
@@ -85,7 +85,7 @@ class Cluster:
     def _wait(self, future: Any) -> None:
         started = time.monotonic()
         while not future.done():
-            raise_if_stopped()
+            raise_if_interrupted()
             if self._client.status != "running":
                 raise self._gone()
             with suppress(TimeoutError):
@@ -163,7 +163,7 @@ def _anchored(value: Any, anchor: Path) -> Any:
     """How to pickle a value that names a file; None for any other."""
     if isinstance(value, Path) and not address_of(value):
         return Path, (str(anchor / value),)
-    grid = value.geoid_source if isinstance(value, SceneOptions) else None
+    grid = value.geoid_source if isinstance(value, OrthoOptions) else None
     if isinstance(grid, Path) and grid.exists():
         return replace(value, geoid=str(anchor / grid)).__reduce_ex__(2)
     return None

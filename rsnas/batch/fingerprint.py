@@ -11,7 +11,7 @@ import rasterio
 from rsnas.errors import RsnasError
 from rsnas.imagery.gaofen import members
 from rsnas.imagery.open import is_scene
-from rsnas.imagery.raster import open_raster, reading
+from rsnas.imagery.raster import open_raster, translate_read_errors
 from rsnas.utils.paths import address_of, visible_entries
 
 _NOT_RASTERS = (".onnx", ".gpkg", ".geojson", ".json", ".shp", ".fgb", ".parquet", ".gz", ".tgz")
@@ -78,7 +78,7 @@ def _gdal_files(path: Path) -> list[Path]:
         suppress(RsnasError),  # whoever reads it will say what is wrong
         rasterio.Env(GDAL_DISABLE_READDIR_ON_OPEN=False),
         open_raster(path) as dataset,
-        reading(path),
+        translate_read_errors(path),
     ):
         return [Path(name) for name in dataset.files[1:] if not name.endswith(".ovr")]
     return []
@@ -86,7 +86,7 @@ def _gdal_files(path: Path) -> list[Path]:
 
 def _remote_layout(url: Path) -> str | None:
     """Where the last block of a compressed GeoTIFF lies depends on the pixels of all the others."""
-    with open_raster(url) as dataset, reading(url):
+    with open_raster(url) as dataset, translate_read_errors(url):
         if not dataset.compression:
             return None
         height, width = dataset.block_shapes[0]

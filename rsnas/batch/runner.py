@@ -16,7 +16,7 @@ from typing import Any, Protocol, Self, TypeVar
 from rsnas import __version__
 from rsnas.batch.cache import ResultFolder
 from rsnas.batch.fingerprint import content_digest
-from rsnas.config import SceneOptions
+from rsnas.config import OrthoOptions
 from rsnas.errors import RsnasError, UsageError
 from rsnas.records import Progress, Record, attempt, failed
 from rsnas.utils.atomic import OutputGuard
@@ -187,7 +187,7 @@ def _described(value: Any, files: list[Path]) -> Any:
     if isinstance(value, Path):
         files.append(value)
         return "a file"
-    if isinstance(value, SceneOptions):
+    if isinstance(value, OrthoOptions):
         grid = value.geoid_source
         if isinstance(grid, Path) and grid.exists():
             return _described([grid, replace(value, geoid=0.0)], files)

@@ -49,9 +49,9 @@ def evaluate(
 
     def work(progress: Progress) -> Iterable[Record]:
         from rsnas.commands.evaluate import Scoring, evaluate
-        from rsnas.datasets.classes import LabelOptions
+        from rsnas.datasets.classes import LabelSpec
 
-        labels = LabelOptions.parse(kind, classes, label_field)
+        labels = LabelSpec.parse(kind, classes, label_field)
         scoring = Scoring(labels, labelled_area, split, resolution, map_path, device)
         return evaluate(parsing.with_stdin(results), truth, scoring, overwrite, progress)
 

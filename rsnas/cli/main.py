@@ -7,7 +7,7 @@ import typer
 
 from rsnas import __version__
 from rsnas.cli import classify, evaluate, export, info, search, segment, tile, train
-from rsnas.utils.signals import catch_stops, stop_code
+from rsnas.utils.signals import install_signal_handlers, signal_exit_code
 
 app = typer.Typer(
     help="Find, train and run very small nets that turn imagery into masks and footprints.\n\n"
@@ -46,12 +46,12 @@ def _options(
 
 
 def main() -> None:
-    catch_stops()
+    install_signal_handlers()
     # A stop that lands in a library's import or finaliser comes out as some other error.
-    sys.unraisablehook = lambda fault: None if stop_code() else sys.__unraisablehook__(fault)
+    sys.unraisablehook = lambda fault: None if signal_exit_code() else sys.__unraisablehook__(fault)
     try:
         app(prog_name="rsnas")
     except BaseException:
-        if stop_code() is None:
+        if signal_exit_code() is None:
             raise
-        sys.exit(stop_code())
+        sys.exit(signal_exit_code())

@@ -9,7 +9,7 @@ from rsnas import card
 from rsnas import config as style
 from rsnas.batch import runner as batch
 from rsnas.cli import parsing
-from rsnas.config import SceneOptions
+from rsnas.config import OrthoOptions
 from rsnas.utils.paths import as_input
 
 Scenes = Annotated[
@@ -125,7 +125,7 @@ def scene_options(
     pansharpen: bool,
     reflectance: bool = False,
     gains: str | None = None,
-) -> SceneOptions:
-    return SceneOptions(
+) -> OrthoOptions:
+    return OrthoOptions(
         dem, height, geoid, crs, pansharpen, reflectance, parsing.numbers(gains, "--gains")
     )

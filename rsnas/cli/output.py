@@ -20,7 +20,7 @@ from rich.text import Text
 from rsnas.errors import RsnasError, UsageError
 from rsnas.records import Progress as Callback
 from rsnas.records import Record, failed
-from rsnas.utils.signals import raise_if_stopped
+from rsnas.utils.signals import raise_if_interrupted
 
 
 @contextmanager
@@ -62,10 +62,10 @@ def report(subject: Path, work: Callable[[Callback], Iterable[Record]]) -> None:
         try:
             for record in records:
                 if record["status"] == "failed":
-                    raise_if_stopped()  # the stop may be all that went wrong
+                    raise_if_interrupted()  # the stop may be all that went wrong
                     has_failed = True
                 _print(record, stdout, warned)
-                raise_if_stopped()
+                raise_if_interrupted()
         except UsageError as error:
             say(str(error))
             raise typer.Exit(_WRONG_USAGE) from error
@@ -95,14 +95,14 @@ def _records(
 def _progress_bar() -> Iterator[tuple[Callback, Callable[[], None]]]:
     """Yields the callback, and a function that takes the bar off the screen until its next call."""
     if not (sys.stderr and sys.stderr.isatty()):
-        yield lambda activity, fraction: raise_if_stopped(), lambda: None
+        yield lambda activity, fraction: raise_if_interrupted(), lambda: None
         return
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn())
     bar = Progress(*columns, TimeElapsedColumn(), console=Console(stderr=True), transient=True)
     task = bar.add_task("", total=1)
 
     def show(activity: str, fraction: float) -> None:
-        raise_if_stopped()
+        raise_if_interrupted()
         # Just short of complete, at which the clock would stop.
         bar.update(task, description=activity, completed=min(fraction, 0.999))
         bar.start()

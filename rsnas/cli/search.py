@@ -64,11 +64,11 @@ def search(
 
     def work(progress: Progress) -> Iterable[Record]:
         from rsnas.commands.search import search
-        from rsnas.datasets.classes import LabelOptions
+        from rsnas.datasets.classes import LabelSpec
         from rsnas.training.learning import Learning
 
         plan = Plan(space, method, max_params, max_latency, gamma)
-        labels, adjustments = LabelOptions.parse(kind, classes), Adjustments(batch_size, crop_size)
+        labels, adjustments = LabelSpec.parse(kind, classes), Adjustments(batch_size, crop_size)
         how = Learning(time, epochs, seed, device, labels, resolution, recipe, adjustments, resume)
         return filter(None, [search(dataset, output, plan, how, overwrite, progress)])
 

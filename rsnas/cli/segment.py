@@ -6,7 +6,7 @@ from typer import Option
 
 from rsnas.cli import options, parsing
 from rsnas.cli.output import report
-from rsnas.config import FootprintStyle, Shape
+from rsnas.config import PolygonOptions, Shape
 from rsnas.records import Progress, Record
 
 
@@ -34,10 +34,10 @@ def segment(
     vector_format: options.VectorFormat = "gpkg",
     shape: Annotated[
         Shape, Option(help="Pixel outlines, simplified ones, or squared buildings.")
-    ] = FootprintStyle.shape,
+    ] = PolygonOptions.shape,
     min_area: Annotated[
         float, Option(metavar="M2", help="Smaller polygons and holes are dropped.")
-    ] = FootprintStyle.min_area,
+    ] = PolygonOptions.min_area,
     tolerance: Annotated[
         float | None,
         Option(metavar="METRES", help="Detail to smooth away.  [default: suits the pixel size]"),
@@ -84,7 +84,7 @@ def segment(
             mosaic=mosaic,
             polygons=polygons,
             vector_format=vector_format,
-            style=FootprintStyle(shape, min_area, tolerance),
+            style=PolygonOptions(shape, min_area, tolerance),
             probabilities=probabilities,
             preview=preview,
             turns=tta,

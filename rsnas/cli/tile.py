@@ -87,9 +87,9 @@ def tile(
             return write_whole(inputs, output, preparation, overwrite, progress, batching)
 
         from rsnas.commands.tile import Tiling, tile
-        from rsnas.datasets.classes import LabelOptions
+        from rsnas.datasets.classes import LabelSpec
 
-        label_options = LabelOptions.parse(kind, classes, label_field)
+        label_options = LabelSpec.parse(kind, classes, label_field)
         tiling = Tiling(labels, label_options, labelled_area, size, val_share, seed)
         return tile(inputs, output, tiling, preparation, overwrite, progress, batching)
 

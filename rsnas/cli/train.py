@@ -81,12 +81,12 @@ def train(
 
     def work(progress: Progress) -> Iterable[Record]:
         from rsnas.commands.train import train
-        from rsnas.datasets.classes import LabelOptions
+        from rsnas.datasets.classes import LabelSpec
         from rsnas.training.learning import Learning, Student
 
         ablation = Ablation(backbone, attention, attention_in_blocks, grouping, permutation)
         student = Student(arch, ablation, pretrained, init, teacher)
-        labels = LabelOptions.parse(kind, classes)
+        labels = LabelSpec.parse(kind, classes)
         adjustments = Adjustments(batch_size, crop_size, learning_rate)
         how = Learning(time, epochs, seed, device, labels, resolution, recipe, adjustments, resume)
         return filter(None, [train(dataset, output, student, how, overwrite, progress)])

@@ -16,10 +16,10 @@ from pydantic import PositiveInt
 from rsnas.batch.runner import Batching, lost_scene, workers
 from rsnas.errors import RsnasError, UsageError, as_write_error
 from rsnas.imagery.open import find_scenes, is_scene, scenes_in
-from rsnas.inference.classifier import Classifier, ClassifyOptions, answers
+from rsnas.inference.classifier import Classifier, ClassifyOptions, predict_images
 from rsnas.inference.model import Model
 from rsnas.records import Progress, Record, failed, silent, succeeded
-from rsnas.utils.atomic import OutputGuard, drafts
+from rsnas.utils.atomic import OutputGuard, staged_files
 from rsnas.utils.paths import visible_entries
 from rsnas.utils.threads import in_batches
 
@@ -42,7 +42,7 @@ def written_to_csv(
     try:
         with (
             suppress(_NothingLabelledError),
-            drafts(path.parent, [path.name], lambda: guard.check(path)) as folder,
+            staged_files(path.parent, [path.name], lambda: guard.check(path)) as folder,
             # Without the byte order mark, Excel reads names in the local code page.
             (folder / path.name).open("w", -1, "utf-8-sig", "backslashreplace", "") as file,
         ):
@@ -133,11 +133,11 @@ class _Labelling:
 
     def records(self, model: Classifier, paths: Iterable[Path]) -> Iterator[Record]:
         names = model.card.outputs
-        for path, chances, notes in answers(model, paths, self.options):
-            if isinstance(chances, Exception):
-                yield failed(path, chances)
+        for path, probs, notes in predict_images(model, paths, self.options):
+            if isinstance(probs, Exception):
+                yield failed(path, probs)
                 continue
-            scores = chances.tolist()
+            scores = probs.tolist()
             ranked = sorted(range(len(names)), key=scores.__getitem__, reverse=True)[: self.top]
             best = [{"label": names[index], "score": scores[index]} for index in ranked]
             yield succeeded(path, best[0] | {"top": best} | notes)

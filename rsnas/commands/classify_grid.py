@@ -13,30 +13,30 @@ from pydantic import PositiveFloat
 
 from rsnas.batch.fingerprint import content_digest
 from rsnas.batch.runner import Batching, SceneJob, result_folder, run_scenes
-from rsnas.card import IGNORED
-from rsnas.config import FORMATS, FootprintStyle, SceneOptions, VectorFormat
+from rsnas.card import IGNORE_INDEX
+from rsnas.config import FORMATS, OrthoOptions, PolygonOptions, VectorFormat
 from rsnas.errors import RsnasError
-from rsnas.imagery.chips import fit_colours
+from rsnas.imagery.chips import match_colors
 from rsnas.imagery.geotiff import cog_writer
 from rsnas.imagery.open import CLASSES_ENDING, find_scenes, open_input
-from rsnas.imagery.preprocess import MAX_ENLARGEMENT, fit_values
-from rsnas.imagery.raster import bounded_cache
+from rsnas.imagery.preprocess import MAX_ENLARGEMENT, match_value_range
+from rsnas.imagery.raster import limit_gdal_cache
 from rsnas.imagery.scene import Scene
 from rsnas.inference.classifier import Classifier, ClassifyOptions
 from rsnas.inference.grid import BLOCK_PIXELS, CellGrid, classify_block
 from rsnas.inference.model import Model
 from rsnas.inference.outputs import crs_warning
-from rsnas.polygonize.landcover import CoverTracer
+from rsnas.polygonize.landcover import LandCoverPolygonizer
 from rsnas.records import Progress, Record, silent
 from rsnas.utils.paths import stem
 from rsnas.utils.threads import available_cores, map_ahead
-from rsnas.vector.features import Footprints, measured_footprints
+from rsnas.vector.features import Footprints, measure_footprints
 from rsnas.vector.writer import layer_files, layer_writer
 
 
 @dataclass(frozen=True)
 class Cells:
-    metres: PositiveFloat | None = None  # None: the ground that a training image covered
+    meters: PositiveFloat | None = None  # None: the ground that a training image covered
     resolution: PositiveFloat | None = None  # of images without georeferencing
     vector_format: VectorFormat = "gpkg"
 
@@ -78,11 +78,11 @@ class _Gridding(SceneJob):
         vectors = raster.with_suffix(FORMATS[self.cells.vector_format])
 
         def make(draft: Path) -> Record:
-            with open_input(path, SceneOptions(scratch=draft)) as source:
+            with open_input(path, OrthoOptions(scratch=draft)) as source:
                 grid, record = self._cell_grid(source)
-                with bounded_cache(source, min(int(2 * max(BLOCK_PIXELS, *grid.sides)), 4096)):
-                    scene = fit_colours(source, spec.bands, self.options.bands)
-                    scene = fit_values(scene, spec.values)
+                with limit_gdal_cache(source, min(int(2 * max(BLOCK_PIXELS, *grid.sides)), 4096)):
+                    scene = match_colors(source, spec.bands, self.options.bands)
+                    scene = match_value_range(scene, spec.values)
                     files = draft / raster.name, draft / vectors.name
                     record |= self._write(scene, grid, *files, progress)
             return record | scene.notes | source.notes | self.loaded.notes
@@ -95,20 +95,20 @@ class _Gridding(SceneJob):
     def _cell_grid(self, scene: Scene) -> tuple[CellGrid, Record]:
         declared, side = self.cells.resolution, self.loaded.image_size
         own = scene.grid.pixel_size or ((declared, declared) if declared else None)
-        trained, metres = self.loaded.card.imagery.pixel_size, self.cells.metres
-        if metres and not own:
+        trained, meters = self.loaded.card.imagery.pixel_size, self.cells.meters
+        if meters and not own:
             raise RsnasError(
                 f"{scene.path}: its pixel size is unknown, but --cell is in metres; give "
                 "--resolution"
             )
-        if own and trained and not metres:
+        if own and trained and not meters:
             if min(own) > MAX_ENLARGEMENT * trained[1]:
                 raise RsnasError(
                     f"{scene.path}: its pixels of {min(own):.3g} m are far too coarse for a model "
                     f"of {trained[1]:.3g} m; use finer imagery, or give --cell"
                 )
-            metres = side * float(np.clip(np.mean(own), *trained))
-        sides = [round(metres / size, 6) for size in own] if own and metres else [side, side]
+            meters = side * float(np.clip(np.mean(own), *trained))
+        sides = [round(meters / size, 6) for size in own] if own and meters else [side, side]
         if min(sides) < 1:
             raise RsnasError(
                 f"{scene.path}: a cell is smaller than one of its pixels; raise --cell"
@@ -116,7 +116,7 @@ class _Gridding(SceneJob):
         grid = CellGrid(scene.grid, *sides)
         record: Record = {"columns": grid.grid.width, "rows": grid.grid.height, "cell_px": sides}
         if own:
-            record["cell_m"] = metres or side * float(np.mean(own))
+            record["cell_m"] = meters or side * float(np.mean(own))
         return grid, record | crs_warning(scene.grid)
 
     def _write(
@@ -124,11 +124,11 @@ class _Gridding(SceneJob):
     ) -> Record:
         card, grid, blocks = self.loaded.card, cells.grid, cells.blocks()
         threads = self.options.threads or available_cores()
-        tracer = CoverTracer(grid, FootprintStyle("raw", min_area=0))
+        polygonizer = LandCoverPolygonizer(grid, PolygonOptions("raw", min_area=0))
         counts, pixels = np.zeros(256, np.int64), np.zeros(256)
         with ExitStack() as stack:
             write = stack.enter_context(
-                cog_writer(raster, grid, [None], np.uint8, IGNORED, card.classes)
+                cog_writer(raster, grid, [None], np.uint8, IGNORE_INDEX, card.classes)
             )
             layer = stack.enter_context(layer_writer(vectors, grid, card.outputs))
             work = partial(classify_block, self.loaded, scene, cells)
@@ -138,7 +138,7 @@ class _Gridding(SceneJob):
                 progress(f"classifying {scene.path.name}", done / len(blocks))
                 write(block.cells, block.classes)
                 layer.write(
-                    _clipped(tracer.add(block.cells, block.classes, block.confidence), cells)
+                    _clipped(polygonizer.add(block.cells, block.classes, block.confidence), cells)
                 )
                 counts += np.bincount(block.classes.ravel(), minlength=256)
                 pixels += np.bincount(block.classes.ravel(), block.pixels.ravel(), 256)
@@ -146,7 +146,7 @@ class _Gridding(SceneJob):
         return {
             "polygons": layer.count,
             "cells": dict(zip(card.outputs, counts.tolist(), strict=False)),
-            "nodata_cells": int(counts[IGNORED]),
+            "nodata_cells": int(counts[IGNORE_INDEX]),
             "area_m2" if area else "area_px": dict(
                 zip(card.outputs, (pixels * (area or 1)).round(1).tolist(), strict=False)
             ),
@@ -160,6 +160,6 @@ def _clipped(regions: Footprints, cells: CellGrid) -> Footprints:
     grid = cells.grid
     corners = grid.to_pixels(regions.geometry)
     polygons = shapely.transform(corners, lambda points: np.minimum(points.round(), cells.extent))
-    return measured_footprints(
+    return measure_footprints(
         grid, grid.to_map(polygons), regions.class_index, regions.confidence, regions.cut
     )

@@ -7,22 +7,22 @@ from pathlib import Path
 
 from pydantic import PositiveFloat
 
-from rsnas.batch.cache import leftovers_of
-from rsnas.card import IGNORED, Device
+from rsnas.batch.cache import stale_outputs
+from rsnas.card import IGNORE_INDEX, Device
 from rsnas.config import FORMATS
-from rsnas.datasets.classes import LabelOptions
+from rsnas.datasets.classes import LabelSpec
 from rsnas.datasets.segmentation import Split, is_dataset, open_dataset, scored_split, split_folders
 from rsnas.errors import RsnasError, UsageError
 from rsnas.evaluation.comparison import (
-    Truth,
+    GroundTruth,
     check_same_classes,
     compare_with_truth,
     describe_objects,
 )
-from rsnas.evaluation.evaluator import Tally, score_classifier
+from rsnas.evaluation.evaluator import SegmentationMetrics, score_classifier
 from rsnas.imagery.open import MASK_ENDING
 from rsnas.inference.classifier import Classifier
-from rsnas.inference.model import Model, named_model
+from rsnas.inference.model import Model, resolve_model
 from rsnas.records import Progress, Record, run_batch, silent
 from rsnas.utils.atomic import OutputGuard
 from rsnas.utils.paths import require_file
@@ -33,7 +33,7 @@ _MAP_SUFFIXES = (".png", *FORMATS.values())
 
 @dataclass(frozen=True)
 class Scoring:
-    labels: LabelOptions = field(default_factory=LabelOptions)
+    labels: LabelSpec = field(default_factory=LabelSpec)
     labelled_area: Path | None = None
     split: Split | None = None  # of a dataset; None: test, else val, else all of it
     resolution: PositiveFloat | None = None  # of a dataset without georeferencing
@@ -63,7 +63,7 @@ def evaluate(
         guard = OutputGuard(overwrite, filter(None, [*paths, truth, scoring.labelled_area]))
         for file in layer_files(scoring.map):
             guard.check(file)
-    labels = Truth(truth, scoring.labels, scoring.labelled_area, paths)
+    labels = GroundTruth(truth, scoring.labels, scoring.labelled_area, paths)
 
     def evaluate_one(path: Path) -> Record:
         require_file(path)
@@ -73,7 +73,7 @@ def evaluate(
             return compare_with_truth(path, labels, scoring.map, progress)
         model = Model(path, scoring.device)
         if model.card.task == "classification":
-            if scoring.labels != LabelOptions():
+            if scoring.labels != LabelSpec():
                 raise UsageError(
                     "a classifier's classes are the truth's folders; drop the options for labels"
                 )
@@ -89,10 +89,10 @@ def evaluate(
 def _results_in(path: Path) -> list[Path]:
     """In a folder, each scene's polygons or, without them, its mask."""
     if not os.path.isdir(path):  # noqa: PTH112 (never raises)
-        return [path if os.path.exists(path) else named_model(path)]  # noqa: PTH110
+        return [path if os.path.exists(path) else resolve_model(path)]  # noqa: PTH110
     found = []
     for mask in sorted(path.glob(f"*{MASK_ENDING}")):
-        name, stale = mask.name.removesuffix(MASK_ENDING), leftovers_of(mask)
+        name, stale = mask.name.removesuffix(MASK_ENDING), stale_outputs(mask)
         layers = (mask.with_name(name + suffix) for suffix in FORMATS.values())
         found.append(next((file for file in layers if file.exists() and file not in stale), mask))
     return found or [path]
@@ -114,13 +114,13 @@ def _score_model(model: Model, truth: Path, scoring: Scoring, progress: Progress
     if card.kind == "cover":
         labels = replace(labels, kind="cover", classes=labels.classes or card.classes)
     dataset = open_dataset(truth, labels, [split], scoring.resolution)
-    check_same_classes(truth, dataset.coding, model.path, card)
-    tally, pairs = Tally(card), dataset.splits[split]
+    check_same_classes(truth, dataset.encoding, model.path, card)
+    metrics, pairs = SegmentationMetrics(card), dataset.splits[split]
     for done, pair in enumerate(pairs):
         progress(f"scoring {model.path.name}", done / len(pairs))
         for example in dataset.read(pair, card.imagery):
-            numbers = example.building_numbers() if card.kind == "buildings" else example.labels
-            tally.add(numbers, example.labels != IGNORED, model.predict([example.patch])[0])
+            numbers = example.instance_ids() if card.kind == "buildings" else example.labels
+            metrics.add(numbers, example.labels != IGNORE_INDEX, model.predict([example.patch])[0])
     record = {"split": split_name, "images": len(pairs)}
-    objects = {"objects": describe_objects(tally.objects)} if card.kind == "buildings" else {}
-    return record | tally.pixel_scores() | objects
+    objects = {"objects": describe_objects(metrics.objects)} if card.kind == "buildings" else {}
+    return record | metrics.pixel_scores() | objects

@@ -9,9 +9,9 @@ from rsnas.card import Precision
 from rsnas.errors import RsnasError, UsageError
 from rsnas.export.deepness import for_deepness
 from rsnas.export.stac import stac_item
-from rsnas.inference.model import named_model, open_model
+from rsnas.inference.model import open_model, resolve_model
 from rsnas.records import Record, succeeded
-from rsnas.utils.atomic import OutputGuard, drafts
+from rsnas.utils.atomic import OutputGuard, staged_files
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ def export(
     """`source` is a run, an exported model, or "buildings" for the bundled one."""
     if output.suffix.lower() != ".onnx":
         raise UsageError(f"-o {output}: name the file to write, ending in .onnx")
-    path, item = named_model(source), output.with_suffix(".stac.json")
+    path, item = resolve_model(source), output.with_suffix(".stac.json")
     outputs = [output, item] if options.stac else [output]
     guard = OutputGuard(overwrite, [path])
 
@@ -57,7 +57,7 @@ def export(
         if card.task != "segmentation" or card.precision != "fp32":
             raise RsnasError(f"{source}: Deepness takes fp32 models that segment; export one")
         graph = for_deepness(graph, card)
-    with drafts(output.parent, [file.name for file in outputs], check) as folder:
+    with staged_files(output.parent, [file.name for file in outputs], check) as folder:
         (folder / output.name).write_bytes(graph)
         if options.stac:
             (folder / item.name).write_text(json.dumps(stac_item(output, card), indent=2) + "\n")

@@ -18,13 +18,13 @@ import rasterio
 import shapely
 
 from rsnas import __version__
-from rsnas.config import SceneOptions
-from rsnas.datasets.classes import LabelOptions
+from rsnas.config import OrthoOptions
+from rsnas.datasets.classes import LabelSpec
 from rsnas.datasets.image_folder import (
     class_split_folders,
     images_by_class,
-    is_class_folders,
-    open_class_folders,
+    is_image_folder,
+    open_image_folder,
 )
 from rsnas.datasets.segmentation import (
     MANIFEST_NAME,
@@ -34,7 +34,7 @@ from rsnas.datasets.segmentation import (
     split_folders,
 )
 from rsnas.imagery.open import find_scenes, is_scene, open_input
-from rsnas.inference.model import Model, named_model
+from rsnas.inference.model import Model, resolve_model
 from rsnas.inference.session import has_nvidia_gpu
 from rsnas.nets.registry import BEST_NAME, find_architecture, is_named
 from rsnas.records import Record, run_batch, succeeded
@@ -63,7 +63,7 @@ def describe_system() -> Record:
 
 
 def info(
-    things: Iterable[Path], classes: int = 2, bands: int = 3, options: SceneOptions = SceneOptions()
+    things: Iterable[Path], classes: int = 2, bands: int = 3, options: OrthoOptions = OrthoOptions()
 ) -> Iterator[Record]:
     """`classes` and `bands` size an architecture. "buildings" names the bundled model."""
 
@@ -75,7 +75,7 @@ def info(
             return _class_folders
         if is_named(path) or suffix == ".json" or (path / BEST_NAME).exists():
             return partial(_architecture, classes=classes, bands=bands)
-        if suffix == ".onnx" or (named_model(path) != path and not is_scene(path)):
+        if suffix == ".onnx" or (resolve_model(path) != path and not is_scene(path)):
             return _model
         if suffix == ".safetensors" or any(path.glob("*.safetensors")):
             return _run
@@ -93,7 +93,7 @@ def info(
     return run_batch((path for thing in things for path in expanded(thing)), describe)
 
 
-def _scene(path: Path, options: SceneOptions) -> Record:
+def _scene(path: Path, options: OrthoOptions) -> Record:
     with open_input(path, options) as scene:
         grid = scene.grid
         record = {
@@ -115,11 +115,11 @@ def _dataset(path: Path) -> Record:
     if (path / MANIFEST_NAME).exists():
         return {"type": "dataset"} | Manifest.load(path / MANIFEST_NAME).model_dump(mode="json")
     splits = list(split_folders(path))
-    dataset = open_dataset(path, LabelOptions(), splits)
+    dataset = open_dataset(path, LabelSpec(), splits)
     return {
         "type": "dataset",
-        "kind": dataset.coding.kind,
-        "classes": [label.model_dump() for label in dataset.coding.classes],
+        "kind": dataset.encoding.kind,
+        "classes": [label.model_dump() for label in dataset.encoding.classes],
         "imagery": dataset.imagery.model_dump(),
         "splits": {split: {"tiles": len(pairs)} for split, pairs in dataset.splits.items()},
     }
@@ -128,11 +128,11 @@ def _dataset(path: Path) -> Record:
 def _is_divided_class_folders(path: Path) -> bool:
     """Without train/, folders of images may as well be scenes that are kept by year or place."""
     train = subfolder(path, "train") if os.path.isdir(path) else None  # noqa: PTH112 (never raises)
-    return bool(train and is_class_folders(path) and len(images_by_class(train)) > 1)
+    return bool(train and is_image_folder(path) and len(images_by_class(train)) > 1)
 
 
 def _class_folders(path: Path) -> Record:
-    dataset = open_class_folders(path, list(class_split_folders(path)))
+    dataset = open_image_folder(path, list(class_split_folders(path)))
     splits = {}
     for split, images in dataset.splits.items():
         counts = Counter(dataset.classes[index].name for _, index in images)
@@ -148,17 +148,17 @@ def _class_folders(path: Path) -> Record:
 
 
 def _model(path: Path) -> Record:
-    path = named_model(path)
+    path = resolve_model(path)
     card = Model(path).card
     return {"type": "model", "bytes": path.stat().st_size} | card.model_dump(mode="json")
 
 
 def _run(path: Path) -> Record:
-    from rsnas.training.checkpoint import load_checkpoint, stored_as
+    from rsnas.training.checkpoint import load_checkpoint, metadata_key
 
     _, architecture, card = load_checkpoint(path)
     described = card.model_dump(mode="json", exclude={"halo", "window", "precision"})
-    key = stored_as(architecture)
+    key = metadata_key(architecture)
     return {"type": "run"} | described | {key: architecture.model_dump(mode="json")}
 
 

@@ -13,13 +13,13 @@ from pydantic import PositiveFloat
 from rsnas.batch.fingerprint import content_digest
 from rsnas.batch.runner import Batching, SceneJob, result_folder, run_scenes
 from rsnas.card import ValueRange
-from rsnas.config import SceneOptions
+from rsnas.config import OrthoOptions
 from rsnas.errors import RsnasError
 from rsnas.imagery.geotiff import cog_writer
 from rsnas.imagery.grid import Window
 from rsnas.imagery.open import find_scenes, open_input
-from rsnas.imagery.preprocess import BandChoice, choose_bands, fit_bands
-from rsnas.imagery.raster import RGB, bounded_cache
+from rsnas.imagery.preprocess import BandChoice, choose_bands, match_bands
+from rsnas.imagery.raster import RGB, limit_gdal_cache
 from rsnas.imagery.scene import Scene
 from rsnas.imagery.views import AreaView, StretchedScene, with_pixel_size
 from rsnas.records import Progress, Record, silent
@@ -35,7 +35,7 @@ _MAX_ENLARGEMENT = 16
 
 @dataclass(frozen=True)
 class Preparation:
-    scene: SceneOptions = field(default_factory=SceneOptions)
+    scene: OrthoOptions = field(default_factory=OrthoOptions)
     bands: BandChoice | None = None
     resolution: PositiveFloat | None = None  # resamples or, without georeferencing, declares
     area: Path | None = None
@@ -54,7 +54,7 @@ class Preparation:
     def apply(self, scene: Scene) -> Scene:
         scene = choose_bands(scene, self.bands)
         if self.rgb8:
-            scene = StretchedScene(fit_bands(scene, RGB), _FULL_BYTE, floor=1)
+            scene = StretchedScene(match_bands(scene, RGB), _FULL_BYTE, floor=1)
         scene = AreaView(scene, self._area.on(scene)) if self._area else scene
         own = scene.grid.pixel_size
         if not self.resolution or not own:
@@ -96,7 +96,7 @@ class _Copying(SceneJob):
         def make(draft: Path) -> Record:
             with self.preparation.open(path) as source:
                 scene = self.preparation.apply(source)
-                with bounded_cache(source, 2 * _WINDOW):
+                with limit_gdal_cache(source, 2 * _WINDOW):
                     _copy(scene, draft / name, progress)
             size = {"width": scene.grid.width, "height": scene.grid.height}
             described = {"pixel_size": scene.grid.pixel_size, "bands": scene.bands}

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from rsnas.card import ModelCard
-from rsnas.datasets.image_folder import is_class_folders
+from rsnas.datasets.image_folder import is_image_folder
 from rsnas.datasets.segmentation import open_dataset
 from rsnas.errors import RsnasError
 from rsnas.nets.registry import BEST_NAME, STARTER
@@ -28,10 +28,10 @@ from rsnas.search.one_shot import Proposing, start_proposing
 from rsnas.search.selection import STABLE_ROUNDS, Contest, can_fit, ranked_survivors
 from rsnas.search.spaces import Plan
 from rsnas.training import distributed
-from rsnas.training.device import choose_device, memory_kept
+from rsnas.training.device import choose_device, retain_freed_memory
 from rsnas.training.learning import Learning
 from rsnas.training.recipes import search_recipe
-from rsnas.training.resume import Resumption, may_replace, start_run
+from rsnas.training.resume import ResumeState, may_replace, start_run
 from rsnas.training.tasks import Segmentation
 from rsnas.training.trainer import State
 from rsnas.utils.atomic import atomic_folder
@@ -54,28 +54,28 @@ def search(
     """Under torchrun, only the first process returns a record."""
     started = time.monotonic()
     is_replacing = may_replace(output, _RESULTS, overwrite, learning.resume)
-    if is_class_folders(dataset):
+    if is_image_folder(dataset):
         raise RsnasError(
             f"{dataset}: has a folder per class, but search finds nets that segment; train a "
             "classifier on it, or give a folder with images/ and labels/"
         )
     device = choose_device(learning.device)
-    with memory_kept(), distributed.joined(device), ExitStack() as writing:
+    with retain_freed_memory(), distributed.process_group(device), ExitStack() as writing:
         progress("reading labels", 0)
         recipe = learning.adjustments.to(search_recipe(plan.layout, learning.recipe))
         opened = open_dataset(dataset, learning.labels, resolution=learning.resolution)
         task = Segmentation(opened, recipe, output, progress)
         run = start_run(learning, task, output, started, **asdict(plan))
         if record := run.finished(dataset, output / BEST_NAME):
-            return record | {"output": str(output / BEST_NAME)} if distributed.is_leader() else None
-        if distributed.is_leader():
+            return record | {"output": str(output / BEST_NAME)} if distributed.is_rank0() else None
+        if distributed.is_rank0():
             draft = writing.enter_context(atomic_folder(output, _RESULTS, is_replacing))
         proposing = start_proposing(plan, task, device, learning.seed)
         ranked = _run(proposing, run, progress)
-        if not distributed.is_leader():
+        if not distributed.is_rank0():
             return None
         _write_results(draft, ranked, proposing)
-        processes = distributed.count()
+        processes = distributed.get_world_size()
     origin = {"space": plan.space, "method": plan.method}
     fields = {"output": str(output / BEST_NAME), "winner": ranked[0].genotype.origin.split(",")[0]}
     counts = {
@@ -89,13 +89,13 @@ def search(
     return run.finish(succeeded(dataset, fields | origin | _describe(ranked[0]) | counts | resumed))
 
 
-def _run(proposing: Proposing, run: Resumption, progress: Progress) -> list[Candidate]:
+def _run(proposing: Proposing, run: ResumeState, progress: Progress) -> list[Candidate]:
     """The candidates, best first."""
     trainer, plan = proposing.trainer, proposing.plan
     if run.state:
         limits = Limits(**run.state["limits"])
     else:
-        limits = distributed.from_leader(partial(_limits, trainer.task.card, plan))
+        limits = distributed.broadcast_from_rank0(partial(_limits, trainer.task.card, plan))
     contest = Contest(trainer.task, limits, trainer.device, trainer.seed)
     if run.state:
         proposing.restore(run.state["supernet"])
@@ -110,14 +110,14 @@ def _run(proposing: Proposing, run: Resumption, progress: Progress) -> list[Cand
 
     for _ in proposing.run():
         run.keep(state)
-        progress("training the supernet", trainer.leg.spent)
+        progress("training the supernet", trainer.schedule.progress)
     progress("timing the candidates", 0)
     if plan.space == "paper":
-        return distributed.from_leader(partial(ranked_survivors, proposing, limits))
+        return distributed.broadcast_from_rank0(partial(ranked_survivors, proposing, limits))
     designs = designs_from([proposal.genotype for proposal in proposing.proposals])
     for _ in contest.run(designs, run.budget, _SUPERNET_SHARE):
         run.keep(state)
-        progress(f"contest of {len(contest.field)} candidates", contest.spent)
+        progress(f"contest of {len(contest.field)} candidates", contest.progress)
     return contest.ranked()
 
 

@@ -12,7 +12,7 @@ from pydantic import PositiveFloat, PositiveInt
 from rsnas.batch.fingerprint import content_digest
 from rsnas.batch.runner import Batching, SceneJob, result_folder, run_scenes
 from rsnas.card import Device
-from rsnas.config import FORMATS, FootprintStyle, SceneOptions, VectorFormat
+from rsnas.config import FORMATS, OrthoOptions, PolygonOptions, VectorFormat
 from rsnas.errors import RsnasError, UsageError
 from rsnas.imagery.mosaic import MosaicScene
 from rsnas.imagery.open import (
@@ -22,10 +22,10 @@ from rsnas.imagery.open import (
     find_scenes,
     open_input,
 )
-from rsnas.imagery.preprocess import BandChoice, fit_scene
-from rsnas.imagery.raster import bounded_cache
+from rsnas.imagery.preprocess import BandChoice, preprocess_scene
+from rsnas.imagery.raster import limit_gdal_cache
 from rsnas.imagery.scene import Scene
-from rsnas.inference.model import BUNDLED_MODEL, Model, named_model
+from rsnas.inference.model import BUNDLED_MODEL, Model, resolve_model
 from rsnas.inference.outputs import write_outputs
 from rsnas.inference.sliding_window import WINDOW_SIZE, Region, predict_windows
 from rsnas.records import Progress, Record, silent
@@ -39,14 +39,14 @@ MOSAIC = Path("mosaic")
 
 @dataclass(frozen=True)
 class SegmentOptions:
-    scene: SceneOptions = field(default_factory=SceneOptions)
+    scene: OrthoOptions = field(default_factory=OrthoOptions)
     bands: BandChoice | None = None
     resolution: PositiveFloat | None = None  # of images without georeferencing
     area: Path | None = None
     mosaic: bool = False
     polygons: bool | None = None  # None: for building models only
     vector_format: VectorFormat = "gpkg"
-    style: FootprintStyle = field(default_factory=FootprintStyle)
+    style: PolygonOptions = field(default_factory=PolygonOptions)
     probabilities: bool = False
     preview: bool = False
     turns: bool = False
@@ -66,7 +66,7 @@ def segment(
     """Yield a record as each scene's files appear in `output`. No model means the bundled one."""
     if options.mosaic and batching.shard:
         raise UsageError("--mosaic makes one result, which cannot be divided; drop --shard")
-    model = named_model(model) if model else BUNDLED_MODEL
+    model = resolve_model(model) if model else BUNDLED_MODEL
     loaded = Model(model, "cpu" if batching.scheduler else options.device, options.turns)
     if loaded.card.task != "segmentation":
         raise RsnasError(f"{model}: is a classifier, which draws no masks; run rsnas classify")
@@ -97,10 +97,12 @@ class _Segmenting(SceneJob):
         targets = _targets(self.results.path, stem(path), self.loaded, options)
 
         def make(draft: Path) -> Record:
-            drafts = {key: draft / target.name for key, target in targets.items()}
+            staged_files = {key: draft / target.name for key, target in targets.items()}
             opening = partial(open_input, options=replace(options.scene, scratch=draft))
             with MosaicScene(path, self.sheets, opening) if self.sheets else opening(path) as scene:
-                record = _segment_scene(scene, self.area, self.loaded, drafts, options, progress)
+                record = _segment_scene(
+                    scene, self.area, self.loaded, staged_files, options, progress
+                )
             return record | scene.notes
 
         names = [file.name for target in targets.values() for file in layer_files(target)]
@@ -130,13 +132,13 @@ def _segment_scene(
     progress: Progress,
 ) -> Record:
     threads, card = options.threads or available_cores(), model.card
-    with bounded_cache(scene, WINDOW_SIZE):
-        fitted = fit_scene(scene, card.imagery, options.bands, options.resolution)
+    with limit_gdal_cache(scene, WINDOW_SIZE):
+        fitted = preprocess_scene(scene, card.imagery, options.bands, options.resolution)
     region = Region(scene.grid, fitted.grid, area.on(scene) if area else None)
     size = region.native_size()
     pieces = region.pieces(card, size)
     with ExitStack() as stack:
-        stack.enter_context(bounded_cache(scene, size + size // 2))
+        stack.enter_context(limit_gdal_cache(scene, size + size // 2))
         outputs = stack.enter_context(write_outputs(targets, region, card, options.style, threads))
         predictions = predict_windows(model, scene, fitted, region, pieces, threads)
         for done, prediction in enumerate(stack.enter_context(closing(predictions))):

@@ -17,8 +17,8 @@ from rsnas.batch.fingerprint import content_digest
 from rsnas.batch.runner import Batching, Workers, lost_scene, name_clashes, result_folder, workers
 from rsnas.card import ImagerySpec
 from rsnas.commands.prepare import Preparation
-from rsnas.datasets.classes import LabelOptions
-from rsnas.datasets.labels import LabelSource, PlacedLabels, open_labels, without_labels
+from rsnas.datasets.classes import LabelSpec
+from rsnas.datasets.labels import AlignedLabels, LabelSource, open_labels, without_labels
 from rsnas.datasets.segmentation import MANIFEST_NAME, Manifest
 from rsnas.datasets.splits import choose_tile_size
 from rsnas.datasets.tiling import (
@@ -31,8 +31,8 @@ from rsnas.datasets.tiling import (
 )
 from rsnas.errors import RsnasError, UsageError, WriteError, as_write_error
 from rsnas.imagery.open import find_scenes
-from rsnas.imagery.preprocess import fit_bands, pooled_imagery
-from rsnas.imagery.raster import bounded_cache
+from rsnas.imagery.preprocess import match_bands, merge_imagery_specs
+from rsnas.imagery.raster import limit_gdal_cache
 from rsnas.imagery.scene import Scene
 from rsnas.records import Progress, Record, failed, silent, succeeded
 from rsnas.utils.atomic import removed_if_unused, scratch_folder
@@ -82,13 +82,13 @@ class Cutter:
         labels = self.labels
         with ExitStack() as stack:
             source = stack.enter_context(self.preparation.open(path))
-            stack.enter_context(bounded_cache(source, _CACHED_ROWS))
+            stack.enter_context(limit_gdal_cache(source, _CACHED_ROWS))
             scene = self.preparation.apply(source)
             if self.bands:
-                scene = fit_bands(scene, self.bands)
+                scene = match_bands(scene, self.bands)
             placed = None
             if labels:
-                placed = stack.enter_context(labels.place(path, source.grid, scene.grid, self.area))
+                placed = stack.enter_context(labels.align(path, source.grid, scene.grid, self.area))
             size, classes = self._size(scene, placed), labels.classes if labels else ()
             tiles, left_out = cut_tiles(scene, placed, classes, size, folder, progress)
             if not tiles:
@@ -106,7 +106,7 @@ class Cutter:
             record |= {"kind": labels.kind, "unlabelled_share": left_out} | labels.notes
         return succeeded(path, record), Cut(folder, tiles, size, imagery)
 
-    def _size(self, scene: Scene, placed: PlacedLabels | None) -> int:
+    def _size(self, scene: Scene, placed: AlignedLabels | None) -> int:
         if self.size or not placed:
             return self.size or _UNLABELLED_TILE_SIZE
         ground = scene.grid.window.box()
@@ -147,7 +147,7 @@ _OWNED = (MANIFEST_NAME, CONTACT_SHEET, "train", "val", "images")
 @dataclass(frozen=True)
 class Tiling:
     labels: Path | None = None
-    label_options: LabelOptions = field(default_factory=LabelOptions)
+    label_options: LabelSpec = field(default_factory=LabelSpec)
     labelled_area: Path | None = None
     size: Annotated[int, Field(ge=32, le=8192)] | None = None
     validation_share: Annotated[float, Field(gt=0, lt=1)] = 0.2
@@ -164,7 +164,7 @@ def tile(
     batching: Batching = Batching(),
 ) -> Iterator[Record]:
     """Write one dataset from all the scenes that can be used, then yield a record for each."""
-    if tiling.labels is None and (tiling.labelled_area or tiling.label_options != LabelOptions()):
+    if tiling.labels is None and (tiling.labelled_area or tiling.label_options != LabelSpec()):
         raise UsageError("--kind, --classes, --label-field and --labelled-area need --labels")
     if batching.shard:
         raise UsageError(
@@ -247,7 +247,7 @@ class _Tiler:
         Manifest(
             kind=self._labels.kind if self._labels else None,
             classes=self._classes,
-            imagery=pooled_imagery(self._imagery),
+            imagery=merge_imagery_specs(self._imagery),
             tile_size=self._size,
             scenes=tuple(path.name for path in self.tiles),
             splits=self._splits,

@@ -8,20 +8,20 @@ from pathlib import Path
 import torch
 
 from rsnas import __version__
-from rsnas.datasets.classes import LabelOptions
-from rsnas.datasets.image_folder import is_class_folders, open_class_folders
+from rsnas.datasets.classes import LabelSpec
+from rsnas.datasets.image_folder import is_image_folder, open_image_folder
 from rsnas.datasets.segmentation import open_dataset
 from rsnas.errors import UsageError, first_line
-from rsnas.inference.model import named_model
+from rsnas.inference.model import resolve_model
 from rsnas.nets.base import Net
 from rsnas.nets.cell_nets import CellNet
 from rsnas.nets.factory import build_for, check_suits
 from rsnas.nets.registry import DEFAULT_CLASSIFIER, DEFAULT_SEGMENTER, find_architecture
-from rsnas.nets.spec import Architecture, Blueprint
+from rsnas.nets.spec import Architecture, ArchSpec
 from rsnas.records import Progress, Record, silent, succeeded
 from rsnas.training import distributed
-from rsnas.training.checkpoint import CHECKPOINT_NAME, Trained, checkpoint_of
-from rsnas.training.device import choose_device, memory_kept
+from rsnas.training.checkpoint import CHECKPOINT_NAME, Checkpoint, checkpoint_of
+from rsnas.training.device import choose_device, retain_freed_memory
 from rsnas.training.distillation import Teacher
 from rsnas.training.finetune import continued_net, load_trained, pretrained_net, refit_norms
 from rsnas.training.learning import Learning, Student
@@ -51,16 +51,16 @@ def train(
     init, teacher = _model_file(student.init), _model_file(student.teacher)
     if (output / CHECKPOINT_NAME).resolve() in [path.resolve() for path in (init, teacher) if path]:
         raise UsageError(f"-o {output}: this would replace the run to learn from; change -o")
-    source, classifies = load_trained(init) if init else None, is_class_folders(dataset)
+    source, classifies = load_trained(init) if init else None, is_image_folder(dataset)
     name = student.architecture or (DEFAULT_CLASSIFIER if classifies else DEFAULT_SEGMENTER)
     architecture = source.architecture if source else student.ablation.to(find_architecture(name))
     if source and (source.card.task == "classification") != classifies:
         raise UsageError(f"--init {init}: is for {source.card.task}, but this dataset is not")
     check_suits(architecture, classifies)
-    has_backbone = isinstance(architecture, Blueprint) and architecture.backbone is not None
+    has_backbone = isinstance(architecture, ArchSpec) and architecture.backbone is not None
     is_pretrained = has_backbone and student.pretrained
     device = choose_device(learning.device)
-    with memory_kept(), distributed.joined(device):
+    with retain_freed_memory(), distributed.process_group(device):
         progress("reading labels", 0)
         task = _task(
             dataset, classifies, output, architecture, is_pretrained, source, learning, progress
@@ -70,7 +70,7 @@ def train(
             learning, task, output, started, architecture=architecture.to_json(), **models
         )
         if record := run.finished(dataset, output / CHECKPOINT_NAME):
-            return record | {"output": str(output)} if distributed.is_leader() else None
+            return record | {"output": str(output)} if distributed.is_rank0() else None
         net = _first_net(task, architecture, is_pretrained and not run.state, source)
         trainer = Trainer(net, task, device, learning.seed)
         if teacher and isinstance(task, Segmentation):
@@ -85,12 +85,12 @@ def train(
             "recipe": asdict(task.recipe),
         } | {key: value for key, value in models.items() if value}
         card = task.card.model_copy(update={"provenance": provenance})
-        fields = fit_into(trainer, Trained(net, architecture, card), run, output, progress)
+        fields = fit_into(trainer, Checkpoint(net, architecture, card), run, output, progress)
         return fields and run.finish(succeeded(dataset, fields))
 
 
 def _model_file(model: Path | None) -> Path | None:
-    return model and checkpoint_of(named_model(model))
+    return model and checkpoint_of(resolve_model(model))
 
 
 def _digest(path: Path | None) -> str | None:
@@ -106,15 +106,15 @@ def _task(
     output: Path,
     architecture: Architecture,
     is_pretrained: bool,
-    source: Trained | None,
+    source: Checkpoint | None,
     learning: Learning,
     progress: Progress,
 ) -> Task:
     folders = None
     if classifies:
-        if learning.labels != LabelOptions():
+        if learning.labels != LabelSpec():
             raise UsageError(f"{dataset}: its folders name the classes; drop --kind and --classes")
-        folders = open_class_folders(dataset, resolution=learning.resolution)
+        folders = open_image_folder(dataset, resolution=learning.resolution)
     image_size = folders.image_size if folders else None
     recipe = training_recipe(architecture, learning.recipe, image_size, is_pretrained)
     if source:
@@ -128,7 +128,7 @@ def _task(
 
 
 def _first_net(
-    task: Task, architecture: Architecture, is_pretrained: bool, source: Trained | None
+    task: Task, architecture: Architecture, is_pretrained: bool, source: Checkpoint | None
 ) -> Net:
     if source:
         net = continued_net(source, task.card)

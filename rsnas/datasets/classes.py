@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from rsnas.card import BUILDING_CLASSES, IGNORED, Kind, LabelClass
+from rsnas.card import BUILDING_CLASSES, IGNORE_INDEX, Kind, LabelClass
 from rsnas.errors import MAX_CLASS_FILE_BYTES, RsnasError, UsageError, require_size
 from rsnas.utils.paths import require_file
 
@@ -21,19 +21,19 @@ from rsnas.utils.paths import require_file
 _HEADINGS = {
     "name": ("name", "classname", "class", "label", "category"),
     "value": ("value", "pixelvalue", "classvalue", "code", "id", "classid", "index"),
-    "colour": ("colour", "color", "hex"),
+    "color": ("colour", "color", "hex"),
     "red": ("r", "red"),
     "green": ("g", "green"),
     "blue": ("b", "blue"),
 }
 _WHOLE = re.compile(r"([-+]?\d{1,9})(?:[.,]0{1,2})?")
-_COLOUR = re.compile("#?[0-9a-fA-F]{6}")
+_COLOR = re.compile("#?[0-9a-fA-F]{6}")
 
 
 class ClassRow(NamedTuple):
     name: str
     value: int | None
-    colour: str | None
+    color: str | None
 
 
 def read_class_file(path: Path) -> list[ClassRow]:
@@ -110,22 +110,22 @@ def _columns(header: list[str], below: list[list[str]]) -> dict[str, int]:
 
 
 def _look_of(cell: str) -> str:
-    return "value" if _WHOLE.fullmatch(cell) else "colour" if cell[0] == "#" else "name"
+    return "value" if _WHOLE.fullmatch(cell) else "color" if cell[0] == "#" else "name"
 
 
 def _class_row(cells: dict[str, str]) -> ClassRow:
-    name, value, colour = (cells.get(field, "") for field in ClassRow._fields)
+    name, value, color = (cells.get(field, "") for field in ClassRow._fields)
     if not name:
         raise ValueError("the class has no name; give it one")
     channels = [_whole(cells[band]) for band in ("red", "green", "blue") if cells.get(band)]
-    if channels and not colour:
+    if channels and not color:
         if len(channels) != 3 or not all(0 <= channel <= 255 for channel in channels):
             raise ValueError(f"{channels} is no colour; give red, green and blue from 0 to 255")
-        colour = bytes(channels).hex()
-    if colour and not _COLOUR.fullmatch(colour):
-        raise ValueError(f"'{colour}' is no colour; write it as #0000ff")
+        color = bytes(channels).hex()
+    if color and not _COLOR.fullmatch(color):
+        raise ValueError(f"'{color}' is no colour; write it as #0000ff")
     return ClassRow(
-        name, _whole(value) if value else None, f"#{colour[-6:].lower()}" if colour else None
+        name, _whole(value) if value else None, f"#{color[-6:].lower()}" if color else None
     )
 
 
@@ -149,7 +149,7 @@ _GOLDEN_TURN = 0.381966
 
 
 @dataclass(frozen=True)
-class LabelOptions:
+class LabelSpec:
     """What the user says about labels. Whatever is None is worked out from the labels."""
 
     kind: Kind | None = None
@@ -159,7 +159,7 @@ class LabelOptions:
     @classmethod
     def parse(
         cls, kind: Kind | None = None, classes: str | None = None, field: str | None = None
-    ) -> "LabelOptions":
+    ) -> "LabelSpec":
         """`classes` is gid5, gid15, a CSV file, or a list of NAME, NAME=VALUE or NAME=#RRGGBB."""
         if kind == "buildings" and (classes or field):
             raise UsageError("--kind buildings has one class; drop --classes and --label-field")
@@ -172,11 +172,11 @@ class LabelOptions:
 
 def _classes_in(path: Path) -> tuple[LabelClass, ...]:
     rows = read_class_file(path)
-    if not 2 <= len(rows) < IGNORED:
+    if not 2 <= len(rows) < IGNORE_INDEX:
         raise RsnasError(f"{path}: must list 2 to 254 classes, one a line, but has {len(rows)}")
     return tuple(
-        LabelClass(name=row.name, colour=row.colour or label.colour, value=row.value)
-        for row, label in zip(rows, coloured([row.name for row in rows]), strict=True)
+        LabelClass(name=row.name, color=row.color or label.color, value=row.value)
+        for row, label in zip(rows, colored([row.name for row in rows]), strict=True)
     )
 
 
@@ -184,32 +184,32 @@ def _parse_classes(text: str) -> tuple[LabelClass, ...]:
     entries = [entry.partition("=") for entry in text.split(",")]
     names = [name.strip() for name, _, _ in entries]
     marks = [mark.strip().lower() for _, _, mark in entries]
-    if not 2 <= len(set(names)) == len(names) < IGNORED or not all(names):
+    if not 2 <= len(set(names)) == len(names) < IGNORE_INDEX or not all(names):
         raise UsageError(
             "--classes takes gid5, gid15, a .csv file, or 2 to 254 different names with commas"
         )
     if not any(marks):
-        return coloured(names)
+        return colored(names)
     if len(set(marks)) == len(names):
         if all(re.fullmatch(r"-?\d{1,9}", mark) for mark in marks):
-            return coloured(names, list(map(int, marks)))
+            return colored(names, list(map(int, marks)))
         if all(re.fullmatch("#[0-9a-f]{6}", mark) for mark in marks):
-            return tuple(LabelClass(name=n, colour=c) for n, c in zip(names, marks, strict=True))
+            return tuple(LabelClass(name=n, color=c) for n, c in zip(names, marks, strict=True))
     raise UsageError(
         "--classes needs its own value or colour for each name: water=1 or water=#0000ff"
     )
 
 
-def coloured(names: Sequence[str], values: Sequence[int] = ()) -> tuple[LabelClass, ...]:
+def colored(names: Sequence[str], values: Sequence[int] = ()) -> tuple[LabelClass, ...]:
     """Classes with hues that stay far apart however many there are."""
 
-    def colour(index: int) -> str:
+    def color(index: int) -> str:
         if names[index] == BUILDING_CLASSES[0].name:
-            return BUILDING_CLASSES[0].colour
+            return BUILDING_CLASSES[0].color
         channels = colorsys.hsv_to_rgb(index * _GOLDEN_TURN % 1, 0.75, 0.9)
         return "#" + bytes(round(255 * channel) for channel in channels).hex()
 
     return tuple(
-        LabelClass(name=name, colour=colour(index), value=values[index] if values else None)
+        LabelClass(name=name, color=color(index), value=values[index] if values else None)
         for index, name in enumerate(names)
     )

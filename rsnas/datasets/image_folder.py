@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rsnas.card import IGNORED, ImagerySpec, LabelClass
-from rsnas.datasets.classes import coloured
+from rsnas.card import IGNORE_INDEX, ImagerySpec, LabelClass
+from rsnas.datasets.classes import colored
 from rsnas.datasets.segmentation import HELD_OUT_SHARE, SPLIT_FOLDERS, is_dataset
 from rsnas.errors import RsnasError
-from rsnas.imagery.chips import Bands, fit_colours, open_image, read_image
+from rsnas.imagery.chips import Bands, match_colors, open_image, read_image
 from rsnas.imagery.open import is_scene, scenes_in
 from rsnas.imagery.scene import Patch, measure_values
 from rsnas.utils.paths import require_file, visible_entries
@@ -28,7 +28,7 @@ Labelled = list[tuple[Path, int]]
 
 
 @dataclass(frozen=True)
-class ClassFolders:
+class ImageFolder:
     path: Path
     classes: tuple[LabelClass, ...]
     imagery: ImagerySpec
@@ -40,7 +40,7 @@ class ClassFolders:
         return read_image(image, self.imagery, size)[0]
 
 
-def is_class_folders(path: Path) -> bool:
+def is_image_folder(path: Path) -> bool:
     if not path.is_dir() or is_dataset(path) or is_scene(path):
         return False
     return any(
@@ -68,9 +68,9 @@ def images_by_class(folder: Path) -> dict[str, list[Path]]:
     return {name: images for name, images in found.items() if images}
 
 
-def open_class_folders(
+def open_image_folder(
     path: Path, splits: Sequence[str] = ("train", "val"), resolution: float | None = None
-) -> ClassFolders:
+) -> ImageFolder:
     """Only the named splits are read. `resolution` is that of images without georeferencing."""
     require_file(path)
     folders = class_split_folders(path) if path.is_dir() else {}
@@ -93,17 +93,17 @@ def open_class_folders(
     if "val" in labelled and not labelled["val"]:
         raise RsnasError(f"{path}: has no images to validate on; give each class two or more")
     imagery, side = _survey([image for image, _ in labelled[splits[0]]], resolution)
-    return ClassFolders(path, coloured(names), imagery, side, labelled)
+    return ImageFolder(path, colored(names), imagery, side, labelled)
 
 
 def _class_names(
     found: dict[str, dict[str, list[Path]]], folders: dict[str, Path], path: Path
 ) -> list[str]:
     names = sorted({name for classes in found.values() for name in classes})
-    if not 2 <= len(names) <= IGNORED:
+    if not 2 <= len(names) <= IGNORE_INDEX:
         raise RsnasError(
-            f"{path}: a classifier needs 2 to {IGNORED} classes, and this has {len(names)}; give "
-            "a folder that holds a folder of images for each class"
+            f"{path}: a classifier needs 2 to {IGNORE_INDEX} classes, and this has {len(names)}; "
+            "give a folder that holds a folder of images for each class"
         )
     for split, classes in found.items():
         if unknown := [name for name in classes if name not in found.get("train", classes)]:
@@ -136,7 +136,7 @@ def _survey(images: list[Path], resolution: float | None) -> tuple[ImagerySpec, 
     sides, sizes = [], list[float]()
     for image in surveyed:
         with open_image(image) as scene:
-            sample = fit_colours(scene, bands).sample()
+            sample = match_colors(scene, bands).sample()
             # Values of different types cannot be pooled, so the commonest type decides.
             kind = "bytes" if sample.dtype == np.uint8 else sample.dtype.kind.replace("u", "i")
             thinned = sample[:, :: 1 + sample.shape[1] // _SAMPLED_PIXELS]
@@ -161,7 +161,7 @@ def _common_bands(images: list[Path]) -> Bands:
         with open_image(example) as scene:
             for wanted in counts:
                 with suppress(RsnasError):
-                    fit_colours(scene, wanted)
+                    match_colors(scene, wanted)
                     served[wanted] += counts[own]
     return max(counts, key=lambda bands: (served[bands], counts[bands], len(bands)))
 

@@ -10,14 +10,14 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from rsnas.card import BUILDING_CLASSES, IGNORED, Kind, LabelClass
-from rsnas.datasets.classes import LabelOptions, coloured
+from rsnas.card import BUILDING_CLASSES, IGNORE_INDEX, Kind, LabelClass
+from rsnas.datasets.classes import LabelSpec, colored
 from rsnas.datasets.label_raster import (
-    COLOUR,
+    COLOR,
     NOT_A_NUMBER,
     Codes,
     LabelRaster,
-    colour_code,
+    color_code,
     describe_code,
 )
 from rsnas.errors import RsnasError
@@ -29,7 +29,7 @@ _MAX_SMUDGED_SHARE = 0.1
 
 
 @dataclass(frozen=True)
-class Coding:
+class LabelEncoding:
     kind: Kind
     classes: tuple[LabelClass, ...]
     table: dict[int, int]  # code to class; every other code is ignored
@@ -38,26 +38,26 @@ class Coding:
     expected: tuple[LabelClass, ...] = ()  # what the survey opened the images with
 
     @classmethod
-    def of_indices(cls, kind: Kind, classes: tuple[LabelClass, ...]) -> "Coding":
+    def of_indices(cls, kind: Kind, classes: tuple[LabelClass, ...]) -> "LabelEncoding":
         return cls(kind, classes, {index: index for index in range(len(classes))})
 
-    def of_kind(self, kind: Kind | None, source: Path) -> "Coding":
+    def of_kind(self, kind: Kind | None, source: Path) -> "LabelEncoding":
         if kind == "buildings" and self.kind != kind and len(self.classes) > 2:
             raise RsnasError(f"{source}: holds {len(self.classes)} classes of cover; drop --kind")
         return replace(self, kind=kind or self.kind)
 
     def decode(self, codes: Codes) -> NDArray[np.uint8]:
         if codes.dtype == np.uint8:
-            table = np.array([self.table.get(code, IGNORED) for code in range(256)], np.uint8)
+            table = np.array([self.table.get(code, IGNORE_INDEX) for code in range(256)], np.uint8)
             return cv2.LUT(codes, table).astype(np.uint8, copy=False)
         known, classes = np.array(sorted(self.table.items())).T
         places = np.searchsorted(known, codes).clip(max=len(known) - 1)
-        return np.where(known[places] == codes, classes[places], IGNORED).astype(np.uint8)
+        return np.where(known[places] == codes, classes[places], IGNORE_INDEX).astype(np.uint8)
 
 
-def survey_coding(
-    paths: Iterable[Path], options: LabelOptions, source: Path, skips_broken: bool = False
-) -> Coding:
+def scan_labels(
+    paths: Iterable[Path], options: LabelSpec, source: Path, skips_broken: bool = False
+) -> LabelEncoding:
     """Read every label image once. `source` names them all in messages."""
     counts: Counter[int] = Counter()
     nodata, has_both = {NOT_A_NUMBER}, False
@@ -82,35 +82,35 @@ def survey_coding(
     for classes, path in self_described.items():
         if classes:
             kind: Kind = "buildings" if classes == BUILDING_CLASSES else "cover"
-            return _own_coding(Coding.of_indices(kind, classes), options, path)
+            return _own_coding(LabelEncoding.of_indices(kind, classes), options, path)
     mask = _mask_table(counts, nodata, has_both)
     if options.classes:
-        coding = _named_coding(counts, nodata, options.classes, mask, source)
-        return replace(coding, expected=options.classes)
+        encoding = _named_coding(counts, nodata, options.classes, mask, source)
+        return replace(encoding, expected=options.classes)
     if mask:
-        return Coding(options.kind or "buildings", BUILDING_CLASSES, mask)
+        return LabelEncoding(options.kind or "buildings", BUILDING_CLASSES, mask)
     if options.kind != "buildings":
         return _unnamed_coding(counts, nodata, source)
-    if max(counts) >= COLOUR or not counts.keys() & {0, *nodata}:
+    if max(counts) >= COLOR or not counts.keys() & {0, *nodata}:
         raise RsnasError(
             f"{source}: holds {_commonest(counts)}, which is not buildings on a background; save "
             "it with 0 for background"
         )
     table = {code: int(code != 0) for code in counts.keys() - (nodata - {0})}
-    return Coding("buildings", BUILDING_CLASSES, table, has_instances=True)
+    return LabelEncoding("buildings", BUILDING_CLASSES, table, has_instances=True)
 
 
-def _own_coding(coding: Coding, options: LabelOptions, path: Path) -> Coding:
+def _own_coding(encoding: LabelEncoding, options: LabelSpec, path: Path) -> LabelEncoding:
     """Labels that name their classes are matched to the wanted ones by name."""
     if not options.classes:
-        return coding.of_kind(options.kind, path)
+        return encoding.of_kind(options.kind, path)
     wanted = [label.name for label in options.classes]
-    own = [label.name for label in coding.classes]
+    own = [label.name for label in encoding.classes]
     if not set(own) <= set(wanted):
         raise RsnasError(
             f"{path}: holds the classes {', '.join(own)}, not {', '.join(wanted)}; check the path"
         )
-    return Coding("cover", options.classes, dict(enumerate(map(wanted.index, own))))
+    return LabelEncoding("cover", options.classes, dict(enumerate(map(wanted.index, own))))
 
 
 def _mask_table(counts: Counter[int], nodata: set[int], has_both: bool) -> dict[int, int] | None:
@@ -142,43 +142,45 @@ def _named_coding(
     classes: tuple[LabelClass, ...],
     mask: dict[int, int] | None,
     source: Path,
-) -> Coding:
+) -> LabelEncoding:
     """Colours go by colour. Numbers go by the classes' values, or else count from 0."""
-    colours = [int(colour_code(*label.rgb)) for label in classes]
+    colors = [int(color_code(*label.rgb)) for label in classes]
     values = [label.value for label in classes if label.value is not None]
-    is_coloured = max(counts, default=0) >= COLOUR or (max(colours) < COLOUR and not values)
-    if mask and len(classes) == 2 and not values and not counts.keys() & {*colours} - {0}:
-        return Coding("cover", classes, mask)
-    codes = colours if is_coloured else values or list(range(len(classes)))
-    stray = Counter({code: counts[code] for code in counts.keys() - nodata - {0, IGNORED, *codes}})
-    if is_coloured and stray.total() > _MAX_STRAY_SHARE * counts.total():
+    is_colored = max(counts, default=0) >= COLOR or (max(colors) < COLOR and not values)
+    if mask and len(classes) == 2 and not values and not counts.keys() & {*colors} - {0}:
+        return LabelEncoding("cover", classes, mask)
+    codes = colors if is_colored else values or list(range(len(classes)))
+    stray = Counter(
+        {code: counts[code] for code in counts.keys() - nodata - {0, IGNORE_INDEX, *codes}}
+    )
+    if is_colored and stray.total() > _MAX_STRAY_SHARE * counts.total():
         raise RsnasError(
             f"{source}: {stray.total() / counts.total():.0%} of the label pixels match no class "
             f"({_commonest(stray)}); give every class its colour in --classes, as water=#0000ff"
         )
-    if not is_coloured and not values and (stray or 0 in nodata):
+    if not is_colored and not values and (stray or 0 in nodata):
         raise RsnasError(
             f"{source}: its values ({_commonest(counts)}) do not count {len(classes)} classes "
             "from 0; give every class its value in --classes, as water=1,forest=2"
         )
     table = {code: index for index, code in enumerate(codes)}
-    return Coding("cover", classes, table, stray_pixels=stray.total())
+    return LabelEncoding("cover", classes, table, stray_pixels=stray.total())
 
 
-def _unnamed_coding(counts: Counter[int], nodata: set[int], source: Path) -> Coding:
-    if any(code >= COLOUR for code in counts):
+def _unnamed_coding(counts: Counter[int], nodata: set[int], source: Path) -> LabelEncoding:
+    if any(code >= COLOR for code in counts):
         raise RsnasError(
             f"{source}: the labels are colours ({_commonest(counts)}); name them with --classes, "
             "as gid5, gid15 or water=#0000ff,forest=#00ff00"
         )
-    values = sorted(counts.keys() - nodata - {IGNORED})
-    if not 2 <= len(values) < IGNORED:
+    values = sorted(counts.keys() - nodata - {IGNORE_INDEX})
+    if not 2 <= len(values) < IGNORE_INDEX:
         raise RsnasError(
             f"{source}: the labels hold {len(values)} different values, not 2 to 254 classes; "
             "if each value is one building, pass --kind buildings"
         )
-    classes = coloured([f"class {value}" for value in values], values)
-    return Coding("cover", classes, {value: index for index, value in enumerate(values)})
+    classes = colored([f"class {value}" for value in values], values)
+    return LabelEncoding("cover", classes, {value: index for index, value in enumerate(values)})
 
 
 def _commonest(counts: Counter[int]) -> str:

@@ -13,10 +13,10 @@ from rasterio.vrt import WarpedVRT
 from rsnas.card import LabelClass
 from rsnas.errors import RsnasError
 from rsnas.imagery.grid import Grid, Window
-from rsnas.imagery.raster import grid_of, open_raster, reading
+from rsnas.imagery.raster import grid_of, open_raster, translate_read_errors
 
 # A code is a pixel's value, or this flag plus 0xRRGGBB for a colour that is not a grey.
-COLOUR = 1 << 40
+COLOR = 1 << 40
 NOT_COVERED = -(1 << 40)
 NOT_A_NUMBER = NOT_COVERED + 1
 _SURVEY_BLOCK = 2048
@@ -26,13 +26,13 @@ _GLANCE = 256
 Codes = NDArray[np.uint8 | np.int64]
 
 
-def colour_code(red: Any, green: Any, blue: Any) -> Any:
-    is_grey = (red == green) & (green == blue)
-    return np.where(is_grey, red, COLOUR | red << 16 | green << 8 | blue)
+def color_code(red: Any, green: Any, blue: Any) -> Any:
+    is_gray = (red == green) & (green == blue)
+    return np.where(is_gray, red, COLOR | red << 16 | green << 8 | blue)
 
 
 def describe_code(code: int) -> str:
-    return f"#{code - COLOUR:06x}" if code >= COLOUR else str(code)
+    return f"#{code - COLOR:06x}" if code >= COLOR else str(code)
 
 
 class LabelRaster:
@@ -47,12 +47,12 @@ class LabelRaster:
         palette = dataset.colormap(1) if dataset.colorinterp[0] == ColorInterp.palette else {}
         # Masks and tiles that rsnas wrote name their own classes.
         self.classes = _own_classes(dataset.tags(), palette)
-        shown = {colour[:3] for colour in palette.values()} - {(0, 0, 0)}
-        by_colour = any(label.rgb in shown for label in expected)
+        shown = {color[:3] for color in palette.values()} - {(0, 0, 0)}
+        by_color = any(label.rgb in shown for label in expected)
         # With one or two entries the order is arbitrary: a 1-bit TIFF may put white first.
         self._palette = None
-        if palette and not self.classes and (by_colour or len(palette) <= 2):
-            self._palette = colour_code(*np.array(list(palette.values()))[:, :3].T)
+        if palette and not self.classes and (by_color or len(palette) <= 2):
+            self._palette = color_code(*np.array(list(palette.values()))[:, :3].T)
 
     def __enter__(self) -> Self:
         return self
@@ -74,8 +74,8 @@ class LabelRaster:
 
     def is_imagery(self) -> bool:
         """Labels come in long runs, and in imagery most neighbours differ."""
-        middle = Window(self.grid.width // 2, self.grid.height // 2, 1, 1).grown(_GLANCE)
-        codes = self._read_own(middle.clipped(self.grid.window))
+        middle = Window(self.grid.width // 2, self.grid.height // 2, 1, 1).pad(_GLANCE)
+        codes = self._read_own(middle.intersection(self.grid.window))
         return bool(np.count_nonzero(codes[:, 1:] != codes[:, :-1]) > codes.size / 4)
 
     def placed_on(self, image: Grid, image_path: Path) -> Grid:
@@ -98,19 +98,19 @@ class LabelRaster:
         columns = np.floor(relative.c + relative.a * (np.arange(target.width) + 0.5)).astype(int)
         rows = np.floor(relative.f + relative.e * (np.arange(target.height) + 0.5)).astype(int)
         needed = Window.between(columns.min(), rows.min(), columns.max() + 1, rows.max() + 1)
-        inside = needed.clipped(place.window)
+        inside = needed.intersection(place.window)
         if inside == needed:
             codes = self._read_own(inside)
         else:
             codes = np.full(needed.shape, NOT_COVERED)
             if inside.width and inside.height:
-                codes[inside.within(needed)] = self._read_own(inside)
+                codes[inside.slices_in(needed)] = self._read_own(inside)
         if needed.shape == target.window.shape and (relative.a, relative.e) == (1, 1):
             return codes
         return codes[rows - needed.top][:, columns - needed.left]
 
     def _read_own(self, window: Window) -> Codes:
-        with reading(self.path):
+        with translate_read_errors(self.path):
             codes = self._codes(self._dataset.read(self._bands, window=window.for_rasterio()))
             if self._dataset.mask_flag_enums[0] == [MaskFlags.per_dataset]:
                 codes = _within(codes, self._dataset.read_masks(1, window=window.for_rasterio()))
@@ -119,7 +119,7 @@ class LabelRaster:
     def _read_warped(self, place: Grid, target: Grid) -> Codes:
         has_alpha = ColorInterp.alpha in self._dataset.colorinterp
         with (
-            reading(self.path),
+            translate_read_errors(self.path),
             WarpedVRT(
                 self._dataset,
                 src_crs=place.crs,
@@ -143,7 +143,7 @@ class LabelRaster:
         if bands.dtype == np.uint8 and (bands[1:] == bands[0]).all():
             return bands[0]
         values = _whole(bands)
-        return values[0] if len(values) == 1 else colour_code(*values)
+        return values[0] if len(values) == 1 else color_code(*values)
 
 
 def _within(codes: Codes, mask: NDArray[Any]) -> Codes:
@@ -152,7 +152,7 @@ def _within(codes: Codes, mask: NDArray[Any]) -> Codes:
 
 def _whole(values: NDArray[Any]) -> NDArray[np.int64]:
     if values.dtype.kind == "f":
-        values = np.where(abs(values) < COLOUR, np.rint(values), np.float64(NOT_A_NUMBER))
+        values = np.where(abs(values) < COLOR, np.rint(values), np.float64(NOT_A_NUMBER))
     return values.astype(np.int64)
 
 
@@ -160,9 +160,9 @@ def _own_classes(tags: dict[str, Any], palette: dict[int, Any]) -> tuple[LabelCl
     return tuple(
         LabelClass(
             name=tags[f"CLASS_{index}"],
-            colour=f"#{bytes(colour[:3]).hex()}",
+            color=f"#{bytes(color[:3]).hex()}",
             value=tags.get(f"LABEL_VALUE_{index}"),
         )
-        for index, colour in palette.items()
+        for index, color in palette.items()
         if f"CLASS_{index}" in tags
     )

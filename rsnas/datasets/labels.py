@@ -20,35 +20,35 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial import KDTree
 
-from rsnas.card import BUILDING_CLASSES, IGNORED, Kind, LabelClass
-from rsnas.datasets.classes import LabelOptions, coloured
-from rsnas.datasets.label_encoding import Coding, survey_coding
+from rsnas.card import BUILDING_CLASSES, IGNORE_INDEX, Kind, LabelClass
+from rsnas.datasets.classes import LabelSpec, colored
+from rsnas.datasets.label_encoding import LabelEncoding, scan_labels
 from rsnas.datasets.label_raster import LabelRaster
 from rsnas.errors import RsnasError, UsageError
 from rsnas.imagery.grid import Grid, Window, transform_geometries
 from rsnas.imagery.open import scenes_in
-from rsnas.imagery.views import area_mask, burn
+from rsnas.imagery.views import area_mask, rasterize_polygons
 from rsnas.utils.paths import require_file, stem
 from rsnas.vector.reader import Polygons, is_vector, read_polygons, vectors_in
 
-MARGIN_METRES = 15
+MARGIN_METERS = 15
 # Labels with no chain of neighbouring cells between them were drawn as separate patches.
-CELL_METRES = 150
+CELL_METERS = 150
 
 
 def labelled_hull(polygons: NDArray[Any], grid: Grid) -> shapely.Geometry:
     """The buffered convex hull of each patch of polygons. Both are in the grid's pixels."""
-    to_metres = grid.ground_steps
-    ground = transform_geometries(polygons, to_metres)
+    to_meters = grid.metric_transform
+    ground = transform_geometries(polygons, to_meters)
     patches = _patches(shapely.get_coordinates(shapely.centroid(ground)))
     order = np.argsort(patches, kind="stable")
     hulls = shapely.convex_hull(shapely.geometrycollections(ground[order], indices=patches[order]))
-    area = shapely.union_all(shapely.buffer(hulls, MARGIN_METRES))
-    return transform_geometries(area, ~to_metres)
+    area = shapely.union_all(shapely.buffer(hulls, MARGIN_METERS))
+    return transform_geometries(area, ~to_meters)
 
 
-def _patches(centres: NDArray[np.float64]) -> NDArray[np.int32]:
-    cells, cell_of = np.unique(centres // CELL_METRES, axis=0, return_inverse=True)
+def _patches(centers: NDArray[np.float64]) -> NDArray[np.int32]:
+    cells, cell_of = np.unique(centers // CELL_METERS, axis=0, return_inverse=True)
     pairs = KDTree(cells).query_pairs(1, p=np.inf, output_type="ndarray")
     links = coo_array((np.ones(len(pairs)), tuple(pairs.T)), shape=(len(cells), len(cells)))
     return connected_components(links, directed=False)[1][cell_of]
@@ -113,7 +113,7 @@ class Labels(NamedTuple):
     instances: NDArray[Any] | None  # a number for each building, 0 elsewhere
 
 
-class PlacedLabels(ABC):
+class AlignedLabels(ABC):
     """Labels on one grid."""
 
     area: shapely.Geometry | None = None  # the labelled ground in pixels; None for all of it
@@ -123,7 +123,7 @@ class PlacedLabels(ABC):
     def read(self, window: Window) -> Labels:
         labels = self._draw(window)
         if self.area is not None:
-            labels.classes[~area_mask(self.area, window)] = IGNORED
+            labels.classes[~area_mask(self.area, window)] = IGNORE_INDEX
         return labels
 
     @abstractmethod
@@ -139,16 +139,16 @@ class LabelSource(ABC):
     notes: dict[str, Any]
 
     @abstractmethod
-    def place(
+    def align(
         self, image: Path, native: Grid, grid: Grid, area: Polygons | None = None
-    ) -> AbstractContextManager[PlacedLabels]:
+    ) -> AbstractContextManager[AlignedLabels]:
         """The labels on `grid`, a resampled or cropped form of the image's `native` grid.
 
         `area` is the labelled ground, if the user gave it.
         """
 
 
-def open_labels(path: Path, options: LabelOptions, images: Sequence[Path] = ()) -> LabelSource:
+def open_labels(path: Path, options: LabelSpec, images: Sequence[Path] = ()) -> LabelSource:
     """Open a vector file, a label image, or a folder of either, named like `images`."""
     require_file(path)
     if is_vector(path):
@@ -166,7 +166,7 @@ def open_labels(path: Path, options: LabelOptions, images: Sequence[Path] = ()) 
             f"--label-field is for vector labels, and {path} has none for these scenes"
         )
     # A broken file in a folder fails its own scene, when it is placed.
-    return RasterLabels(path, survey_coding(paired, options, path, path.is_dir()), folder)
+    return RasterLabels(path, scan_labels(paired, options, path, path.is_dir()), folder)
 
 
 def _is_imagery(path: Path) -> bool:
@@ -175,7 +175,7 @@ def _is_imagery(path: Path) -> bool:
 
 
 def _vector_folder(
-    folder: LabelFolder, options: LabelOptions, images: Sequence[Path]
+    folder: LabelFolder, options: LabelSpec, images: Sequence[Path]
 ) -> "VectorLabels":
     def polygons_of(image: Path) -> Polygons:
         return read_polygons(folder.require(image), options.field, may_be_empty=True)
@@ -197,7 +197,7 @@ class VectorLabels(LabelSource):
     def __init__(
         self,
         path: Path,
-        options: LabelOptions,
+        options: LabelSpec,
         polygons_of: Callable[[Path], Polygons],
         every_file: Iterable[Polygons],
     ) -> None:
@@ -212,42 +212,42 @@ class VectorLabels(LabelSource):
             return
         values = {v for file in every_file if file.values is not None for v in file.values}
         found = sorted(values, key=lambda text: (len(text) * text.isdigit(), text))
-        self.kind, self.classes = "cover", options.classes or coloured(found)
+        self.kind, self.classes = "cover", options.classes or colored(found)
         names = [label.name for label in self.classes]
         # The field may hold the classes' names, or their values.
         self._index_of = {
             str(c.value): i for i, c in enumerate(self.classes) if c.value is not None
         }
         self._index_of |= {name: index for index, name in enumerate(names)}
-        if not values <= self._index_of.keys() or not 2 <= len(names) < IGNORED:
+        if not values <= self._index_of.keys() or not 2 <= len(names) < IGNORE_INDEX:
             raise RsnasError(
                 f"{path}: the field '{options.field}' holds {', '.join(found[:12])}; it must hold "
                 "2 to 254 classes, all of them among --classes if that is given"
             )
-        self._outside = IGNORED
+        self._outside = IGNORE_INDEX
 
     @contextmanager
-    def place(
+    def align(
         self, image: Path, native: Grid, grid: Grid, area: Polygons | None = None
-    ) -> Iterator[PlacedLabels]:
+    ) -> Iterator[AlignedLabels]:
         file = self._polygons_of(image)
         self.notes = {"labels_repaired": file.repaired, "labels_skipped": file.skipped}
         polygons, places = file.on_grid(grid)
         # A scene's own file with no feature in it says that the scene has no buildings.
         is_blank = not len(file.geometry) and not file.skipped
         if not (area or is_blank or shapely.intersects(polygons, grid.window.box()).any()):
-            raise file.misses(grid, image)
+            raise file.no_overlap_error(grid, image)
         indices = np.ones(len(places), np.uint8)
         if file.values is not None:
             indices[:] = [self._index_of[value] for value in file.values[places]]
-        placed = PlacedPolygons(polygons, indices, self._outside, self.kind)
+        placed = AlignedPolygons(polygons, indices, self._outside, self.kind)
         placed.skipped = file.skipped
         if area or not is_blank:
             placed.area = area.area_on(grid, image) if area else labelled_hull(polygons, grid)
         yield placed
 
 
-class PlacedPolygons(PlacedLabels):
+class AlignedPolygons(AlignedLabels):
     polygons: NDArray[Any]
 
     def __init__(
@@ -261,33 +261,37 @@ class PlacedPolygons(PlacedLabels):
 
     def _draw(self, window: Window) -> Labels:
         near = np.sort(self._tree.query(window.box()))
-        instances = burn(self.polygons[near], near + 1, window)
+        instances = rasterize_polygons(self.polygons[near], near + 1, window)
         return Labels(self._class_of[instances], instances if self._kind == "buildings" else None)
 
 
 class RasterLabels(LabelSource):
-    def __init__(self, path: Path, coding: Coding, folder: LabelFolder | None = None) -> None:
-        self.path, self._coding, self._folder = path, coding, folder
-        self.kind, self.classes = coding.kind, coding.classes
-        self.notes = {"stray_label_pixels": coding.stray_pixels} if coding.stray_pixels else {}
+    def __init__(
+        self, path: Path, encoding: LabelEncoding, folder: LabelFolder | None = None
+    ) -> None:
+        self.path, self._encoding, self._folder = path, encoding, folder
+        self.kind, self.classes = encoding.kind, encoding.classes
+        self.notes = {"stray_label_pixels": encoding.stray_pixels} if encoding.stray_pixels else {}
 
     @contextmanager
-    def place(
+    def align(
         self, image: Path, native: Grid, grid: Grid, area: Polygons | None = None
-    ) -> Iterator[PlacedLabels]:
+    ) -> Iterator[AlignedLabels]:
         path = self._folder.require(image) if self._folder else self.path
-        with LabelRaster(path, self._coding.expected) as raster:
-            placed = _PlacedRaster(raster, raster.placed_on(native, image), grid, self._coding)
+        with LabelRaster(path, self._encoding.expected) as raster:
+            placed = _PlacedRaster(raster, raster.placed_on(native, image), grid, self._encoding)
             placed.area = area.area_on(grid, image) if area else None
             yield placed
 
 
-class _PlacedRaster(PlacedLabels):
-    def __init__(self, raster: LabelRaster, place: Grid, grid: Grid, coding: Coding) -> None:
-        self._raster, self._place, self._grid, self._coding = raster, place, grid, coding
+class _PlacedRaster(AlignedLabels):
+    def __init__(
+        self, raster: LabelRaster, place: Grid, grid: Grid, encoding: LabelEncoding
+    ) -> None:
+        self._raster, self._place, self._grid, self._encoding = raster, place, grid, encoding
 
     def _draw(self, window: Window) -> Labels:
         codes = self._raster.read(self._place, self._grid.cropped(window))
-        classes = self._coding.decode(codes)
-        has_instances = self._coding.has_instances
+        classes = self._encoding.decode(codes)
+        has_instances = self._encoding.has_instances
         return Labels(classes, np.where(classes == 1, codes, 0) if has_instances else None)

@@ -13,15 +13,15 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from rsnas.card import IGNORED, Document, Frozen, ImagerySpec, Kind, LabelClass
-from rsnas.datasets.classes import LabelOptions
-from rsnas.datasets.label_encoding import Coding, survey_coding
+from rsnas.card import IGNORE_INDEX, Document, Frozen, ImagerySpec, Kind, LabelClass
+from rsnas.datasets.classes import LabelSpec
+from rsnas.datasets.label_encoding import LabelEncoding, scan_labels
 from rsnas.datasets.label_raster import LabelRaster
 from rsnas.datasets.labels import LabelFolder, RasterLabels
 from rsnas.datasets.splits import place_of, split_ground
 from rsnas.errors import RsnasError
 from rsnas.imagery.open import open_scene, scenes_in
-from rsnas.imagery.preprocess import fit_bands, fit_pixel_size, fit_values, needs_stretch
+from rsnas.imagery.preprocess import match_bands, match_pixel_size, match_value_range, needs_stretch
 from rsnas.imagery.raster import RasterScene
 from rsnas.imagery.scene import Patch, Scene, measure_values
 from rsnas.utils.paths import require_file, subfolder
@@ -67,7 +67,7 @@ class Example(NamedTuple):
     labels: NDArray[np.uint8]  # IGNORED where unlabelled or nodata
     instances: NDArray[Any] | None
 
-    def building_numbers(self) -> NDArray[np.int32]:
+    def instance_ids(self) -> NDArray[np.int32]:
         """Buildings counted from 1. A plain mask cannot tell touching ones apart."""
         is_building = self.labels == 1
         if self.instances is None:
@@ -82,7 +82,7 @@ class Example(NamedTuple):
 @dataclass(frozen=True)
 class Dataset:
     path: Path
-    coding: Coding
+    encoding: LabelEncoding
     imagery: ImagerySpec
     splits: dict[str, list[Pair]]
     is_tiled: bool  # written by `tile`, so each tile carries its scene's value range
@@ -91,22 +91,22 @@ class Dataset:
         """One labelled image, fitted to `imagery`, which is the dataset's own unless given."""
         with open_scene(pair.image) as source:
             scene = self.fit(source, imagery or self.imagery)
-            labels = RasterLabels(pair.label, self.coding)
-            with labels.place(pair.image, source.grid, scene.grid) as placed:
+            labels = RasterLabels(pair.label, self.encoding)
+            with labels.align(pair.image, source.grid, scene.grid) as placed:
                 for window in scene.grid.window.blocks(EXAMPLE_SIZE):
                     patch = scene.read(window)
                     classes, instances = placed.read(window)
-                    classes[~patch.valid] = IGNORED
+                    classes[~patch.valid] = IGNORE_INDEX
                     if pair.instances:
                         with LabelRaster(pair.instances) as raster:
                             instances = raster.read(source.grid, scene.grid.cropped(window))
                     yield Example(patch, classes, instances)
 
     def fit(self, scene: Scene, imagery: ImagerySpec) -> Scene:
-        scene = fit_bands(scene, imagery.bands)
+        scene = match_bands(scene, imagery.bands)
         # One small image says little of the range: a dark one must stay dark.
         if self.is_tiled or needs_stretch(self.imagery.values, imagery.values):
-            scene = fit_values(scene, imagery.values)
+            scene = match_value_range(scene, imagery.values)
         elif imagery.values.bits != 8 and scene.dtype == np.uint8:
             raise RsnasError(
                 f"{scene.path}: is 8-bit, but other images of {self.path} are not; convert them "
@@ -120,7 +120,7 @@ class Dataset:
         if imagery is self.imagery:
             return scene
         declared = self.imagery.pixel_size[0] if self.imagery.pixel_size else None
-        return fit_pixel_size(scene, imagery.pixel_size, declared)
+        return match_pixel_size(scene, imagery.pixel_size, declared)
 
 
 def is_dataset(path: Path) -> bool:
@@ -146,7 +146,7 @@ def scored_split(path: Path, folders: dict[str, Path], wanted: Split | None) -> 
 
 def open_dataset(
     path: Path,
-    options: LabelOptions,
+    options: LabelSpec,
     splits: Sequence[str] = ("train", "val"),
     resolution: float | None = None,
 ) -> Dataset:
@@ -163,15 +163,17 @@ def open_dataset(
         )
     pairs = {split: _pairs(folders[split]) for split in splits if split in folders}
     everything = [pair for split in pairs.values() for pair in split]
-    coding = survey_coding((pair.label for pair in everything), options, path)
+    encoding = scan_labels((pair.label for pair in everything), options, path)
     imagery = manifest.imagery if manifest else _survey_imagery(everything)
     if manifest and manifest.kind and not options.classes:
-        coding = Coding.of_indices(manifest.kind, manifest.classes).of_kind(options.kind, path)
+        encoding = LabelEncoding.of_indices(manifest.kind, manifest.classes).of_kind(
+            options.kind, path
+        )
     if imagery.pixel_size is None and resolution:
         imagery = imagery.model_copy(update={"pixel_size": (resolution, resolution)})
     if "train" in pairs and "val" in splits and "val" not in pairs:
         pairs["train"], pairs["val"] = _hold_out(pairs["train"], path)
-    return Dataset(path, coding, imagery, pairs, manifest is not None)
+    return Dataset(path, encoding, imagery, pairs, manifest is not None)
 
 
 def _pairs(folder: Path) -> list[Pair]:
@@ -226,7 +228,7 @@ def _survey_imagery(pairs: list[Pair]) -> ImagerySpec:
     samples, sizes = [], list[float]()
     for pair in pairs[:: 1 + len(pairs) // _SURVEYED_IMAGES]:
         with open_scene(pair.image) as scene:
-            sample = fit_bands(scene, bands).sample()
+            sample = match_bands(scene, bands).sample()
             samples.append(sample[:, :: 1 + sample.shape[1] // 2**14])
             sizes += scene.grid.pixel_size or ()
     values = measure_values(np.concatenate(samples, axis=1))

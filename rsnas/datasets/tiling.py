@@ -11,16 +11,16 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 
-from rsnas.card import IGNORED, LabelClass
+from rsnas.card import IGNORE_INDEX, LabelClass
 from rsnas.datasets.label_raster import LabelRaster
-from rsnas.datasets.labels import PlacedLabels
+from rsnas.datasets.labels import AlignedLabels
 from rsnas.datasets.segmentation import SplitSize
 from rsnas.datasets.splits import Place, place_of, split_ground
 from rsnas.errors import RsnasError
 from rsnas.imagery.geotiff import write_image_tile, write_label_tile
 from rsnas.imagery.grid import Window
 from rsnas.imagery.raster import RasterScene
-from rsnas.imagery.render import draw_labels, save_picture, true_colour
+from rsnas.imagery.render import draw_labels, save_image, true_color
 from rsnas.imagery.scene import Scene
 from rsnas.records import Progress
 from rsnas.utils.paths import stem
@@ -44,7 +44,7 @@ class Tile:
 
 def cut_tiles(
     scene: Scene,
-    labels: PlacedLabels | None,
+    labels: AlignedLabels | None,
     classes: Sequence[LabelClass],
     size: int,
     folder: Path,
@@ -68,7 +68,7 @@ def cut_tiles(
         )
         if labels:
             indices, instances = labels.read(window)
-            indices[~patch.valid] = IGNORED
+            indices[~patch.valid] = IGNORE_INDEX
             tile.pixels = np.bincount(indices.ravel(), minlength=256)[: len(classes)]
             if not tile.pixels.any():
                 continue
@@ -133,7 +133,7 @@ def write_contact_sheet(
         sheet.paste(picture.resize((_SIDE, _SIDE)), (left, top + _CAPTION))
         caption = f"{tile.split or ''} {tile.name[-36:]}"
         ImageDraw.Draw(sheet).text((left + 2, top + 2), caption, "black")
-    save_picture(sheet, path)
+    save_image(sheet, path)
 
 
 def _draw_tile(folder: Path, name: str, classes: Sequence[LabelClass]) -> Image.Image:
@@ -144,7 +144,7 @@ def _draw_tile(folder: Path, name: str, classes: Sequence[LabelClass]) -> Image.
             return raster.read(raster.grid, raster.grid)
 
     with RasterScene(folder / "images" / name) as scene:
-        picture = true_colour(scene.read(scene.grid.window), scene.bands, scene.values())
+        picture = true_color(scene.read(scene.grid.window), scene.bands, scene.values())
     if (labels := plane("labels")) is not None:
         picture = draw_labels(picture, labels, classes, plane("instances"))
     return Image.fromarray(picture)

@@ -9,53 +9,53 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rsnas.card import IGNORED, ModelCard
-from rsnas.config import FootprintStyle
+from rsnas.card import IGNORE_INDEX, ModelCard
+from rsnas.config import PolygonOptions
 from rsnas.datasets.image_folder import (
     class_split_folders,
     hold_out,
     images_by_class,
-    is_class_folders,
+    is_image_folder,
 )
 from rsnas.datasets.segmentation import Split, scored_split
 from rsnas.errors import RsnasError
 from rsnas.evaluation.metrics import Confusion, LabelScores, ObjectCounts, match_instances
 from rsnas.imagery.grid import ASSUMED_PIXEL_SIZE
-from rsnas.inference.classifier import Classifier, ClassifyOptions, answers
-from rsnas.inference.model import choose_classes
-from rsnas.polygonize.instances import split_buildings
+from rsnas.inference.classifier import Classifier, ClassifyOptions, predict_images
+from rsnas.inference.model import predict_classes
+from rsnas.polygonize.instances import separate_instances
 from rsnas.records import Progress, Record
 
 
-class Tally:
+class SegmentationMetrics:
     def __init__(self, card: ModelCard) -> None:
         self._card = card
         self.confusion = Confusion(len(card.classes))
         self.objects = ObjectCounts(0, 0, 0)
         sizes = card.imagery.pixel_size
         self._pixel_area = sizes[0] * sizes[1] if sizes else ASSUMED_PIXEL_SIZE**2
-        self._min_pixels = max(1, round(FootprintStyle().min_area / self._pixel_area))
+        self._min_pixels = max(1, round(PolygonOptions().min_area / self._pixel_area))
 
     def add(
-        self, truth: NDArray[Any], labelled: NDArray[np.bool_], chances: NDArray[np.uint8]
+        self, truth: NDArray[Any], labelled: NDArray[np.bool_], probs: NDArray[np.uint8]
     ) -> None:
         """`truth` holds classes or, for buildings, a number for each building."""
         if self._card.kind == "buildings":
-            found = split_buildings(
-                chances[0] * labelled, chances[1], self._card.thresholds, self._pixel_area
+            found = separate_instances(
+                probs[0] * labelled, probs[1], self._card.thresholds, self._pixel_area
             )
             if least := self._card.thresholds.confidence * 255:
-                is_sure = np.bincount(found.ravel(), chances[0].ravel() - least) >= 0
+                is_sure = np.bincount(found.ravel(), probs[0].ravel() - least) >= 0
                 found = found * is_sure[found]
             self.objects += match_instances(truth * labelled, found, self._min_pixels)
             truth = truth > 0
-        classes = np.where(labelled, truth, np.uint8(IGNORED)).astype(np.uint8)
-        self.confusion.add(classes, choose_classes(self._card, chances))
+        classes = np.where(labelled, truth, np.uint8(IGNORE_INDEX)).astype(np.uint8)
+        self.confusion.add(classes, predict_classes(self._card, probs))
 
     def pixel_scores(self) -> dict[str, Any]:
         return self.confusion.scores([label.name for label in self._card.classes])
 
-    def headline(self) -> dict[str, float]:
+    def summary(self) -> dict[str, float]:
         scores = self.pixel_scores()
         if self._card.kind == "cover":
             return {"mean_iou": scores["mean_iou"] or 0}
@@ -74,23 +74,23 @@ def score_classifier(
             f"as its classes: {', '.join(names[:12])}{', ...' * (len(names) > 12)}"
         )
     classes = {image: names.index(name) for name, images in found.items() for image in images}
-    tally = LabelScores(len(names))
-    for done, (image, chances, _) in enumerate(answers(model, classes, ClassifyOptions())):
+    metrics = LabelScores(len(names))
+    for done, (image, probs, _) in enumerate(predict_images(model, classes, ClassifyOptions())):
         progress(f"scoring {model.path.name}", done / len(classes))
-        if isinstance(chances, Exception):
-            raise chances  # a score of only the readable images would pass for the whole set's
-        tally.add(classes[image], chances)
-    record = {"split": split_name, "images": len(classes)} | tally.scores(names)
+        if isinstance(probs, Exception):
+            raise probs  # a score of only the readable images would pass for the whole set's
+        metrics.add(classes[image], probs)
+    record = {"split": split_name, "images": len(classes)} | metrics.scores(names)
     if picture:
         from rsnas.evaluation.plots import draw_confusion  # matplotlib is slow to load
 
-        draw_confusion(picture, tally.matrix, names)
+        draw_confusion(picture, metrics.matrix, names)
         record["map"] = str(picture)
     return record
 
 
 def _truth(path: Path, split: Split | None) -> tuple[str, dict[str, list[Path]]]:
-    if not is_class_folders(path):
+    if not is_image_folder(path):
         raise RsnasError(
             f"{path}: a classifier is scored on a folder that holds a folder of images for each "
             "class; give one"

@@ -16,7 +16,7 @@ import numpy as np
 import shapely
 from numpy.typing import NDArray
 
-from rsnas.card import IGNORED
+from rsnas.card import IGNORE_INDEX
 
 
 def ratio(part: SupportsFloat, whole: SupportsFloat) -> float | None:
@@ -36,7 +36,7 @@ class Confusion:
         pairs = truth.astype(np.uint16) << 8 | predicted.astype(np.uint16)
         counts = np.bincount(pairs.ravel(), minlength=256 * 256).reshape(256, 256)
         known = counts[: len(self.matrix), : len(self.matrix)]
-        if known.sum() != counts[:IGNORED, :IGNORED].sum():
+        if known.sum() != counts[:IGNORE_INDEX, :IGNORE_INDEX].sum():
             raise ValueError(f"a value lies beyond the {len(self.matrix)} classes")
         self.matrix += known
 
@@ -95,8 +95,8 @@ class LabelScores:
         self.matrix = np.zeros((classes, classes), np.int64)
         self._among_top = 0
 
-    def add(self, truth: int, chances: NDArray[Any]) -> None:
-        ranked = np.argsort(-chances, kind="stable")
+    def add(self, truth: int, probs: NDArray[Any]) -> None:
+        ranked = np.argsort(-probs, kind="stable")
         self.matrix[truth, ranked[0]] += 1
         self._among_top += truth in ranked[:_TOP]
 

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 
 from rsnas.imagery.grid import Grid
-from rsnas.imagery.render import draw_polygons, save_picture
+from rsnas.imagery.render import draw_polygons, save_image
 from rsnas.utils.atomic import atomic_file
 from rsnas.vector.features import Footprints
 from rsnas.vector.writer import layer_writer
@@ -57,9 +57,9 @@ def _figure(matrix: NDArray[np.int64], names: Sequence[str]) -> Figure:
     axes.set(xlabel="predicted", ylabel="true")
     axes.set_title(f"accuracy {accuracy:.1%} of {matrix.sum():,} images")
     for row, column in np.argwhere(matrix) if count <= _MAX_NUMBERED_CLASSES else ():
-        colour = "white" if shares[row, column] > 0.5 else "black"
+        color = "white" if shares[row, column] > 0.5 else "black"
         text = str(matrix[row, column])
-        axes.text(column, row, text, ha="center", va="center", color=colour, size=points)
+        axes.text(column, row, text, ha="center", va="center", color=color, size=points)
     return figure
 
 
@@ -67,16 +67,16 @@ def _shortened(name: str) -> str:
     return name if len(name) <= _MAX_NAME else f"{name[: _MAX_NAME - 1]}…"
 
 
-_COLOURS = {"hit": (0, 158, 115), "miss": (0, 114, 178), "false find": (230, 159, 0)}
+_COLORS = {"hit": (0, 158, 115), "miss": (0, 114, 178), "false find": (230, 159, 0)}
 _MAX_SIDE, _LEGEND_HEIGHT, _LEGEND_STEP = 4096, 24, 130
 
 
 def write_match_map(path: Path, grid: Grid, groups: Sequence[NDArray[Any]]) -> None:
     """`groups` holds the hits, the misses and the false finds, in the grid's pixels."""
     if path.suffix.lower() == ".png":
-        save_picture(_picture(grid, groups), path)
+        save_image(_picture(grid, groups), path)
         return
-    with layer_writer(path, grid, list(_COLOURS)) as layer:
+    with layer_writer(path, grid, list(_COLORS)) as layer:
         for index, group in enumerate(groups):
             parts = shapely.get_parts(group)
             parts = parts[shapely.area(parts) > 0]
@@ -90,16 +90,16 @@ def _picture(grid: Grid, groups: Sequence[NDArray[Any]]) -> Image.Image:
     scale = min(1, _MAX_SIDE / max(grid.width, grid.height))
     width, height = round(grid.width * scale), round(grid.height * scale)
     canvas = np.full((height + _LEGEND_HEIGHT, max(width, 3 * _LEGEND_STEP), 3), 255, np.uint8)
-    for group, colour in zip(groups, _COLOURS.values(), strict=True):
-        draw_polygons(canvas, group, scale, colour, filled=True)
+    for group, color in zip(groups, _COLORS.values(), strict=True):
+        draw_polygons(canvas, group, scale, color, filled=True)
     hits, misses, false_finds = groups
     draw_polygons(canvas, np.concatenate([hits, false_finds]), scale, (0, 0, 0))
     # A miss often lies under a false find that merged or split it.
-    draw_polygons(canvas, misses, scale, _COLOURS["miss"])
+    draw_polygons(canvas, misses, scale, _COLORS["miss"])
     picture = Image.fromarray(canvas)
     legend = ImageDraw.Draw(picture)
-    for index, (group, (name, colour)) in enumerate(zip(groups, _COLOURS.items(), strict=True)):
+    for index, (group, (name, color)) in enumerate(zip(groups, _COLORS.items(), strict=True)):
         left = 4 + index * _LEGEND_STEP
-        legend.rectangle((left, height + 6, left + 12, height + 18), colour)
+        legend.rectangle((left, height + 6, left + 12, height + 18), color)
         legend.text((left + 18, height + 6), f"{name}: {len(group)}", "black")
     return picture

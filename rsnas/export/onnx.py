@@ -16,8 +16,8 @@ from torch import nn
 
 from rsnas.card import MAX_DIFFERENCE, ONNX_CARD_KEY, ONNX_GENOTYPE_KEY, ModelCard, Precision
 from rsnas.errors import RsnasError
-from rsnas.evaluation.evaluator import Tally
-from rsnas.inference.model import Run, fill_and_pad, quantise
+from rsnas.evaluation.evaluator import SegmentationMetrics
+from rsnas.inference.model import Forward, fill_and_pad, quantize
 from rsnas.inference.precision import pack_kernels, to_fp16, to_int8
 from rsnas.inference.session import INPUT_NAME, OUTPUT_NAME, Session
 from rsnas.nets.base import Net
@@ -64,14 +64,16 @@ def with_card(graph: onnx.ModelProto, card: ModelCard, architecture: Architectur
     return graph.SerializeToString()
 
 
-def largest_difference(one: Run, other: Run, images: NDArray[np.float32], card: ModelCard) -> float:
+def largest_difference(
+    one: Forward, other: Forward, images: NDArray[np.float32], card: ModelCard
+) -> float:
     """On the tiles as one batch, and on an oblong piece that the exporter has not seen either."""
     height, width = (card.input_size or count * card.size_multiple for count in (3, 2))
     batches = (images, np.ascontiguousarray(images[:1, :, :height, :width]))
     return float(np.max([abs(one(batch) - other(batch)).max() for batch in batches]))
 
 
-def measure_halo(run: Run, tiles: Sequence[NDArray[np.float32]], multiple: int) -> int | None:
+def measure_halo(run: Forward, tiles: Sequence[NDArray[np.float32]], multiple: int) -> int | None:
     """The context with which cutting an image no longer changes the answer; None if none is.
 
     The theoretical reach is hundreds of pixels, but a trained net uses far less.
@@ -157,7 +159,7 @@ def _scores(
     if card.task == "classification":
         right = session.run(images).argmax(axis=1) == [target.min() for target in targets]
         return {"accuracy": float(right.mean())}
-    tally = Tally(card)
-    for target, chances in zip(targets, quantise(session.run(images)), strict=True):
-        tally.add(target, target < UNLABELLED, chances)
-    return tally.headline()
+    metrics = SegmentationMetrics(card)
+    for target, probs in zip(targets, quantize(session.run(images)), strict=True):
+        metrics.add(target, target < UNLABELLED, probs)
+    return metrics.summary()

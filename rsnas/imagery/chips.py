@@ -29,8 +29,8 @@ from rasterio.io import DatasetReader
 from rsnas.card import ImagerySpec, ValueRange
 from rsnas.imagery.grid import Grid, Window
 from rsnas.imagery.open import IMAGE_SUFFIXES, open_scene
-from rsnas.imagery.preprocess import BandChoice, choose_bands, fit_bands, fit_values
-from rsnas.imagery.raster import RGB, bounded_cache
+from rsnas.imagery.preprocess import BandChoice, choose_bands, match_bands, match_value_range
+from rsnas.imagery.raster import RGB, limit_gdal_cache
 from rsnas.imagery.scene import Patch, Scene, SceneView
 from rsnas.imagery.views import AreaView, BandView, ResampledScene, StretchedScene
 from rsnas.utils.paths import address_of
@@ -119,7 +119,7 @@ def _root(name: str) -> str:
 
 Bands = tuple[str | None, ...]
 
-_GREYS = ((None,), ("pan",))
+_GRAYS = ((None,), ("pan",))
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 # A larger window is reduced piece by piece, so that no scene is held whole.
 _MAX_WHOLE_PIXELS = 2048**2
@@ -137,8 +137,8 @@ def read_image(
         is_large = whole.width * whole.height > _MAX_WHOLE_PIXELS
         # A tile carries the range of its scene, and a large image is a scene.
         is_range_known = is_large or source.has_known_values
-        with bounded_cache(source, _CACHED_ROWS) if is_large else nullcontext():
-            scene = fit_colours(source, spec.bands, bands)
+        with limit_gdal_cache(source, _CACHED_ROWS) if is_large else nullcontext():
+            scene = match_colors(source, spec.bands, bands)
             scene = _fit_small_values(scene, spec.values, is_range_known)
             patch = read_resized(scene, whole, spec.values, size, size)
         return patch, source.notes | scene.notes | {"shape": whole.shape}
@@ -185,21 +185,21 @@ def _resized(patch: Patch, height: int, width: int) -> Patch:
     return Patch(sums / np.maximum(share, 1e-6), share > 0.5)
 
 
-def fit_colours(scene: Scene, wanted: Bands, choice: BandChoice | None = None) -> Scene:
+def match_colors(scene: Scene, wanted: Bands, choice: BandChoice | None = None) -> Scene:
     """Like `fit_bands`, but grey and colour stand in for each other, as in any photo folder."""
     if scene.bands == wanted and not choice:
         return scene
     chosen = choose_bands(scene, choice)
-    if wanted == RGB and chosen.bands in _GREYS:
+    if wanted == RGB and chosen.bands in _GRAYS:
         fitted = BandView(chosen, [0, 0, 0], RGB)
         fitted.notes["bands_used"] = "the one grey band as red, green and blue"
         return fitted
     if wanted == (None,) and chosen.bands == RGB:
-        return _GreyScene(chosen)
-    return fit_bands(scene, wanted, choice)
+        return _GrayScene(chosen)
+    return match_bands(scene, wanted, choice)
 
 
-class _GreyScene(SceneView):
+class _GrayScene(SceneView):
     def __init__(self, source: Scene) -> None:
         super().__init__(source)
         self.bands = (None,)
@@ -207,8 +207,8 @@ class _GreyScene(SceneView):
 
     def read(self, window: Window) -> Patch:
         pixels, valid = self.source.read(window)
-        grey = np.tensordot(_LUMA, pixels, 1)[None]
-        return Patch((grey if self.dtype.kind == "f" else np.rint(grey)).astype(self.dtype), valid)
+        gray = np.tensordot(_LUMA, pixels, 1)[None]
+        return Patch((gray if self.dtype.kind == "f" else np.rint(gray)).astype(self.dtype), valid)
 
 
 def _fit_small_values(scene: Scene, wanted: ValueRange, is_range_known: bool) -> Scene:
@@ -219,7 +219,7 @@ def _fit_small_values(scene: Scene, wanted: ValueRange, is_range_known: bool) ->
         is_own_type = is_whole if wanted.bits else scene.dtype.kind == "f"
         if is_own_type and np.mean(own.high) <= _MAX_BRIGHTNESS * np.abs(wanted.high).mean():
             return scene
-    stretched = fit_values(scene, wanted)
+    stretched = match_value_range(scene, wanted)
     if stretched is scene or is_range_known:
         return stretched
     # Stretching each band would make a calm sea look like a town. One gain keeps colour and calm.

@@ -14,7 +14,7 @@ from rasterio.enums import ColorInterp
 from rasterio.errors import NotGeoreferencedWarning
 from rasterio.io import DatasetWriter
 
-from rsnas.card import IGNORED, LabelClass
+from rsnas.card import IGNORE_INDEX, LabelClass
 from rsnas.imagery.gdal import checked_write
 from rsnas.imagery.grid import Grid, Window
 from rsnas.imagery.raster import RGB, VALUES_TAG, grid_of, open_raster
@@ -179,7 +179,7 @@ def _describe_scaling(raster: DatasetWriter, scaling: Scaling | None) -> None:
 
 
 def _describe_classes(raster: DatasetWriter, classes: Sequence[LabelClass]) -> None:
-    raster.nodata = IGNORED
+    raster.nodata = IGNORE_INDEX
     raster.write_colormap(1, {index: (*label.rgb, 255) for index, label in enumerate(classes)})
     for index, label in enumerate(classes):
         raster.update_tags(**{f"CLASS_{index}": label.name})

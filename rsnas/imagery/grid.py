@@ -48,12 +48,12 @@ class Window(NamedTuple):
     def between(cls, left: int, top: int, right: int, bottom: int) -> "Window":
         return cls(left, top, max(right - left, 0), max(bottom - top, 0))
 
-    def grown(self, margin: int) -> "Window":
+    def pad(self, margin: int) -> "Window":
         return Window.between(
             self.left - margin, self.top - margin, self.right + margin, self.bottom + margin
         )
 
-    def clipped(self, limit: "Window") -> "Window":
+    def intersection(self, limit: "Window") -> "Window":
         return Window.between(
             max(self.left, limit.left),
             max(self.top, limit.top),
@@ -61,11 +61,11 @@ class Window(NamedTuple):
             min(self.bottom, limit.bottom),
         )
 
-    def seen_from(self, outer: "Window") -> "Window":
+    def relative_to(self, outer: "Window") -> "Window":
         """This window, counted from the corner of `outer`."""
         return self._replace(left=self.left - outer.left, top=self.top - outer.top)
 
-    def within(self, outer: "Window") -> tuple[slice, slice]:
+    def slices_in(self, outer: "Window") -> tuple[slice, slice]:
         """The rows and columns of this window in an array that covers `outer`."""
         top, left = self.top - outer.top, self.left - outer.left
         return slice(top, top + self.height), slice(left, left + self.width)
@@ -74,7 +74,7 @@ class Window(NamedTuple):
         """Squares that cover the window row by row; the last of each row and column is cut."""
         for top in range(self.top, self.bottom, size):
             for left in range(self.left, self.right, size):
-                yield Window(left, top, size, size).clipped(self)
+                yield Window(left, top, size, size).intersection(self)
 
     def box(self) -> shapely.Polygon:
         return shapely.box(self.left, self.top, self.right, self.bottom)
@@ -106,7 +106,7 @@ class Grid:
         return replace(self, width=width, height=height, transform=transform)
 
     @cached_property
-    def to_metres(self) -> Affine | None:
+    def to_meters(self) -> Affine | None:
         """Turns a step in pixels into a step on the ground, at the centre; None if unknown."""
         if self.crs is None:
             return None
@@ -124,11 +124,11 @@ class Grid:
     @property
     def pixel_size(self) -> tuple[float, float] | None:
         """The ground width and height of a pixel in metres; None if unknown."""
-        return None if self.to_metres is None else _step_lengths(self.to_metres)
+        return None if self.to_meters is None else _step_lengths(self.to_meters)
 
     @property
     def pixel_area(self) -> float | None:
-        return None if self.to_metres is None else abs(self.to_metres.determinant)
+        return None if self.to_meters is None else abs(self.to_meters.determinant)
 
     def to_map(self, geometries: Any) -> Any:
         return transform_geometries(geometries, self.transform)
@@ -137,9 +137,9 @@ class Grid:
         return transform_geometries(geometries, ~self.transform)
 
     @property
-    def ground_steps(self) -> Affine:
+    def metric_transform(self) -> Affine:
         """Turns pixels into metres, by assumption if the grid does not say."""
-        return Affine.scale(ASSUMED_PIXEL_SIZE) if self.to_metres is None else self.to_metres
+        return Affine.scale(ASSUMED_PIXEL_SIZE) if self.to_meters is None else self.to_meters
 
     def _measured_steps(self) -> Affine | None:
         column, row = self.width / 2, self.height / 2
@@ -167,7 +167,7 @@ def _step_lengths(steps: Affine) -> tuple[float, float]:
     return math.hypot(steps.a, steps.d), math.hypot(steps.b, steps.e)
 
 
-def transformer(source: Any, target: Any, file: Path) -> Transformer:
+def crs_transformer(source: Any, target: Any, file: Path) -> Transformer:
     """Between two CRSs, x first. One of them is that of `file`."""
     try:
         return Transformer.from_crs(source, target, always_xy=True)

@@ -40,19 +40,19 @@ class MosaicScene(Scene):
             self.close()
             raise
         self.grid = self.grid.cropped(whole)
-        self._places = [p.seen_from(whole) for p in places]
+        self._places = [p.relative_to(whole) for p in places]
         self._tree = shapely.STRtree([place.box() for place in self._places])
 
     def read(self, window: Window) -> Patch:
         patch = self.blank(window)
         for index in sorted(self._tree.query(window.box()), reverse=True):
             place = self._places[index]
-            part = window.clipped(place)
+            part = window.intersection(place)
             if not (part.width and part.height):
                 continue
             with self._lock:
-                pixels, valid = self._sheet(index).read(part.seen_from(place))
-            rows, columns = part.within(window)
+                pixels, valid = self._sheet(index).read(part.relative_to(place))
+            rows, columns = part.slices_in(window)
             np.copyto(patch.pixels[:, rows, columns], pixels, where=valid)
             patch.valid[rows, columns] |= valid
         return patch

@@ -10,16 +10,16 @@ from pathlib import Path
 
 import rasterio
 
-from rsnas.config import SceneOptions
+from rsnas.config import OrthoOptions
 from rsnas.errors import RsnasError
 from rsnas.imagery.gaofen import members
 from rsnas.imagery.raster import RasterScene, grid_of, open_raster
 from rsnas.imagery.scene import Scene
-from rsnas.utils.paths import address_of, once_each, require_file, stem, visible_entries
+from rsnas.utils.paths import address_of, require_file, stem, unique_paths, visible_entries
 
 IMAGE_SUFFIXES = (".tif", ".tiff", ".png", ".jpg", ".jpeg", ".jp2", ".vrt", ".img", ".bmp", ".webp")
 
-_DEFAULTS = SceneOptions()
+_DEFAULTS = OrthoOptions()
 
 
 def is_scene(path: Path) -> bool:
@@ -46,7 +46,7 @@ def scenes_in(folder: Path) -> list[Path]:
     A package that shares its folder with other scenes is named by its XML. A folder that cannot
     be listed stands for its scenes, so that it fails as one input.
     """
-    return once_each(_scenes_below(folder))
+    return unique_paths(_scenes_below(folder))
 
 
 def _scenes_below(folder: Path) -> list[Path]:
@@ -72,7 +72,7 @@ def _scenes_below(folder: Path) -> list[Path]:
     ]
 
 
-def open_scene(path: Path, options: SceneOptions = _DEFAULTS) -> Scene:
+def open_scene(path: Path, options: OrthoOptions = _DEFAULTS) -> Scene:
     """Open a raster on its own grid, or a raw image or package on a map grid."""
     # The raw kinds are imported on demand: they bring OpenCV and SciPy, which are slow to load.
     if not address_of(path) and _is_package(path):
@@ -86,7 +86,7 @@ def open_scene(path: Path, options: SceneOptions = _DEFAULTS) -> Scene:
     return scene
 
 
-def _on_the_map(raster: RasterScene, options: SceneOptions) -> Scene:
+def _on_the_map(raster: RasterScene, options: OrthoOptions) -> Scene:
     if options.reflectance:
         raise RsnasError(
             f"{raster.path}: is no raw Gaofen image, so its calibration is not known; "
@@ -152,7 +152,7 @@ def find_scenes(inputs: Iterable[Path], output: Path | None = None) -> Iterator[
         yield from found or [path]
 
 
-def open_input(path: Path, options: SceneOptions) -> Scene:
+def open_input(path: Path, options: OrthoOptions) -> Scene:
     if path.is_dir() and not is_scene(path):
         raise RsnasError(f"{path}: the folder holds no images; check the path")
     return open_scene(path, options)

@@ -20,15 +20,15 @@ _OWN_RANGE = (1 / 6, 3)
 MAX_ENLARGEMENT = 4
 
 
-def fit_scene(
+def preprocess_scene(
     scene: Scene,
     spec: ImagerySpec,
     bands: BandChoice | None = None,
     resolution: float | None = None,
 ) -> Scene:
     """The scene as the model wants it. Its notes say what was done."""
-    scene = fit_values(fit_bands(scene, spec.bands, bands), spec.values)
-    return fit_pixel_size(scene, spec.pixel_size, resolution)
+    scene = match_value_range(match_bands(scene, spec.bands, bands), spec.values)
+    return match_pixel_size(scene, spec.pixel_size, resolution)
 
 
 def choose_bands(scene: Scene, choice: BandChoice | None) -> Scene:
@@ -55,7 +55,7 @@ def choose_bands(scene: Scene, choice: BandChoice | None) -> Scene:
     return BandView(scene, picked, [scene.bands[band] for band in picked])
 
 
-def fit_bands(
+def match_bands(
     scene: Scene, wanted: tuple[str | None, ...], choice: BandChoice | None = None
 ) -> Scene:
     scene = choose_bands(scene, choice)
@@ -80,7 +80,7 @@ def fit_bands(
     )
 
 
-def fit_values(scene: Scene, wanted: ValueRange) -> Scene:
+def match_value_range(scene: Scene, wanted: ValueRange) -> Scene:
     if scene.dtype == np.uint8 and wanted.bits == 8:
         return scene
     own = scene.values()
@@ -102,7 +102,7 @@ def is_same_type(one: ValueRange, other: ValueRange) -> bool:
     return min(one.bits or 0, 9) == min(other.bits or 0, 9)
 
 
-def pooled_imagery(specs: Sequence[ImagerySpec]) -> ImagerySpec:
+def merge_imagery_specs(specs: Sequence[ImagerySpec]) -> ImagerySpec:
     """What scenes with the same bands have in common. The first one's type of value decides."""
     alike = [spec.values for spec in specs if is_same_type(spec.values, specs[0].values)]
     low, high = np.median([(values.low, values.high) for values in alike], axis=0).tolist()
@@ -115,7 +115,7 @@ def pooled_imagery(specs: Sequence[ImagerySpec]) -> ImagerySpec:
     )
 
 
-def fit_pixel_size(
+def match_pixel_size(
     scene: Scene, wanted: tuple[float, float] | None, declared: float | None = None
 ) -> Scene:
     """Resample only a scene outside the wanted range, and only to the nearest end of it."""

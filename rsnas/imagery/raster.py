@@ -49,7 +49,7 @@ _ALPHA_TWO_VALUED_SHARE = 0.9
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def translate_read_errors(path: Path) -> Iterator[None]:
     """Turn GDAL's complaints about a file into one line for the user."""
     try:
         with gdal.fetching() if address_of(path) else nullcontext():
@@ -70,7 +70,7 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def open_raster(path: Path) -> DatasetReader:
-    with reading(path), warnings.catch_warnings():
+    with translate_read_errors(path), warnings.catch_warnings():
         warnings.simplefilter("ignore", NotGeoreferencedWarning)
         dataset = gdal.open_remote(path) if address_of(path) else _open_local(path)
     if fault := _unusable(dataset):
@@ -106,7 +106,7 @@ def _unusable(dataset: DatasetReader) -> str | None:
     return None
 
 
-def bounded_cache(scene: Scene, rows: int) -> rasterio.Env:
+def limit_gdal_cache(scene: Scene, rows: int) -> rasterio.Env:
     """Hold GDAL's block cache, by default 5% of memory, to what windows `rows` high need."""
     return rasterio.Env(
         GDAL_CACHEMAX=_CACHE_BYTES + scene.strip_bytes * min(rows, scene.grid.height)
@@ -130,7 +130,7 @@ class RasterScene(Scene):
         if dataset.block_shapes[0][1] >= dataset.width:
             self.strip_bytes = dataset.width * (dataset.count * self.dtype.itemsize + 1)
         self._lock = threading.Lock()
-        with reading(path):
+        with translate_read_errors(path):
             self._alpha = _alpha_band(dataset)
         self._indexes = [index for index in dataset.indexes if index != self._alpha]
         self._has_mask = dataset.mask_flag_enums[0] == [MaskFlags.per_dataset]
@@ -145,7 +145,7 @@ class RasterScene(Scene):
     def read(self, window: Window) -> Patch:
         region = window.for_rasterio()
         valid = np.ones(window.shape, bool)
-        with self._lock, reading(self.path):
+        with self._lock, translate_read_errors(self.path):
             pixels = self.dataset.read(self._indexes, window=region)
             if self._alpha:
                 valid &= self.dataset.read(self._alpha, window=region) > 0
@@ -158,8 +158,8 @@ class RasterScene(Scene):
             valid &= np.isfinite(pixels).all(axis=0)
             pixels[:, ~valid] = 0
         if self._palette is not None:
-            colours = self._palette[:, pixels[0]]
-            pixels, valid = colours[:3], valid & (colours[3] > 0)
+            colors = self._palette[:, pixels[0]]
+            pixels, valid = colors[:3], valid & (colors[3] > 0)
         return Patch(pixels, valid)
 
     def close(self) -> None:
@@ -199,8 +199,8 @@ def _palette(dataset: DatasetReader) -> NDArray[Any] | None:
     if dataset.count > 1 or dataset.colorinterp[0] != ColorInterp.palette:
         return None
     table = np.zeros((4, np.iinfo(dataset.dtypes[0]).max + 1), np.uint8)
-    for value, colour in dataset.colormap(1).items():
-        table[:, value] = colour
+    for value, color in dataset.colormap(1).items():
+        table[:, value] = color
     return table
 
 

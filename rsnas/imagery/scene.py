@@ -51,12 +51,12 @@ class Scene(ABC):
 
     def read_padded(self, window: Window) -> Patch:
         """Like `read`, for any window: what lies outside the grid is not valid."""
-        inside = window.clipped(self.grid.window)
+        inside = window.intersection(self.grid.window)
         if inside == window:
             return self.read(window)
         patch = self.blank(window)
         if inside.width and inside.height:
-            rows, columns = inside.within(window)
+            rows, columns = inside.slices_in(window)
             patch.pixels[:, rows, columns], patch.valid[rows, columns] = self.read(inside)
         return patch
 
@@ -86,7 +86,7 @@ class Scene(ABC):
     def sample(self) -> NDArray[Any]:
         """Valid pixels from all over the scene, as bands by pixels."""
         spread = [
-            Window(left, top, _PATCH_SIZE, _PATCH_SIZE).clipped(self.grid.window)
+            Window(left, top, _PATCH_SIZE, _PATCH_SIZE).intersection(self.grid.window)
             for top in _spread(self.grid.height)
             for left in _spread(self.grid.width)
         ]

@@ -66,7 +66,7 @@ class AreaView(SceneView):
 
     def __init__(self, source: Scene, area: shapely.Geometry) -> None:
         super().__init__(source)
-        self._bounds = window_around(area).clipped(source.grid.window)
+        self._bounds = window_around(area).intersection(source.grid.window)
         self.grid = source.grid.cropped(self._bounds)
         self._area = area
 
@@ -92,10 +92,15 @@ def window_around(area: shapely.Geometry) -> Window:
 
 def area_mask(area: shapely.Geometry, window: Window) -> NDArray[np.bool_]:
     """Which pixels of a window have their centres in an area given in pixels."""
-    return burn(np.array([shapely.clip_by_rect(area, *window.box().bounds)]), [1], window) > 0
+    return (
+        rasterize_polygons(
+            np.array([shapely.clip_by_rect(area, *window.box().bounds)]), [1], window
+        )
+        > 0
+    )
 
 
-def burn(polygons: NDArray[Any], values: Any, window: Window) -> NDArray[np.int32]:
+def rasterize_polygons(polygons: NDArray[Any], values: Any, window: Window) -> NDArray[np.int32]:
     """Draw polygons given in pixels onto a window of zeros; later ones cover earlier ones."""
     shapes = [pair for pair in zip(polygons, values, strict=True) if not pair[0].is_empty]
     if not shapes:
@@ -119,7 +124,7 @@ class Rescaling:
         """The source pixels that contribute to a target window."""
         left, top, right, bottom = self._edges(window)
         touched = Window.between(int(left), int(top), math.ceil(right), math.ceil(bottom))
-        return touched.grown(math.ceil(max(self.x, self.y))).clipped(self.source.window)
+        return touched.pad(math.ceil(max(self.x, self.y))).intersection(self.source.window)
 
     def apply(self, plane: NDArray[Any], covered: Window, window: Window) -> NDArray[Any]:
         """Resample a uint8 or float32 plane from the source's `covered` to a target `window`."""
@@ -154,7 +159,7 @@ class ResampledScene(SceneView):
         patch = self.blank(window)
         step = max(1, int(_MAX_SOURCE_SIDE / max(self._rescaling.x, self._rescaling.y)))
         for part in window.blocks(step):
-            rows, columns = part.within(window)
+            rows, columns = part.slices_in(window)
             patch.pixels[:, rows, columns], patch.valid[rows, columns] = self._resample(part)
         return patch
 

@@ -58,21 +58,21 @@ class ClassifyOptions:
 
 class Answer(NamedTuple):
     path: Path
-    chances: NDArray[np.float32] | RsnasError | OSError
+    probs: NDArray[np.float32] | RsnasError | OSError
     notes: Record
 
 
-def answers(model: Classifier, paths: Iterable[Path], options: ClassifyOptions) -> Iterator[Answer]:
+def predict_images(
+    model: Classifier, paths: Iterable[Path], options: ClassifyOptions
+) -> Iterator[Answer]:
     """In order. Each thread reads some images and runs them, so no core waits for another."""
 
     def answer(batch: list[Path]) -> list[Answer]:
         with opening_many():
             read = [_read(model, path, options.bands) for path in batch]
-        chances = iter(model.classify([patch for patch, _ in read if isinstance(patch, Patch)]))
+        probs = iter(model.classify([patch for patch, _ in read if isinstance(patch, Patch)]))
         return [
-            Answer(
-                path, _checked(path, next(chances)) if isinstance(patch, Patch) else patch, notes
-            )
+            Answer(path, _checked(path, next(probs)) if isinstance(patch, Patch) else patch, notes)
             for path, (patch, notes) in zip(batch, read, strict=True)
         ]
 
@@ -113,7 +113,7 @@ def _read(
     return patch, notes
 
 
-def _checked(path: Path, chances: NDArray[np.float32]) -> NDArray[np.float32] | RsnasError:
-    if np.isfinite(chances).all():
-        return chances
+def _checked(path: Path, probs: NDArray[np.float32]) -> NDArray[np.float32] | RsnasError:
+    if np.isfinite(probs).all():
+        return probs
     return RsnasError(f"{path}: its values overflow the model; check its nodata value")

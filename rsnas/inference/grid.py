@@ -8,7 +8,7 @@ import numpy as np
 from affine import Affine
 from numpy.typing import NDArray
 
-from rsnas.card import IGNORED
+from rsnas.card import IGNORE_INDEX
 from rsnas.imagery.chips import read_resized
 from rsnas.imagery.grid import Grid, Window
 from rsnas.imagery.scene import Patch, Scene, SceneView
@@ -55,29 +55,29 @@ class Block(NamedTuple):
 
 def classify_block(model: Classifier, scene: Scene, grid: CellGrid, cells: Window) -> Block:
     """`scene` has the model's bands and values."""
-    classes = np.full(cells.shape, IGNORED, np.uint8)
+    classes = np.full(cells.shape, IGNORE_INDEX, np.uint8)
     confidence, pixels = np.zeros(cells.shape, np.uint8), np.zeros(cells.shape, np.int64)
     if cells.shape != (1, 1):
-        scene = _Held(scene, grid.pixels_of(cells).clipped(scene.grid.window))
+        scene = _Held(scene, grid.pixels_of(cells).intersection(scene.grid.window))
 
     def squares() -> Iterator[tuple[tuple[int, int], Patch]]:
         for cell in cells.blocks(1):
             place, window = (cell.top - cells.top, cell.left - cells.left), grid.pixels_of(cell)
-            pixels[place] = math.prod(window.clipped(scene.grid.window).shape)
+            pixels[place] = math.prod(window.intersection(scene.grid.window).shape)
             if square := _square(model, scene, window):
                 yield place, square
 
     for batch in in_batches(squares(), model.batch_size):
         answers = model.classify([square for _, square in batch])
-        for (place, _), chances in zip(batch, answers, strict=True):
-            if np.isfinite(chances).all():
-                classes[place] = chances.argmax()
-                confidence[place] = round(255 * min(float(chances.max()), 1))
+        for (place, _), probs in zip(batch, answers, strict=True):
+            if np.isfinite(probs).all():
+                classes[place] = probs.argmax()
+                confidence[place] = round(255 * min(float(probs.max()), 1))
     return Block(cells, classes, confidence, pixels)
 
 
 def _square(model: Classifier, scene: Scene, window: Window) -> Patch | None:
-    inside, size = window.clipped(scene.grid.window), model.input_size
+    inside, size = window.intersection(scene.grid.window), model.input_size
     if not (inside.width and inside.height):
         return None
     shape = [
@@ -104,5 +104,5 @@ class _Held(SceneView):
         self._window, self._patch = window, source.read(window)
 
     def read(self, window: Window) -> Patch:
-        rows, columns = window.within(self._window)
+        rows, columns = window.slices_in(self._window)
         return Patch(self._patch.pixels[:, rows, columns], self._patch.valid[rows, columns])

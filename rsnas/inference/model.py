@@ -18,14 +18,14 @@ from rsnas.card import ONNX_CARD_KEY, ModelCard
 from rsnas.errors import MAX_DOCUMENT_BYTES, MAX_MODEL_BYTES, RsnasError, first_line, require_size
 from rsnas.imagery.scene import Patch
 from rsnas.inference.session import INPUT_NAME, OUTPUT_NAME, Session, has_nvidia_gpu
-from rsnas.polygonize.instances import reaches
+from rsnas.polygonize.instances import apply_threshold
 from rsnas.utils.paths import require_file
 
 Images = NDArray[np.float32]  # batch, channels, rows, columns
-Run = Callable[[Images], Images]
+Forward = Callable[[Images], Images]
 
 
-def average_turns(run: Run, images: Images) -> Images:
+def average_turns(run: Forward, images: Images) -> Images:
     """The mean over the four quarter turns, each also mirrored."""
 
     def answer(turns: int, step: int) -> Images:
@@ -36,7 +36,7 @@ def average_turns(run: Run, images: Images) -> Images:
     return sum((answer(*view) for view in others), answer(*first)) / np.float32(8)
 
 
-def blend_windows(run: Run, images: Images, outputs: int, size: int) -> Images:
+def blend_windows(run: Forward, images: Images, outputs: int, size: int) -> Images:
     """Fade half-overlapping windows into each other. Sides are multiples of size/2."""
     fade = np.sin(np.pi * (np.arange(size, dtype=np.float32) + 0.5) / size) ** 2
     weight, totals = np.outer(fade, fade), np.zeros(images.shape[2:], np.float32)
@@ -44,8 +44,8 @@ def blend_windows(run: Run, images: Images, outputs: int, size: int) -> Images:
     starts = [range(0, side - size + 1, size // 2) for side in images.shape[2:]]
     for top, left in product(*starts):
         rows, columns = slice(top, top + size), slice(left, left + size)
-        chances = run(np.ascontiguousarray(images[..., rows, columns]))
-        blended[..., rows, columns] += chances * weight
+        probs = run(np.ascontiguousarray(images[..., rows, columns]))
+        blended[..., rows, columns] += probs * weight
         totals[rows, columns] += weight
     blended /= totals
     return blended
@@ -98,11 +98,11 @@ def try_out(path: Path, session: Session, card: ModelCard) -> None:
     side = card.input_size or card.window or card.size_multiple
     blank = np.empty((1, len(card.mean), side, side), np.float32)
     blank[:] = np.reshape(card.mean, (-1, 1, 1))
-    chances = session.run(blank)
+    probs = session.run(blank)
     wanted = (1, len(card.outputs), *([side, side] if card.task == "segmentation" else []))
-    if chances.shape != wanted:
-        raise _mismatch(path, f"it answers in the shape {chances.shape}, not {wanted}")
-    if not ((chances >= -_ROUNDING) & (chances <= 1 + _ROUNDING)).all():
+    if probs.shape != wanted:
+        raise _mismatch(path, f"it answers in the shape {probs.shape}, not {wanted}")
+    if not ((probs >= -_ROUNDING) & (probs <= 1 + _ROUNDING)).all():
         raise _mismatch(path, "its answers are not probabilities")
 
 
@@ -113,7 +113,7 @@ def _mismatch(path: Path, cause: str) -> RsnasError:
 BUNDLED_MODEL = Path(__file__).parent.parent / "models" / "buildings.onnx"
 
 
-def named_model(path: Path) -> Path:
+def resolve_model(path: Path) -> Path:
     """The name "buildings" stands for the bundled model, unless it is a run's folder."""
     is_bundled = path == Path(BUNDLED_MODEL.stem) and not any(path.glob("*.safetensors"))
     return BUNDLED_MODEL if is_bundled else path
@@ -134,8 +134,8 @@ class Model:
         answers = []
         for (height, width), alike in groupby(patches, lambda patch: patch.valid.shape):
             images = fill_and_pad(list(alike), self.card)
-            chances = average_turns(self.run, images) if self._turns else self.run(images)
-            answers += list(quantise(chances)[..., :height, :width])
+            probs = average_turns(self.run, images) if self._turns else self.run(images)
+            answers += list(quantize(probs)[..., :height, :width])
         return answers
 
     def run(self, images: NDArray[np.float32]) -> NDArray[np.float32]:
@@ -175,7 +175,9 @@ class Model:
         return to_fp16(onnx.load_from_string(graph)).SerializeToString()
 
 
-def run_in_windows(run: Run, card: ModelCard, images: NDArray[np.float32]) -> NDArray[np.float32]:
+def run_in_windows(
+    run: Forward, card: ModelCard, images: NDArray[np.float32]
+) -> NDArray[np.float32]:
     """Those of the card, or whole if it names none."""
     if card.window:
         return blend_windows(run, images, len(card.outputs), card.window)
@@ -186,7 +188,7 @@ def fill_and_pad(patches: Sequence[Patch], card: ModelCard) -> NDArray[np.float3
     """Patches of one shape as a batch, with the band means wherever there is no imagery."""
     height, width = patches[0].valid.shape
     mean = np.array(card.mean, np.float32)[:, None, None]
-    shape = (max(side + -side % card.step, card.window or 0) for side in (height, width))
+    shape = (max(side + -side % card.stride, card.window or 0) for side in (height, width))
     images = np.empty((len(patches), len(mean), *shape), np.float32)
     images[..., height:, :], images[..., width:] = mean, mean
     for image, (pixels, valid) in zip(images[..., :height, :width], patches, strict=True):
@@ -196,12 +198,12 @@ def fill_and_pad(patches: Sequence[Patch], card: ModelCard) -> NDArray[np.float3
     return images
 
 
-def quantise(chances: NDArray[np.float32]) -> NDArray[np.uint8]:
-    rows = chances.reshape(-1, chances.shape[-1])
-    return cv2.convertScaleAbs(rows, alpha=255).astype(np.uint8, copy=False).reshape(chances.shape)
+def quantize(probs: NDArray[np.float32]) -> NDArray[np.uint8]:
+    rows = probs.reshape(-1, probs.shape[-1])
+    return cv2.convertScaleAbs(rows, alpha=255).astype(np.uint8, copy=False).reshape(probs.shape)
 
 
-def choose_classes(card: ModelCard, chances: NDArray[Any]) -> NDArray[np.uint8]:
+def predict_classes(card: ModelCard, probs: NDArray[Any]) -> NDArray[np.uint8]:
     if card.kind == "buildings":
-        return reaches(chances[0], card.thresholds.building).view(np.uint8)
-    return chances.argmax(axis=0).astype(np.uint8)
+        return apply_threshold(probs[0], card.thresholds.building).view(np.uint8)
+    return probs.argmax(axis=0).astype(np.uint8)

@@ -14,16 +14,16 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from rsnas.card import IGNORED, ModelCard
-from rsnas.config import FootprintStyle
+from rsnas.card import IGNORE_INDEX, ModelCard
+from rsnas.config import PolygonOptions
 from rsnas.imagery.geotiff import cog_writer
 from rsnas.imagery.grid import Grid, Window
-from rsnas.imagery.render import draw_labels, draw_polygons, save_picture, true_colour
+from rsnas.imagery.render import draw_labels, draw_polygons, save_image, true_color
 from rsnas.imagery.scene import Patch
-from rsnas.inference.model import choose_classes
+from rsnas.inference.model import predict_classes
 from rsnas.inference.sliding_window import Prediction, Region
-from rsnas.polygonize.buildings import BuildingTracer
-from rsnas.polygonize.landcover import CoverTracer
+from rsnas.polygonize.buildings import BuildingPolygonizer
+from rsnas.polygonize.landcover import LandCoverPolygonizer
 from rsnas.vector.features import Footprints
 from rsnas.vector.writer import layer_writer
 
@@ -46,11 +46,11 @@ class Preview:
         picked = (slice(-core.top % step, None, step), slice(-core.left % step, None, step))
         patch = Patch(prediction.patch.pixels[:, *picked], prediction.patch.valid[picked])
         imagery = self._card.imagery
-        picture = true_colour(patch, imagery.bands, imagery.values)
-        classes = choose_classes(self._card, prediction.chances[:, *picked])
+        picture = true_color(patch, imagery.bands, imagery.values)
+        classes = predict_classes(self._card, prediction.probs[:, *picked])
         tinted = draw_labels(picture, classes, self._card.classes)
         place = Window(-(-core.left // step), -(-core.top // step), *patch.valid.shape[::-1])
-        rows, columns = place.within(self._grid.window)
+        rows, columns = place.slices_in(self._grid.window)
         self._picture[rows, columns] = np.where(patch.valid[..., None], tinted, picture)
 
     def outline(self, polygons: NDArray[Any]) -> None:
@@ -58,7 +58,7 @@ class Preview:
 
     def save(self, path: Path) -> None:
         is_outline = self._outlines.any(axis=2, keepdims=True)
-        save_picture(Image.fromarray(np.where(is_outline, self._outlines, self._picture)), path)
+        save_image(Image.fromarray(np.where(is_outline, self._outlines, self._picture)), path)
 
 
 class Outputs:
@@ -70,33 +70,35 @@ class Outputs:
         targets: Mapping[str, Path],
         region: Region,
         card: ModelCard,
-        style: FootprintStyle,
+        style: PolygonOptions,
         threads: int,
     ) -> None:
         native, fitted = region.native, region.fitted
         self._card, self._grid = card, native
         self._pixels = np.zeros(256, np.int64)
         self._write_mask = files.enter_context(
-            cog_writer(targets["mask"], native, [None], np.uint8, IGNORED, card.classes, threads)
+            cog_writer(
+                targets["mask"], native, [None], np.uint8, IGNORE_INDEX, card.classes, threads
+            )
         )
-        self._write_chances = self._layer = None
+        self._write_probs = self._layer = None
         if path := targets.get("probabilities"):
             writer = cog_writer(path, native, card.outputs, np.float32, np.nan, threads=threads)
-            self._write_chances = files.enter_context(writer)
+            self._write_probs = files.enter_context(writer)
         if path := targets.get("vectors"):
             names = [label.name for label in card.classes]
             self._layer = files.enter_context(layer_writer(path, fitted, names))
-            self._tracer = _tracer(fitted, card, style)
+            self._polygonizer = _polygonizer(fitted, card, style)
         self.preview = Preview(fitted, card) if "preview" in targets else None
 
     def add(self, prediction: Prediction) -> None:
         mask = prediction.mask
         self._write_mask(prediction.native, mask)
         self._pixels += cv2.calcHist([mask], [0], None, [256], [0, 256]).ravel().astype(np.int64)
-        if self._write_chances:
-            chances = prediction.native_chances / np.float32(255)
-            self._write_chances(
-                prediction.native, np.where(mask == IGNORED, np.float32("nan"), chances)
+        if self._write_probs:
+            probs = prediction.native_probs / np.float32(255)
+            self._write_probs(
+                prediction.native, np.where(mask == IGNORE_INDEX, np.float32("nan"), probs)
             )
         if self.preview:
             self.preview.add(prediction)
@@ -105,7 +107,7 @@ class Outputs:
 
     def finish(self) -> None:
         if self._layer:
-            self._keep(self._tracer.finish())
+            self._keep(self._polygonizer.finish())
 
     def summary(self) -> dict[str, Any]:
         record: dict[str, Any] = {"polygons": self._layer.count} if self._layer else {}
@@ -114,15 +116,15 @@ class Outputs:
             label.name: round(int(count) * (pixel_area or 1), 1)
             for label, count in zip(self._card.classes, self._pixels, strict=False)
         }
-        record["nodata_share"] = float(self._pixels[IGNORED] / self._pixels.sum())
+        record["nodata_share"] = float(self._pixels[IGNORE_INDEX] / self._pixels.sum())
         return record | crs_warning(self._grid)
 
     def _trace(self, prediction: Prediction) -> Footprints:
-        core, chances, valid = prediction.core, prediction.chances, prediction.patch.valid
-        if isinstance(self._tracer, BuildingTracer):
-            return self._tracer.add(core, chances[0], chances[1], valid)
-        classes = np.where(valid, choose_classes(self._card, chances), np.uint8(IGNORED))
-        return self._tracer.add(core, classes, chances.max(axis=0))
+        core, probs, valid = prediction.core, prediction.probs, prediction.patch.valid
+        if isinstance(self._polygonizer, BuildingPolygonizer):
+            return self._polygonizer.add(core, probs[0], probs[1], valid)
+        classes = np.where(valid, predict_classes(self._card, probs), np.uint8(IGNORE_INDEX))
+        return self._polygonizer.add(core, classes, probs.max(axis=0))
 
     def _keep(self, footprints: Footprints) -> None:
         if self._layer:
@@ -136,7 +138,7 @@ def write_outputs(
     targets: Mapping[str, Path],
     region: Region,
     card: ModelCard,
-    style: FootprintStyle,
+    style: PolygonOptions,
     threads: int,
 ) -> Iterator[Outputs]:
     """`targets` holds "mask", and any of "vectors", "probabilities" and "preview"."""
@@ -154,9 +156,11 @@ def crs_warning(grid: Grid) -> dict[str, str]:
     return {"warning": warning} if grid.crs is None else {}
 
 
-def _tracer(grid: Grid, card: ModelCard, style: FootprintStyle) -> BuildingTracer | CoverTracer:
+def _polygonizer(
+    grid: Grid, card: ModelCard, style: PolygonOptions
+) -> BuildingPolygonizer | LandCoverPolygonizer:
     if card.kind == "buildings":
-        return BuildingTracer(grid, card.thresholds, style)
+        return BuildingPolygonizer(grid, card.thresholds, style)
 
     has_background = card.classes[0].name == "background"
-    return CoverTracer(grid, style, background=0 if has_background else None)
+    return LandCoverPolygonizer(grid, style, background=0 if has_background else None)

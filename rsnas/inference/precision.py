@@ -63,16 +63,16 @@ def to_int8(graph: onnx.ModelProto, images: NDArray[np.float32]) -> onnx.ModelPr
     logging.disable(logging.WARNING)  # the quantiser advises through the root logger
     try:
         with tempfile.TemporaryDirectory() as folder:
-            exact, quantised = Path(folder, "fp32.onnx"), Path(folder, "int8.onnx")
+            exact, quantized = Path(folder, "fp32.onnx"), Path(folder, "int8.onnx")
             onnx.save(graph, exact)
             quantization.quantize_static(
                 exact,
-                quantised,
+                quantized,
                 Reader(),
                 per_channel=True,
                 activation_type=quantization.QuantType.QUInt8,
                 op_types_to_quantize=["Conv", "Add", "Relu", "Concat", "Resize"],
             )
-            return onnx.load(quantised)
+            return onnx.load(quantized)
     finally:
         logging.disable(disabled)

@@ -12,12 +12,12 @@ import shapely
 from affine import Affine
 from numpy.typing import NDArray
 
-from rsnas.card import IGNORED, ModelCard
+from rsnas.card import IGNORE_INDEX, ModelCard
 from rsnas.imagery.geotiff import BLOCK_SIZE
 from rsnas.imagery.grid import Grid, Window, transform_geometries
 from rsnas.imagery.scene import Patch, Scene
 from rsnas.imagery.views import Rescaling, area_mask, window_around
-from rsnas.inference.model import Model, choose_classes
+from rsnas.inference.model import Model, predict_classes
 from rsnas.utils.threads import in_batches, map_ahead
 
 WINDOW_SIZE = 1024
@@ -38,10 +38,10 @@ class Prediction(NamedTuple):
 
     native: Window
     mask: NDArray[np.uint8]  # classes on the input's grid
-    native_chances: NDArray[np.uint8]  # times 255, on the input's grid
+    native_probs: NDArray[np.uint8]  # times 255, on the input's grid
     core: Window
     patch: Patch  # the core as the model saw it
-    chances: NDArray[np.uint8]  # times 255, over the core
+    probs: NDArray[np.uint8]  # times 255, over the core
 
 
 class Region:
@@ -55,7 +55,9 @@ class Region:
         self._whole_fitted = fitted
         self._scale = Affine.scale(fitted.width / native.width, fitted.height / native.height)
         self._area = area
-        self._native = native.window if area is None else window_around(area).clipped(native.window)
+        self._native = (
+            native.window if area is None else window_around(area).intersection(native.window)
+        )
         self._fitted = self._to_fitted(self._native)
         self.native, self.fitted = native.cropped(self._native), fitted.cropped(self._fitted)
 
@@ -67,11 +69,11 @@ class Region:
 
     def pieces(self, card: ModelCard, native_size: int) -> list[Piece]:
         # Resampling the answer back takes a few pixels from beyond the core.
-        halo, step = card.halo if self._scale.is_identity else max(card.halo, 8), card.step
+        halo, step = card.halo if self._scale.is_identity else max(card.halo, 8), card.stride
         pieces = []
         for window in self._native.blocks(native_size):
             core = self._to_fitted(window)
-            seen = core.grown(halo)
+            seen = core.pad(halo)
             aligned = Window.between(
                 seen.left - seen.left % step,
                 seen.top - seen.top % step,
@@ -80,7 +82,7 @@ class Region:
             )
             is_wanted = self._area is None or self._area.intersects(window.box())
             pieces.append(
-                Piece(window, core, aligned.clipped(self._whole_fitted.window), is_wanted)
+                Piece(window, core, aligned.intersection(self._whole_fitted.window), is_wanted)
             )
         return pieces
 
@@ -89,14 +91,14 @@ class Region:
         if self._area is None:
             return prediction
         native, core = prediction.native, prediction.core
-        prediction.mask[~area_mask(self._area, native)] = IGNORED
+        prediction.mask[~area_mask(self._area, native)] = IGNORE_INDEX
         if core.width and core.height:
-            near = shapely.clip_by_rect(self._area, *native.grown(_MAX_NATIVE_SIZE).box().bounds)
+            near = shapely.clip_by_rect(self._area, *native.pad(_MAX_NATIVE_SIZE).box().bounds)
             prediction.patch.valid[~area_mask(transform_geometries(near, self._scale), core)] = (
                 False
             )
         return prediction._replace(
-            native=native.seen_from(self._native), core=core.seen_from(self._fitted)
+            native=native.relative_to(self._native), core=core.relative_to(self._fitted)
         )
 
     def _to_fitted(self, window: Window) -> Window:
@@ -124,23 +126,23 @@ def predict_windows(
     def nothing(window: Window) -> NDArray[np.uint8]:
         return np.zeros((len(model.card.outputs), *window.shape), np.uint8)
 
-    def finish(piece: Piece, seen: Patch, chances: NDArray[np.uint8] | None) -> Prediction:
-        rows, columns = piece.core.within(piece.context)
+    def finish(piece: Piece, seen: Patch, probs: NDArray[np.uint8] | None) -> Prediction:
+        rows, columns = piece.core.slices_in(piece.context)
         patch = Patch(seen.pixels[:, rows, columns], seen.valid[rows, columns])
-        if chances is None:
-            mask = np.full(piece.native.shape, IGNORED, np.uint8)
+        if probs is None:
+            mask = np.full(piece.native.shape, IGNORE_INDEX, np.uint8)
             return Prediction(
                 piece.native, mask, nothing(piece.native), piece.core, patch, nothing(piece.core)
             )
-        native_chances, valid = chances[:, rows, columns], patch.valid
+        native_probs, valid = probs[:, rows, columns], patch.valid
         if native.grid != fitted.grid:
-            planes = [to_native.apply(plane, piece.context, piece.native) for plane in chances]
-            native_chances, valid = np.stack(planes), native.read(piece.native).valid
-        mask = choose_classes(model.card, native_chances)
+            planes = [to_native.apply(plane, piece.context, piece.native) for plane in probs]
+            native_probs, valid = np.stack(planes), native.read(piece.native).valid
+        mask = predict_classes(model.card, native_probs)
         if not valid.all():
-            mask[~valid] = IGNORED
+            mask[~valid] = IGNORE_INDEX
         return Prediction(
-            piece.native, mask, native_chances, piece.core, patch, chances[:, rows, columns]
+            piece.native, mask, native_probs, piece.core, patch, probs[:, rows, columns]
         )
 
     def work(batch: Sequence[Piece]) -> list[Prediction]:

@@ -30,14 +30,14 @@ class Net(nn.Module):
     # Whether its answers hold only for windows of the size that it was trained on.
     is_windowed = False
     # The share of training from which its structure is final.
-    settles_at = 0.0
+    pruning_end = 0.0
 
     @property
     def is_mostly_separable(self) -> bool:
         """Whether it is built as the mobile nets are, which ConvNeXt is not."""
         return len(_depthwise_layers(self)) > len(wide_depthwise_layers(self))
 
-    def advance(self, spent: float) -> None:
+    def set_progress(self, spent: float) -> None:
         """Called before each step with the share of training that is done."""
 
     def for_inference(self) -> nn.Module:

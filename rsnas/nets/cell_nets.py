@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from rsnas.nets.base import Net
-from rsnas.nets.genotype import INNER_NODES, Genotype, Link, Space
+from rsnas.nets.genotype import INNER_NODES, EdgeOp, Genotype, Space
 from rsnas.nets.operations import BUILDERS, ENTRIES, conv_norm, conv_norm_relu, pixel_shuffle
 
 
@@ -49,7 +49,7 @@ def cell_shapes(genotype: Genotype) -> Iterator[CellShape]:
 class Cell(nn.Module):
     """Operations work on one in `divisor` of the channels, which only a search makes use of."""
 
-    def __init__(self, shape: CellShape, links: Sequence[Link], divisor: int = 1) -> None:
+    def __init__(self, shape: CellShape, links: Sequence[EdgeOp], divisor: int = 1) -> None:
         super().__init__()
         self.shape, self.links = shape, list(links)
         self.drop_path = 0.0
@@ -109,7 +109,7 @@ class CellNet(Net):
             inputs = (inputs[1], cell(*inputs))
             yield inputs[1]
 
-    def advance(self, spent: float) -> None:
+    def set_progress(self, spent: float) -> None:
         for cell in self.cells if self.drop_path else ():
             cell.drop_path = self.drop_path * spent  # type: ignore[assignment]
 

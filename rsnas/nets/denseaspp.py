@@ -205,7 +205,7 @@ class DenseAspp(Net):
         super().__init__()
         self.encoder = Encoder(backbone, bands, pretrained)
         self.size_multiple = self.encoder.strides[-1]
-        self.settles_at = DONE_AT if design.grouping == "pruned" else 0
+        self.pruning_end = DONE_AT if design.grouping == "pruned" else 0
         # Coarser maps are enlarged to stride 8. Dilating the backbone instead would multiply its
         # cost, and few of timm's nets allow it.
         self.laterals = nn.ModuleList(
@@ -222,7 +222,7 @@ class DenseAspp(Net):
             x = features + F.interpolate(x, scale_factor=2.0)
         return F.interpolate(self.head(self.norm(x)), scale_factor=_STRIDE, mode="bilinear")
 
-    def advance(self, spent: float) -> None:
+    def set_progress(self, spent: float) -> None:
         self.head.prune(spent)  # type: ignore[operator]
 
     def for_inference(self) -> nn.Module:

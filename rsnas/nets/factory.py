@@ -10,7 +10,7 @@ from rsnas.nets.cell_nets import CellNet, FastNet, MakeCell, PaperNet
 from rsnas.nets.dense_mobilenet import DenseMobileNet
 from rsnas.nets.denseaspp import DenseAspp
 from rsnas.nets.genotype import Genotype
-from rsnas.nets.spec import Architecture, Blueprint, Head
+from rsnas.nets.spec import Architecture, ArchSpec, Head
 from rsnas.nets.timm_nets import TimmClassifier, UNet
 
 _CLASSIFIED_SIDE = 224
@@ -60,9 +60,9 @@ def build_for(architecture: Architecture, card: ModelCard) -> Net:
 
 def describe_costs(architecture: Architecture, bands: int, outputs: int) -> dict[str, int]:
     """After any pruning. A net from timm counts as a classifier, of images 224 pixels a side."""
-    classifies = isinstance(architecture, Blueprint) and architecture.family != "denseaspp"
+    classifies = isinstance(architecture, ArchSpec) and architecture.family != "denseaspp"
     net = build_net(architecture, bands, outputs, _CLASSIFIED_SIDE if classifies else None)
-    net.advance(1)
+    net.set_progress(1)
     final = net.for_inference()
     macs = round(count_macs(final, bands, _CLASSIFIED_SIDE if classifies else _SIDE))
     return {"parameters": count_parameters(final), "macs_per_pixel": macs}

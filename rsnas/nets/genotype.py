@@ -28,7 +28,7 @@ CELL_KINDS = ("normal", "reduction")
 Width = Annotated[int, Field(ge=4, le=512)]
 
 
-class Link(NamedTuple):
+class EdgeOp(NamedTuple):
     """One operation that feeds a node from an earlier one."""
 
     node: int
@@ -84,15 +84,15 @@ class Genotype(Document):
         has_normal = self.space == "paper" or any(stage.cells > 1 for stage in self.stages)
         return CELL_KINDS if has_normal else CELL_KINDS[1:]
 
-    def links(self, kind: str) -> list[Link]:
+    def links(self, kind: str) -> list[EdgeOp]:
         return read_cell(getattr(self, kind), self.space)
 
-    def with_links(self, links: dict[str, list[Link]], origin: str) -> Self:
+    def with_links(self, links: dict[str, list[EdgeOp]], origin: str) -> Self:
         cells = {kind: write_cell(links[kind]) for kind in CELL_KINDS}
         return self.model_copy(update=cells | {"origin": origin})
 
 
-def write_cell(links: list[Link]) -> tuple[str, ...]:
+def write_cell(links: list[EdgeOp]) -> tuple[str, ...]:
     def terms(node: int) -> str:
         own = sorted({link for link in links if link.node == node})
         return " + ".join(f"{link.operation}({link.source})" for link in own)
@@ -100,7 +100,7 @@ def write_cell(links: list[Link]) -> tuple[str, ...]:
     return tuple(f"{node} = {terms(node)}" for node in INNER_NODES)
 
 
-def read_cell(lines: tuple[str, ...], space: Space) -> list[Link]:
+def read_cell(lines: tuple[str, ...], space: Space) -> list[EdgeOp]:
     if len(lines) != len(INNER_NODES):
         raise ValueError(f"a cell has a line for each of the nodes {INNER_NODES}")
     links, operations = [], OPERATIONS[space]
@@ -111,5 +111,5 @@ def read_cell(lines: tuple[str, ...], space: Space) -> list[Link]:
                 raise ValueError(
                     f"'{term[:40]}' is not one of {', '.join(operations)} on a node before {node}"
                 )
-            links.append(Link(node, int(match[2]), match[1]))
+            links.append(EdgeOp(node, int(match[2]), match[1]))
     return links

@@ -9,8 +9,8 @@ from rsnas.nets.genotype import Genotype, Stage
 from rsnas.nets.spec import (
     TIMM_NAME,
     Architecture,
+    ArchSpec,
     Attention,
-    Blueprint,
     Grouping,
     Head,
     Permutation,
@@ -77,13 +77,13 @@ NAMED: dict[str, Architecture] = {
         RBPC,
         STARTER,
         NAS_HRIS,
-        Blueprint(
+        ArchSpec(
             family="denseaspp", origin="attention-denseaspp", backbone=DEFAULT_BACKBONE, head=Head()
         ),
-        Blueprint(
+        ArchSpec(
             family="denseaspp", origin="denseaspp", backbone=DEFAULT_BACKBONE, head=_ORIGINAL_HEAD
         ),
-        Blueprint(family="dense-mobilenet", origin="dense-mobilenet"),
+        ArchSpec(family="dense-mobilenet", origin="dense-mobilenet"),
     )
 }
 TIMM_PREFIX = "timm:"
@@ -105,7 +105,7 @@ class Ablation:
         changes = {name: value for name, value in asdict(self).items() if value is not None}
         if not changes:
             return architecture
-        if not (isinstance(architecture, Blueprint) and architecture.head):
+        if not (isinstance(architecture, ArchSpec) and architecture.head):
             option = next(iter(changes)).replace("_", "-")
             raise UsageError(f"--{option} is for --arch denseaspp and attention-denseaspp")
         backbone = _timm_name(changes.pop("backbone", architecture.backbone))
@@ -120,7 +120,7 @@ def is_named(name: str | Path) -> bool:
 def find_architecture(name: str | Path) -> Architecture:
     """An architecture by its name, or from a genotype file or the search folder that holds one."""
     if isinstance(name, str) and is_named(name):
-        return NAMED.get(name) or Blueprint(family="timm", origin=name, backbone=_timm_name(name))
+        return NAMED.get(name) or ArchSpec(family="timm", origin=name, backbone=_timm_name(name))
     path = Path(name)
     if not path.exists():
         raise RsnasError(

@@ -27,7 +27,7 @@ class Head(Frozen):
     inputs: int = Field(default=256, ge=32, le=2048, multiple_of=32)
 
 
-class Blueprint(Document):
+class ArchSpec(Document):
     FORMAT = "rsnas blueprint"
     VERSION = 1
 
@@ -38,4 +38,4 @@ class Blueprint(Document):
     head: Head | None = None
 
 
-Architecture = Genotype | Blueprint
+Architecture = Genotype | ArchSpec

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rsnas.card import Thresholds
-from rsnas.config import FootprintStyle
+from rsnas.config import PolygonOptions
 from rsnas.imagery.grid import Grid, Window
 from rsnas.polygonize.components import (
     Group,
@@ -20,17 +20,17 @@ from rsnas.polygonize.components import (
     small_group_pixels,
 )
 from rsnas.polygonize.contours import (
-    UNSEEN,
-    Traced,
+    OUTSIDE,
+    BuildingContours,
     build_polygons,
     find_corners,
     link_rings,
 )
-from rsnas.polygonize.instances import reaches, split_buildings
+from rsnas.polygonize.instances import apply_threshold, separate_instances
 from rsnas.polygonize.ragged import Ints, row_runs
-from rsnas.polygonize.regularize.overlaps import Spacer
-from rsnas.polygonize.regularize.regularizer import Squarer
-from rsnas.vector.features import Footprints, ground_areas, measured_footprints
+from rsnas.polygonize.regularize.overlaps import OverlapResolver
+from rsnas.polygonize.regularize.regularizer import Regularizer
+from rsnas.vector.features import Footprints, measure_footprints, metric_areas
 
 _SHELF_WIDTH = 1024
 
@@ -43,22 +43,22 @@ def packable(groups: Sequence[Group]) -> list[list[Group]]:
 
 
 def trace_groups(
-    groups: Sequence[Group], thresholds: Thresholds, style: FootprintStyle, pixel_area: float
-) -> Traced:
+    groups: Sequence[Group], thresholds: Thresholds, style: PolygonOptions, pixel_area: float
+) -> BuildingContours:
     """Split and trace the groups, leaving out buildings and holes under the least area."""
     min_pixels = style.min_area / pixel_area
-    cells, shape = _pack([group.box.grown(1) for group in groups])
+    cells, shape = _pack([group.box.pad(1) for group in groups])
     shifts = np.array([group.box[:2] for group in groups]) - 1 - cells
     building = np.zeros(shape, np.uint8)
     has_outline = groups[0].patches[0].outline is not None
     outline = np.zeros(shape, np.uint8) if has_outline else None
     for group, (left, top) in zip(groups, shifts.tolist(), strict=True):
         for patch in group.patches:
-            place = patch.window.within(Window(left, top, 0, 0))
+            place = patch.window.slices_in(Window(left, top, 0, 0))
             building[place] |= patch.building
             if outline is not None and patch.outline is not None:
                 outline[place] |= patch.outline
-    labels = np.ascontiguousarray(split_buildings(building, outline, thresholds, pixel_area))
+    labels = np.ascontiguousarray(separate_instances(building, outline, thresholds, pixel_area))
 
     starts, lengths = row_runs(labels)
     run_labels = labels.ravel()[starts]
@@ -67,12 +67,12 @@ def trace_groups(
     is_kept = (pixels >= max(min_pixels, 1)) & (sums >= thresholds.confidence * 255 * pixels)
     is_kept[0] = False
     # The last entry is the one that UNSEEN, being -1, looks up.
-    renumber = np.append(np.cumsum(is_kept) * is_kept, UNSEEN).astype(np.int32)
+    renumber = np.append(np.cumsum(is_kept) * is_kept, OUTSIDE).astype(np.int32)
 
     for group, shift in zip(groups, shifts, strict=True):
         if group.rim:
             x, y = (np.concatenate(group.rim) - shift).T
-            labels[y, x] = UNSEEN
+            labels[y, x] = OUTSIDE
     if style.shape != "raw":
         _fill_pockets(labels, min_pixels)
     rings = link_rings(find_corners(labels, renumber))
@@ -83,10 +83,10 @@ def trace_groups(
     group_of = np.zeros(is_kept.sum(), np.intp)
     group_of[rings.label - 1] = ring_group
     cut = np.zeros(len(group_of), bool)
-    cut[rings.label[rings.ring[rings.other == UNSEEN]] - 1] = True
+    cut[rings.label[rings.ring[rings.other == OUTSIDE]] - 1] = True
     points = rings.points + np.repeat(shifts[ring_group] + 1, rings.lengths, axis=0)
     confidence = sums[is_kept] / pixels[is_kept] / 255
-    return Traced(replace(rings, points=points), group_of, confidence, cut)
+    return BuildingContours(replace(rings, points=points), group_of, confidence, cut)
 
 
 def _fill_pockets(labels: NDArray[np.int32], min_pixels: float) -> None:
@@ -96,7 +96,7 @@ def _fill_pockets(labels: NDArray[np.int32], min_pixels: float) -> None:
     pixels = small_group_pixels(is_outside, pockets, min_pixels)
     pocket = pockets.ravel()[pixels]
     # The first pixel of the image lies in the space around the groups, however small that is.
-    is_open = np.isin(pocket, np.append(pocket[labels.ravel()[pixels] == UNSEEN], pockets[0, 0]))
+    is_open = np.isin(pocket, np.append(pocket[labels.ravel()[pixels] == OUTSIDE], pockets[0, 0]))
     grow(labels, pixels[~is_open])
 
 
@@ -125,17 +125,17 @@ def _cell_at(cells: Ints, points: Ints) -> Ints:
 _BATCH_PIXELS = 3_000_000
 
 
-class BuildingTracer:
+class BuildingPolygonizer:
     """Takes every window of a grid, row by row, and gives back each building once and whole."""
 
-    def __init__(self, grid: Grid, thresholds: Thresholds, style: FootprintStyle) -> None:
+    def __init__(self, grid: Grid, thresholds: Thresholds, style: PolygonOptions) -> None:
         self._grid = grid
         self._thresholds = thresholds
         self._style = style
-        self._pixel_area = abs(grid.ground_steps.determinant)
+        self._pixel_area = abs(grid.metric_transform.determinant)
         self._collector = GroupCollector(grid)
-        self._squarer = Squarer(grid, style)
-        self._spacer = Spacer(grid, self._squarer.reach)
+        self._regularizer = Regularizer(grid, style)
+        self._spacer = OverlapResolver(grid, self._regularizer.reach)
         self._complete: list[Group] = []
 
     def add(
@@ -146,7 +146,7 @@ class BuildingTracer:
         valid: NDArray[np.bool_],
     ) -> Footprints:
         """Take probabilities times 255, and return the buildings that are ready, if any."""
-        mask = reaches(building, self._thresholds.building) & valid
+        mask = apply_threshold(building, self._thresholds.building) & valid
         groups = self._collector.add(window, mask, building, outline, valid)
         min_pixels = self._style.min_area / self._pixel_area
         self._complete += [group for group in groups if group.pixels >= min_pixels]
@@ -167,9 +167,9 @@ class BuildingTracer:
         drawn = [self._draw_batch(batch) for batch in packable(self._complete)]
         self._complete = []
         ready = self._spacer.release(unfinished)
-        areas = ground_areas(ready.geometry, self._grid)
+        areas = metric_areas(ready.geometry, self._grid)
         is_large = (areas > 0) & (areas >= self._style.min_area * (1 - 1e-6))
-        return Footprints.joined([*drawn, ready[is_large]])
+        return Footprints.concat([*drawn, ready[is_large]])
 
     def _draw_batch(self, groups: list[Group]) -> Footprints:
         """Raw polygons are ready at once; the others go to wait for their near neighbours."""
@@ -180,9 +180,11 @@ class BuildingTracer:
             rings = traced.rings
             polygons = build_polygons(rings.points, rings.lengths, rings.label)
             return self._described(self._grid.to_map(polygons), traced)
-        self._spacer.add(self._described(self._squarer.polygons(traced), traced), traced.neighbours)
+        self._spacer.add(
+            self._described(self._regularizer.polygons(traced), traced), traced.neighbors
+        )
         return Footprints.empty()
 
-    def _described(self, polygons: NDArray[np.object_], traced: Traced) -> Footprints:
+    def _described(self, polygons: NDArray[np.object_], traced: BuildingContours) -> Footprints:
         classes = np.ones(len(polygons), np.uint8)
-        return measured_footprints(self._grid, polygons, classes, traced.confidence, traced.cut)
+        return measure_footprints(self._grid, polygons, classes, traced.confidence, traced.cut)

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rsnas.imagery.grid import Grid, Window
-from rsnas.polygonize.contours import UNSEEN
+from rsnas.polygonize.contours import OUTSIDE
 from rsnas.polygonize.ragged import Flags, Ints, ranges, row_runs, run_boxes
 
 UNCLAIMED = -2
@@ -103,7 +103,7 @@ class GroupCollector:
         self._open: dict[int, Group] = {}
         self._next_id = 1
         # The seams: ids of the last pixels seen in each column, and in each row of this window row.
-        self._above = np.full(grid.width, UNSEEN, np.intp)
+        self._above = np.full(grid.width, OUTSIDE, np.intp)
         self._beside = np.empty(0, np.intp)
 
     @property
@@ -121,7 +121,7 @@ class GroupCollector:
         base = self._next_id - 1
         labels = self._open_patches(window, mask, building, outline)
         if not valid.all():
-            labels[~valid] = UNSEEN
+            labels[~valid] = OUTSIDE
             if mask.any():
                 self._note_nodata(window, labels, base)
         top, bottom, left, right = (
@@ -129,7 +129,7 @@ class GroupCollector:
             for edge in (labels[0], labels[-1], labels[:, 0], labels[:, -1])
         )
         if window.left == 0:
-            self._beside = np.full(window.height, UNSEEN, np.intp)
+            self._beside = np.full(window.height, OUTSIDE, np.intp)
         columns, rows = slice(window.left, window.right), slice(window.top, window.bottom)
         along_top = np.column_stack([np.r_[columns], np.full(window.width, window.top)])
         along_left = np.column_stack([np.full(window.height, window.left), np.r_[rows]])
@@ -141,10 +141,10 @@ class GroupCollector:
         beyond = along_left + np.array([window.width, 0])
         if window.bottom == self._scene.bottom:
             self._add_rim(bottom, below)
-            self._above[columns] = UNSEEN
+            self._above[columns] = OUTSIDE
         if window.right == self._scene.right:
             self._add_rim(right, beyond)
-            self._beside = np.full(window.height, UNSEEN, np.intp)
+            self._beside = np.full(window.height, OUTSIDE, np.intp)
         return self._close_complete() + self._close_oversized(window, beyond)
 
     def _open_patches(
@@ -171,7 +171,7 @@ class GroupCollector:
 
     def _note_nodata(self, window: Window, labels: NDArray[np.int32], base: int) -> None:
         is_building = labels > 0
-        is_unseen = np.pad(labels == UNSEEN, 1)
+        is_unseen = np.pad(labels == OUTSIDE, 1)
         for right, down in ((1, 0), (-1, 0), (0, 1), (0, -1)):
             shifted = is_unseen[1 + down :, 1 + right :][: window.height, : window.width]
             y, x = np.divmod(np.flatnonzero(is_building & shifted), window.width)
@@ -180,8 +180,8 @@ class GroupCollector:
 
     def _sew(self, old: Ints, new: Ints, old_pixels: Ints, new_pixels: Ints) -> None:
         """Join the groups that meet along a seam."""
-        self._add_rim(old[new == UNSEEN], new_pixels[new == UNSEEN])
-        self._add_rim(new[old == UNSEEN], old_pixels[old == UNSEEN])
+        self._add_rim(old[new == OUTSIDE], new_pixels[new == OUTSIDE])
+        self._add_rim(new[old == OUTSIDE], old_pixels[old == OUTSIDE])
         meets = (old > 0) & (new > 0)
         for ids in sorted(set(zip(old[meets].tolist(), new[meets].tolist(), strict=True))):
             small, large = sorted((self._open[id_] for id_ in ids), key=lambda g: len(g.ids))
@@ -211,7 +211,7 @@ class GroupCollector:
             rows = np.isin(self._beside, group.ids)
             y = np.where(x < window.right, window.bottom, window.top)
             group.rim += [np.column_stack([x, y]), beyond[rows]]
-            self._above[x] = self._beside[rows] = UNSEEN
+            self._above[x] = self._beside[rows] = OUTSIDE
             for id_ in group.ids:
                 del self._open[id_]
             closed.append(group)

@@ -30,7 +30,7 @@ from rsnas.polygonize.ragged import (
 from rsnas.vector.features import Columns
 
 # In an image of labels: ground beyond the scene's edge, or without imagery.
-UNSEEN = -1
+OUTSIDE = -1
 
 
 @dataclass(frozen=True)
@@ -212,12 +212,12 @@ class Arcs:
         return owners(self.lengths)
 
     @cached_property
-    def neighbour(self) -> Ints:
+    def neighbor(self) -> Ints:
         """The building on the left of each arc, or else its own."""
         return np.where(self.other > 0, self.other, self.label)
 
 
-def cut_into_arcs(rings: Rings) -> Arcs:
+def split_into_arcs(rings: Rings) -> Arcs:
     """Both sides of every shared arc must be among the rings."""
     previous = predecessors(rings.bounds)
     is_start = rings.other != rings.other[previous]
@@ -267,7 +267,7 @@ def _step_keys(start: Ints, end: Ints) -> Ints:
 
 
 @dataclass(frozen=True)
-class Traced:
+class BuildingContours:
     """Buildings as rings in the scene's pixels. Label n is row n - 1 of the other arrays."""
 
     rings: Rings
@@ -276,7 +276,7 @@ class Traced:
     cut: Flags
 
     @cached_property
-    def neighbours(self) -> tuple[Ints, Ints]:
+    def neighbors(self) -> tuple[Ints, Ints]:
         """The rows of each pair that shares a wall, the lower first."""
         own, other = self.rings.label[self.rings.ring], self.rings.other
         pairs = np.unique(((own - 1 << 32) + other - 1)[other > own])

@@ -19,7 +19,7 @@ from rsnas.polygonize.components import grow, label_groups, small_group_pixels
 from rsnas.polygonize.ragged import Flags, Floats, Ints, ranges, row_runs, sums
 
 
-def merge_neighbours(
+def merge_neighbors(
     count: int,
     one: Ints,
     two: Ints,
@@ -61,7 +61,7 @@ _SMALL_PIECE = 15.0  # square metres
 _MAX_DOUBT = 0.85  # so that a wall of which the net is sure stands, however small the piece
 
 
-def split_buildings(
+def separate_instances(
     building: NDArray[np.uint8],
     outline: NDArray[np.uint8] | None,
     thresholds: Thresholds,
@@ -72,7 +72,7 @@ def split_buildings(
     The buildings fill the mask and are 4-connected. The result for a group of touching buildings
     depends on nothing outside that group. `pixel_area` is in square metres.
     """
-    mask = reaches(building, thresholds.building)
+    mask = apply_threshold(building, thresholds.building)
     if outline is None:
         return label_groups(mask)[1]
     # A border of background lets neighbours be found by flat index, with no bounds check.
@@ -83,13 +83,13 @@ def split_buildings(
     return labels[1:-1, 1:-1]
 
 
-def reaches(probability: NDArray[np.uint8], threshold: float) -> Flags:
+def apply_threshold(probability: NDArray[np.uint8], threshold: float) -> Flags:
     return probability >= math.ceil(threshold * 255)
 
 
 def _propose_pieces(mask: Flags, outline: NDArray[np.uint8], threshold: float) -> NDArray[np.int32]:
     """What the outlines enclose are seeds, which grow until they fill the mask."""
-    is_outline = reaches(outline, _FAINT * threshold)
+    is_outline = apply_threshold(outline, _FAINT * threshold)
     seeds = mask & ~is_outline
     count, labels = label_groups(seeds)
     tiny = small_group_pixels(seeds, labels, _MIN_SEED_PIXELS)
@@ -97,7 +97,7 @@ def _propose_pieces(mask: Flags, outline: NDArray[np.uint8], threshold: float) -
 
     # The strongest outline is flooded last, so that seeds meet along its crest.
     pixels = np.flatnonzero(mask & is_outline)
-    is_crest = reaches(outline.ravel()[pixels], threshold + (1 - threshold) / 4)
+    is_crest = apply_threshold(outline.ravel()[pixels], threshold + (1 - threshold) / 4)
     left = grow(labels, np.concatenate([tiny, pixels.compress(~is_crest)]))
     left = grow(labels, np.concatenate([left, pixels.compress(is_crest)]))
     if len(left):
@@ -113,10 +113,10 @@ def _remove_weak_walls(
     small_pixels: float,
 ) -> None:
     """Join pieces in place, across the weakest walls first."""
-    flat, chances = labels.ravel(), outline.ravel()
+    flat, probs = labels.ravel(), outline.ravel()
     here, there = _across_walls(labels, mask)
     one, two = flat[here].astype(np.intp), flat[there].astype(np.intp)
-    strength, length = np.maximum(chances[here], chances[there]).astype(float), np.ones(len(one))
+    strength, length = np.maximum(probs[here], probs[there]).astype(float), np.ones(len(one))
     starts, lengths = row_runs(labels)
     run_label = flat[starts]
     areas = np.bincount(run_label, lengths).astype(np.intp)

@@ -11,14 +11,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from rsnas.card import IGNORED
-from rsnas.config import FootprintStyle
+from rsnas.card import IGNORE_INDEX
+from rsnas.config import PolygonOptions
 from rsnas.imagery.grid import Grid, Window
 from rsnas.polygonize.components import grow, label_groups
-from rsnas.polygonize.contours import UNSEEN, Corners, build_polygons, find_corners, link_rings
+from rsnas.polygonize.contours import OUTSIDE, Corners, build_polygons, find_corners, link_rings
 from rsnas.polygonize.ragged import Floats, Ints, offsets, row_runs, run_boxes
 from rsnas.polygonize.simplify import straighten
-from rsnas.vector.features import Footprints, measured_footprints
+from rsnas.vector.features import Footprints, measure_footprints
 
 # A speck is no longer than this, so that a margin around each window is enough to know one.
 MAX_SPECK_LENGTH = 64
@@ -30,7 +30,7 @@ class Margins:
     def __init__(self, scene: Window, margin: int, layers: int) -> None:
         self._scene = scene
         self._margin = margin
-        self._above = np.full((layers, 2 * margin, scene.width), IGNORED, np.uint8)
+        self._above = np.full((layers, 2 * margin, scene.width), IGNORE_INDEX, np.uint8)
         self._beside = np.empty(0, np.uint8)
 
     def add(self, window: Window, pixels: NDArray[np.uint8]) -> tuple[Window, NDArray[np.uint8]]:
@@ -42,16 +42,16 @@ class Margins:
             window.right + margin * (window.right == scene.right),
             window.bottom + margin * (window.bottom == scene.bottom),
         )
-        canvas = np.full((len(pixels), *held.shape), IGNORED, np.uint8)
-        rows, columns = window.within(held)
+        canvas = np.full((len(pixels), *held.shape), IGNORE_INDEX, np.uint8)
+        rows, columns = window.slices_in(held)
         if window.left:
             canvas[:, :, : 2 * margin] = self._beside
         canvas[:, : 2 * margin, columns] = self._above[:, :, window.left : window.right]
         canvas[:, rows, columns] = pixels
         self._above[:, :, window.left : window.right] = canvas[:, -2 * margin :, columns]
         self._beside = canvas[:, :, -2 * margin :].copy()
-        core = held.grown(-margin).clipped(scene)
-        return core, canvas[:, *core.grown(margin).within(held)]
+        core = held.pad(-margin).intersection(scene)
+        return core, canvas[:, *core.pad(margin).slices_in(held)]
 
 
 def label_regions(
@@ -60,7 +60,7 @@ def label_regions(
     """Count and number the 4-connected regions of each class. Background and nodata get 0."""
     count, regions = 0, np.zeros(classes.shape, np.int32)
     for value in np.unique(classes.ravel()[row_runs(classes)[0]]):
-        if value not in (IGNORED, background):
+        if value not in (IGNORE_INDEX, background):
             mask = classes == value
             found, labels = label_groups(mask)
             np.add(labels, count, out=regions, where=mask)
@@ -86,10 +86,10 @@ def absorb_specks(classes: NDArray[np.uint8], min_pixels: float) -> NDArray[np.u
     is_speck[0] = False
     if not is_speck.any():
         return classes
-    grown = np.pad(np.where(classes == IGNORED, 0, classes.astype(np.int32) + 1), 1)
-    grow(grown, np.flatnonzero(np.pad(is_speck[regions], 1)), length)
-    grown = grown[1:-1, 1:-1]
-    return np.where(grown > 0, grown - 1, classes).astype(np.uint8)
+    pad = np.pad(np.where(classes == IGNORE_INDEX, 0, classes.astype(np.int32) + 1), 1)
+    grow(pad, np.flatnonzero(np.pad(is_speck[regions], 1)), length)
+    pad = pad[1:-1, 1:-1]
+    return np.where(pad > 0, pad - 1, classes).astype(np.uint8)
 
 
 @dataclass(eq=False)
@@ -99,21 +99,21 @@ class _Region:
     totals: Floats  # its pixels, and the sum of their confidence
 
 
-class CoverTracer:
+class LandCoverPolygonizer:
     """Takes every window of a grid, row by row, and gives back each region once and whole.
 
     Together the regions cover all valid pixels, except those of the `background` class.
     """
 
-    def __init__(self, grid: Grid, style: FootprintStyle, background: int | None = None) -> None:
+    def __init__(self, grid: Grid, style: PolygonOptions, background: int | None = None) -> None:
         self._grid = grid
         self._is_raw = style.shape == "raw"
         self._background = background
-        self._min_pixels = style.min_area / abs(grid.ground_steps.determinant)
+        self._min_pixels = style.min_area / abs(grid.metric_transform.determinant)
         self._margin = 2 * speck_length(self._min_pixels) + 1
         self._margins = Margins(grid.window, self._margin, layers=2)
         self._renumber = np.arange(1, 257, dtype=np.int32)
-        self._renumber[IGNORED] = UNSEEN
+        self._renumber[IGNORE_INDEX] = OUTSIDE
         if background is not None:
             self._renumber[background] = 0
         self._open: dict[int, _Region] = {}
@@ -136,14 +136,16 @@ class CoverTracer:
             core.right + (core.right == self._grid.width),
             core.bottom + (core.bottom == self._grid.height),
         )
-        held = core.grown(self._margin)
-        classes = np.ascontiguousarray(absorb_specks(classes, self._min_pixels)[area.within(held)])
+        held = core.pad(self._margin)
+        classes = np.ascontiguousarray(
+            absorb_specks(classes, self._min_pixels)[area.slices_in(held)]
+        )
         count, regions = label_regions(classes, self._background)
         corners = find_corners(classes, self._renumber)
         # A corner's own pixel lies ahead and to the right.
         owner = regions[corners.y + (corners.leaving < 2), corners.x + (corners.leaving % 3 == 0)]
         corners = replace(corners, x=corners.x + core.left, y=corners.y + core.top)
-        totals = _totals(regions[core.within(area)], confidence[core.within(held)], count)
+        totals = _totals(regions[core.slices_in(area)], confidence[core.slices_in(held)], count)
 
         is_inner = self._hold_open(core, regions, corners, owner, totals)
         parts, owners = [corners[is_inner[owner]]], [np.cumsum(is_inner)[owner[is_inner[owner]]]]
@@ -152,7 +154,7 @@ class CoverTracer:
             parts += region.corners
             owners.append(np.full(sum(map(len, region.corners)), number))
         totals = np.vstack([totals[is_inner], *(region.totals for region in closed)])
-        return self._draw(Corners.joined(parts), np.concatenate(owners), totals)
+        return self._draw(Corners.concat(parts), np.concatenate(owners), totals)
 
     def finish(self) -> Footprints:
         """Nothing remains, because the last window completes every region."""
@@ -214,12 +216,12 @@ class CoverTracer:
             return Footprints.empty()
         classes, cut = np.zeros(len(totals), np.uint8), np.zeros(len(totals), bool)
         classes[owner - 1] = corners.label - 1
-        cut[owner[corners.other == UNSEEN] - 1] = True
+        cut[owner[corners.other == OUTSIDE] - 1] = True
         rings = link_rings(replace(corners, label=owner.astype(np.int32)))
         points, lengths = (rings.points, rings.lengths) if self._is_raw else straighten(rings)
         polygons = self._grid.to_map(build_polygons(points, lengths, rings.label))
         confidence = totals[:, 1] / totals[:, 0] / 255
-        return measured_footprints(self._grid, polygons, classes, confidence, cut)
+        return measure_footprints(self._grid, polygons, classes, confidence, cut)
 
 
 def _totals(regions: NDArray[np.int32], confidence: NDArray[np.uint8], count: int) -> Floats:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from rsnas.polygonize.contours import UNSEEN, Rings
+from rsnas.polygonize.contours import OUTSIDE, Rings
 from rsnas.polygonize.ragged import (
     Flags,
     Floats,
@@ -47,7 +47,7 @@ def split_chords(
     return is_kept
 
 
-def salient_points(points: Points, bounds: Ints, tolerance: float) -> Flags:
+def douglas_peucker(points: Points, bounds: Ints, tolerance: float) -> Flags:
     """The points that keep each line within the tolerance."""
 
     def excess(inner: Ints, start: Ints, end: Ints) -> Floats:
@@ -68,7 +68,7 @@ def straighten(rings: Rings) -> tuple[Floats, Ints]:
     previous = predecessors(rings.bounds)
     step = rings.points[rings.following] - rings.points
     run = np.abs(step).sum(axis=1)
-    is_fixed = rings.is_saddle | (rings.other != rings.other[previous]) | (rings.other == UNSEEN)
+    is_fixed = rings.is_saddle | (rings.other != rings.other[previous]) | (rings.other == OUTSIDE)
     is_fixed[rings.bounds[:-1][np.bincount(rings.ring, is_fixed) == 0]] = True
 
     # Candidates, in half pixels: a corner that is more than a stair, then the middles of the

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from rsnas.nets.genotype import CELL_KINDS, EDGES, INNER_NODES, OPERATIONS, Link, Space
+from rsnas.nets.genotype import CELL_KINDS, EDGES, INNER_NODES, OPERATIONS, EdgeOp, Space
 
 # Which edges enter each inner node.
 ENTERING = torch.tensor([[edge[0] == node for edge in EDGES] for node in INNER_NODES])
@@ -14,11 +14,11 @@ ENTERING = torch.tensor([[edge[0] == node for edge in EDGES] for node in INNER_N
 class Mix(NamedTuple):
     """One pass through one cell."""
 
-    operations: dict[Link, Tensor]  # those that run, with their multipliers
+    operations: dict[EdgeOp, Tensor]  # those that run, with their multipliers
     bypasses: dict[tuple[int, int], Tensor]  # each live edge's, for the channels that go around
 
 
-class Mixer(nn.Module):
+class ArchParams(nn.Module):
     """Tensors are cell kinds by edges by operations. Flattened, a kind's follow `candidates`."""
 
     live: Tensor
@@ -26,7 +26,7 @@ class Mixer(nn.Module):
     def __init__(self, space: Space, columns: int) -> None:
         super().__init__()
         self.operations = OPERATIONS[space]
-        self.candidates = [Link(*edge, name) for edge in EDGES for name in self.operations]
+        self.candidates = [EdgeOp(*edge, name) for edge in EDGES for name in self.operations]
         shape = (len(CELL_KINDS), len(EDGES), columns)
         self.logits = nn.Parameter(torch.zeros(shape))
         self.register_buffer("live", torch.ones(shape, dtype=torch.bool))
@@ -41,12 +41,12 @@ class Mixer(nn.Module):
         live_edges = self.live[index].any(dim=1).nonzero()[:, 0]
         live = self.live[index, live_edges]
         preferences, gains = (values[live_edges] for values in self.preferences_and_gains(index))
-        log_chances = preferences.masked_fill(~live, -torch.inf).log_softmax(dim=1)
-        expected = log_chances.exp() * gains
+        log_probs = preferences.masked_fill(~live, -torch.inf).log_softmax(dim=1)
+        expected = log_probs.exp() * gains
         if self.training:
             # Drawn on the CPU, whose generator is the same on every rank.
             gumbel = -torch.empty(live.shape).exponential_().clamp(min=1e-20).log()
-            scores = (log_chances + gumbel.to(live.device)) / self.temperature
+            scores = (log_probs + gumbel.to(live.device)) / self.temperature
             soft, columns = scores.softmax(dim=1).max(dim=1)
             rows = torch.arange(len(columns), device=live.device)
             multipliers = (1 + soft - soft.detach()) * gains[rows, columns]
@@ -56,7 +56,7 @@ class Mixer(nn.Module):
         edges = [EDGES[edge] for edge in live_edges.tolist()]
         chosen = zip(rows.tolist(), columns.tolist(), multipliers.unbind(), strict=True)
         operations = {
-            Link(edges[row][0], edges[row][1], self.operations[column]): multiplier
+            EdgeOp(edges[row][0], edges[row][1], self.operations[column]): multiplier
             for row, column, multiplier in chosen
             if column < len(self.operations)  # beyond them is "none"
         }
@@ -66,12 +66,12 @@ class Mixer(nn.Module):
         """What an edge's softmax is taken over, and what multiplies each operation."""
         raise NotImplementedError
 
-    def links(self) -> dict[str, list[Link]]:
+    def links(self) -> dict[str, list[EdgeOp]]:
         """The cells that the weights stand for."""
         raise NotImplementedError
 
 
-class Gates(Mixer):
+class Gates(ArchParams):
     """RBPC-NAS: a sigmoid gate for each candidate. Weak candidates are removed for good."""
 
     def __init__(self, space: Space) -> None:
@@ -89,22 +89,22 @@ class Gates(Mixer):
         totals, counts = (x.sum(dim=2) @ same_node for x in (gates, self.live.to(gates)))
         return gates / totals[..., None], counts[..., None]
 
-    def links(self) -> dict[str, list[Link]]:
+    def links(self) -> dict[str, list[EdgeOp]]:
         return {
             kind: [link for link, is_live in zip(self.candidates, row, strict=True) if is_live]
             for kind, row in zip(CELL_KINDS, self.live.flatten(1).tolist(), strict=True)
         }
 
-    def of(self, values: Tensor, kind: str, link: Link) -> Tensor:
+    def of(self, values: Tensor, kind: str, link: EdgeOp) -> Tensor:
         """One candidate's entry in a tensor shaped as the logits."""
         edge = EDGES.index((link.node, link.source))
         return values[CELL_KINDS.index(kind), edge, self.operations.index(link.operation)]
 
-    def remove(self, kind: str, link: Link) -> None:
+    def remove(self, kind: str, link: EdgeOp) -> None:
         self.of(self.live, kind, link).fill_(False)
 
 
-class Choices(Mixer):
+class Choices(ArchParams):
     """NAS-HRIS: a softmax over each edge's operations and "none".
 
     With `weighs_edges`, PC-DARTS's softmax over a node's edges multiplies each.
@@ -122,10 +122,10 @@ class Choices(Mixer):
             gains = gains * torch.cat([logits.softmax(0) for logits in by_node])[:, None]
         return self.logits[index], gains
 
-    def links(self) -> dict[str, list[Link]]:
+    def links(self) -> dict[str, list[EdgeOp]]:
         return {kind: self._likeliest(index) for index, kind in enumerate(CELL_KINDS)}
 
-    def _likeliest(self, index: int) -> list[Link]:
+    def _likeliest(self, index: int) -> list[EdgeOp]:
         """Each node keeps the two edges whose best operation is likeliest."""
         preferences, gains = self.preferences_and_gains(index)
         worth, best = (preferences.softmax(dim=1) * gains)[:, :-1].detach().cpu().max(dim=1)

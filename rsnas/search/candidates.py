@@ -16,13 +16,13 @@ import torch
 
 from rsnas.card import ModelCard
 from rsnas.errors import UsageError
-from rsnas.evaluation.evaluator import Tally
+from rsnas.evaluation.evaluator import SegmentationMetrics
 from rsnas.export.onnx import to_onnx
-from rsnas.inference.model import quantise
+from rsnas.inference.model import quantize
 from rsnas.inference.session import Session
 from rsnas.nets.base import Net, count_macs, count_parameters
 from rsnas.nets.factory import build_for
-from rsnas.nets.genotype import CELL_KINDS, INNER_NODES, Genotype, Link, Stage
+from rsnas.nets.genotype import CELL_KINDS, INNER_NODES, EdgeOp, Genotype, Stage
 from rsnas.nets.registry import STARTER
 from rsnas.training.data import UNLABELLED
 from rsnas.training.tasks import Segmentation
@@ -159,7 +159,7 @@ def _as_built(genotype: Genotype) -> Hashable:
 
 
 def _with_plain_convolutions(design: Genotype) -> Genotype:
-    def plain(link: Link) -> Link:
+    def plain(link: EdgeOp) -> EdgeOp:
         return link._replace(operation=_PLAIN.get(link.operation, link.operation))
 
     links = {kind: list(map(plain, design.links(kind))) for kind in CELL_KINDS}
@@ -199,14 +199,14 @@ def held_out_loss(task: Segmentation, net: Net) -> float:
 @torch.no_grad()
 def score_crops(task: Segmentation, net: Net) -> float:
     """The IoU, for a net that normalises by the batch."""
-    tally, device = Tally(task.card), next(net.eval().parameters()).device
+    metrics, device = SegmentationMetrics(task.card), next(net.eval().parameters()).device
     for number in _batches(task, _SCORED_BATCHES):
         images, targets, *_ = task.samplers["val"].draw(task.recipe.batch_size, 0, number)
         logits = net(torch.from_numpy(images).permute(0, 3, 1, 2).to(device))
-        answers = quantise(probabilities(logits, task.card.kind).contiguous().cpu().numpy())
+        answers = quantize(probabilities(logits, task.card.kind).contiguous().cpu().numpy())
         for target, answer in zip(targets, answers, strict=True):
-            tally.add(target, target < UNLABELLED, answer)
-    return next(iter(tally.headline().values()))
+            metrics.add(target, target < UNLABELLED, answer)
+    return next(iter(metrics.summary().values()))
 
 
 def _batches(task: Segmentation, limit: int) -> range:

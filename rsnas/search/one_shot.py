@@ -62,7 +62,7 @@ class Proposing:
         """Yields after each step."""
         trainer = self.trainer
         for _ in trainer.run():
-            while (done := len(self.rounds) + 1) <= trainer.leg.spent * ROUNDS:
+            while (done := len(self.rounds) + 1) <= trainer.schedule.progress * ROUNDS:
                 if done >= _WARM_UP:
                     # Noise then moves the logits as far in a round as in the paper's long search.
                     shortening = _PAPER_ROUND_STEPS * done / trainer.steps
@@ -82,7 +82,9 @@ class Proposing:
         return self.trainer.net.genotype(origin)
 
     def score(self) -> float:
-        return distributed.from_leader(lambda: score_crops(self.trainer.task, self.trainer.net))
+        return distributed.broadcast_from_rank0(
+            lambda: score_crops(self.trainer.task, self.trainer.net)
+        )
 
     def state(self) -> State:
         return {

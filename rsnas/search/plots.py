@@ -8,14 +8,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import FancyArrowPatch
 
-from rsnas.nets.genotype import CELL_KINDS, INNER_NODES, Genotype, Link
+from rsnas.nets.genotype import CELL_KINDS, INNER_NODES, EdgeOp, Genotype
 from rsnas.search.candidates import Candidate, pareto_front
 from rsnas.search.one_shot import Round
 
 _OUTPUT = INNER_NODES[-1] + 1
 _NODE_NAMES = {0: "0\nk - 2", 1: "1\nk - 1", _OUTPUT: "join"}
 _BEND = 0.4
-_BLUE, _ORANGE, _GREY = "#1f77b4", "#e6550d", "#999999"
+_BLUE, _ORANGE, _GRAY = "#1f77b4", "#e6550d", "#999999"
 
 
 def draw_cells(path: Path, genotype: Genotype) -> None:
@@ -27,11 +27,11 @@ def draw_cells(path: Path, genotype: Genotype) -> None:
     figure.savefig(path)
 
 
-def _draw_cell(axes: Axes, links: list[Link]) -> None:
+def _draw_cell(axes: Axes, links: list[EdgeOp]) -> None:
     """Nodes in a row, operations arching over them, and the output's arcs below."""
 
-    def arc(start: int, end: int, bend: float, colour: str) -> None:
-        style = {"connectionstyle": f"arc3,rad={bend}", "arrowstyle": "-|>", "color": colour}
+    def arc(start: int, end: int, bend: float, color: str) -> None:
+        style = {"connectionstyle": f"arc3,rad={bend}", "arrowstyle": "-|>", "color": color}
         sizes = {"shrinkA": 19, "shrinkB": 19, "mutation_scale": 14}
         axes.add_patch(FancyArrowPatch((start, 0), (end, 0), **style, **sizes))  # type: ignore[arg-type]
 
@@ -44,7 +44,7 @@ def _draw_cell(axes: Axes, links: list[Link]) -> None:
         paper = {"facecolor": "white", "edgecolor": "none", "pad": 1, "alpha": 0.85}
         axes.text(*top, "\n".join(names), ha="center", va="bottom", size=8, bbox=paper)
     for node in INNER_NODES:
-        arc(node, _OUTPUT, _BEND / 2, _GREY)
+        arc(node, _OUTPUT, _BEND / 2, _GRAY)
     for node in range(_OUTPUT + 1):
         axes.scatter(node, 0, 1300, "#deebf7" if node in INNER_NODES else "#eeeeee", zorder=3)
         axes.text(node, 0, _NODE_NAMES.get(node, str(node)), ha="center", va="center", zorder=4)
@@ -72,15 +72,15 @@ def draw_front(path: Path, ranked: Sequence[Candidate], score_name: str) -> None
     """Each point carries its rank, which names its genotype file."""
     figure, front = Figure(figsize=(10, 4.2), layout="constrained"), pareto_front(ranked)
     groups = {
-        "beaten": (_GREY, "o", [c for c in ranked if c not in front]),
+        "beaten": (_GRAY, "o", [c for c in ranked if c not in front]),
         "Pareto set": (_BLUE, "o", front),
         "chosen": (_ORANGE, "*", ranked[:1]),
     }
     costs = {"parameters": "parameters", "latency": "ms of one core per megapixel"}
     for axes, (cost, label) in zip(figure.subplots(1, 2, sharey=True), costs.items(), strict=True):
-        for name, (colour, marker, members) in groups.items():
+        for name, (color, marker, members) in groups.items():
             points = [getattr(c, cost) for c in members], [c.scores[0] for c in members]
-            axes.scatter(*points, s=50, color=colour, marker=marker, label=name)
+            axes.scatter(*points, s=50, color=color, marker=marker, label=name)
         for rank, candidate in enumerate(ranked, start=1):
             point = (getattr(candidate, cost), candidate.scores[0])
             axes.annotate(str(rank), point, (5, 3), textcoords="offset points", size=8)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from rsnas.nets.genotype import CELL_KINDS, INNER_NODES, Link
+from rsnas.nets.genotype import CELL_KINDS, INNER_NODES, EdgeOp
 from rsnas.search.arch_params import Gates
 
 FEWEST = len(CELL_KINDS) * len(INNER_NODES)
@@ -19,7 +19,7 @@ _ALWAYS_BELOW, _PERHAPS_BELOW = 0.5, 0.85
 class Removable(NamedTuple):
     strength: float  # its gate over the mean of the live gates that enter its node
     kind: str
-    link: Link
+    link: EdgeOp
 
 
 Filter = Callable[[list[Removable]], list[Removable]]

@@ -46,13 +46,13 @@ class Contest:
     def __init__(self, task: Segmentation, limits: Limits, device: torch.device, seed: int) -> None:
         self._task, self._limits, self._device, self._seed = task, limits, device, seed
         self.field: list[Candidate] = []
-        self.spent = 0.0
+        self.progress = 0.0
         self._trainers: dict[int, Trainer] = {}
         self._size, self._heats, self._handed_out, self._is_in_leg = 0, 0, 0.0, False
 
     def run(self, designs: Sequence[Genotype], budget: Budget, before: float) -> Iterator[None]:
         """Yields after each step. `before` is the share of the budget that went to the supernet."""
-        self._size = self._size or distributed.from_leader(
+        self._size = self._size or distributed.broadcast_from_rank0(
             lambda: field_size(budget.share_of_rest(1))
         )
         rounds = int(math.log2(self._size))
@@ -88,7 +88,7 @@ class Contest:
         if self._heats < heat:
             taken = [candidate.genotype for candidate in self.field]
             new = islice(entrants(designs, self._task.card, self._limits, taken), count)
-            self.field += distributed.from_leader(lambda: list(new))
+            self.field += distributed.broadcast_from_rank0(lambda: list(new))
             self._heats = heat
         if not self.field:
             raise self._limits.nothing_fits()
@@ -114,9 +114,9 @@ class Contest:
                 trainer.begin(budget.share_of_rest(share / (1 - self._handed_out), gone))
             self._is_in_leg = True
             for _ in trainer.run():
-                self.spent = self._handed_out + share * trainer.leg.spent
+                self.progress = self._handed_out + share * trainer.schedule.progress
                 yield
-            score, loss = distributed.from_leader(partial(self._judge, trainer))
+            score, loss = distributed.broadcast_from_rank0(partial(self._judge, trainer))
             self.field[number].scores.append(score)
             self.field[number].losses.append(loss)
             self._handed_out, self._is_in_leg = self._handed_out + share, False

@@ -12,8 +12,8 @@ from torch.optim import Adam, Optimizer
 from rsnas.nets.base import Net
 from rsnas.nets.cell_nets import Cell, CellShape
 from rsnas.nets.factory import build_cell_net
-from rsnas.nets.genotype import INNER_NODES, Genotype, Link
-from rsnas.search.arch_params import Choices, Gates, Mix, Mixer
+from rsnas.nets.genotype import INNER_NODES, EdgeOp, Genotype
+from rsnas.search.arch_params import ArchParams, Choices, Gates, Mix
 from rsnas.search.spaces import Method
 from rsnas.training.tasks import Batch, Segmentation
 from rsnas.training.trainer import Trainer
@@ -25,7 +25,7 @@ class MixedCell(Cell):
     """Runs only what `mix` gives it, afresh for each pass, on one in `divisor` of the channels."""
 
     def __init__(
-        self, shape: CellShape, links: list[Link], mix: Callable[[str], Mix], divisor: int
+        self, shape: CellShape, links: list[EdgeOp], mix: Callable[[str], Mix], divisor: int
     ) -> None:
         super().__init__(shape, links, divisor)
         self._mix, self._divisor = mix, divisor
@@ -86,7 +86,7 @@ class Supernet(Net):
         super().__init__()
         self.layout, self._is_gated = layout, method.is_gated
         space, divisor = layout.space, method.divisor
-        self.mixer: Mixer = Gates(space) if method.is_gated else Choices(space, divisor > 1)
+        self.mixer: ArchParams = Gates(space) if method.is_gated else Choices(space, divisor > 1)
         cell = partial(MixedCell, links=self.mixer.candidates, mix=self.mixer.mix, divisor=divisor)
         self.body = build_cell_net(layout, bands, outputs, cell)
         # Statistics gathered under sampling would not fit the expectation that validation runs.
@@ -99,7 +99,7 @@ class Supernet(Net):
     def forward(self, image: Tensor) -> Tensor:
         return self.body(image)
 
-    def advance(self, spent: float) -> None:
+    def set_progress(self, spent: float) -> None:
         first, last = _TEMPERATURES
         self.mixer.temperature = first + spent * (last - first) if self._is_gated else first
 
@@ -123,17 +123,19 @@ class SupernetTrainer(Trainer):
         """It starts at 0, since an untrained operation says nothing of its worth."""
         self._logits.param_groups[0]["lr"] = rate
 
-    def scheduled_part(self) -> nn.Module:
+    def trainable_module(self) -> nn.Module:
         return self.net.body
 
-    def all_optimisers(self) -> list[Optimizer]:
-        return [*self.optimisers, self._logits]
+    def all_optimizers(self) -> list[Optimizer]:
+        return [*self.optimizers, self._logits]
 
     def step(self, batch: Batch) -> Tensor:
         if not self._logits.param_groups[0]["lr"]:
-            return self.learn(batch, self.optimisers)
+            return self.optimize(batch, self.optimizers)
         if not self._is_two_level:
-            return self.learn(batch, self.all_optimisers())
-        loss = self.learn(batch, self.optimisers)
-        self.learn(self.task.batch(self.seed, self.batch_number(self.steps), "val"), [self._logits])
+            return self.optimize(batch, self.all_optimizers())
+        loss = self.optimize(batch, self.optimizers)
+        self.optimize(
+            self.task.batch(self.seed, self.batch_number(self.steps), "val"), [self._logits]
+        )
         return loss

@@ -17,8 +17,8 @@ from rsnas.imagery.scene import Patch
 from rsnas.nets.base import Net
 from rsnas.nets.factory import build_for
 from rsnas.nets.genotype import Genotype
-from rsnas.nets.spec import Architecture, Blueprint
-from rsnas.training.data import NO_IMAGERY, Stored
+from rsnas.nets.spec import Architecture, ArchSpec
+from rsnas.training.data import NO_IMAGERY, CachedExample
 from rsnas.utils.atomic import atomic_file
 from rsnas.utils.paths import require_file
 
@@ -28,20 +28,20 @@ _FORMAT, _VERSIONS = "rsnas checkpoint", ("1", "2")  # 2 added blueprints
 _CHECK_TILES, _CHECK_TILE_SIZE = 8, 256
 
 
-class Trained(NamedTuple):
+class Checkpoint(NamedTuple):
     net: Net
     architecture: Architecture
     card: ModelCard
 
 
-def stored_as(architecture: Architecture) -> str:
+def metadata_key(architecture: Architecture) -> str:
     return "genotype" if isinstance(architecture, Genotype) else "blueprint"
 
 
-def save_checkpoint(path: Path, trained: Trained) -> None:
+def save_checkpoint(path: Path, trained: Checkpoint) -> None:
     net, architecture, card = trained
     weights = {name: tensor.cpu().contiguous() for name, tensor in net.state_dict().items()}
-    metadata = {"card": card.to_json(), stored_as(architecture): architecture.to_json()}
+    metadata = {"card": card.to_json(), metadata_key(architecture): architecture.to_json()}
     with atomic_file(path) as draft:
         header = {"format": _FORMAT, "version": _VERSIONS[-1]}
         draft.write_bytes(safetensors.torch.save(weights, header | metadata))
@@ -53,7 +53,7 @@ def checkpoint_of(run: Path) -> Path:
     return run / CHECKPOINT_NAME if run.is_dir() else run
 
 
-def load_checkpoint(run: Path) -> Trained:
+def load_checkpoint(run: Path) -> Checkpoint:
     path = checkpoint_of(run)
     try:
         with safe_open(path, "pt") as file:
@@ -64,7 +64,7 @@ def load_checkpoint(run: Path) -> Trained:
                 f"{_VERSIONS[-1]}; upgrade rsnas"
             )
         architecture = (
-            Blueprint.from_json(metadata["blueprint"], path)
+            ArchSpec.from_json(metadata["blueprint"], path)
             if "blueprint" in metadata
             else Genotype.from_json(metadata["genotype"], path)
         )
@@ -78,10 +78,10 @@ def load_checkpoint(run: Path) -> Trained:
         raise RsnasError(
             f"{path}: not an {_FORMAT} ({first_line(error)}); give a folder that rsnas train wrote"
         ) from error
-    return Trained(net.eval(), architecture, card)
+    return Checkpoint(net.eval(), architecture, card)
 
 
-def save_check_tiles(path: Path, examples: list[Stored], card: ModelCard) -> None:
+def save_check_tiles(path: Path, examples: list[CachedExample], card: ModelCard) -> None:
     """Keep the tiles with the most imagery, mirrored out to one size."""
     size = card.input_size or _CHECK_TILE_SIZE
 

@@ -15,7 +15,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from rsnas.card import IGNORED, Kind
+from rsnas.card import IGNORE_INDEX, Kind
 from rsnas.datasets.segmentation import Example
 from rsnas.imagery.scene import Patch
 from rsnas.training.recipes import Augmentation, Conditions, wear
@@ -25,7 +25,7 @@ from rsnas.utils.atomic import nearest_folder
 UNLABELLED, NO_IMAGERY = 65534, 65535
 
 
-class Stored(NamedTuple):
+class CachedExample(NamedTuple):
     pixels: NDArray[Any]  # rows, columns, bands
     target: NDArray[np.uint16]  # the class, or for buildings 0 and a number for each building
     labelled: int  # pixels
@@ -35,13 +35,13 @@ class Stored(NamedTuple):
         return Patch(self.pixels.transpose(2, 0, 1), self.target != NO_IMAGERY)
 
 
-def store_examples(examples: Iterable[Example], kind: Kind, folder: Path) -> list[Stored]:
+def store_examples(examples: Iterable[Example], kind: Kind, folder: Path) -> list[CachedExample]:
     """Keep the examples that hold labels."""
     counts = []
 
     def arrays() -> Iterator[NDArray[Any]]:
         for example in examples:
-            labelled = int(np.count_nonzero(example.labels != IGNORED))
+            labelled = int(np.count_nonzero(example.labels != IGNORE_INDEX))
             if not labelled:
                 continue
             # A nodata value such as 65535 would bleed into its neighbours as crops are warped.
@@ -52,7 +52,7 @@ def store_examples(examples: Iterable[Example], kind: Kind, folder: Path) -> lis
             yield from (pixels, _target(example, kind))
 
     stored = store_arrays(arrays(), folder)
-    return list(map(Stored, stored[::2], stored[1::2], counts))
+    return list(map(CachedExample, stored[::2], stored[1::2], counts))
 
 
 def store_arrays(arrays: Iterable[NDArray[Any]], folder: Path) -> list[NDArray[Any]]:
@@ -69,13 +69,13 @@ def store_arrays(arrays: Iterable[NDArray[Any]], folder: Path) -> list[NDArray[A
     return [np.ndarray(shape, dtype, memory, offset) for shape, dtype, offset in layouts]
 
 
-def checksum(examples: Iterable[Stored]) -> int:
+def checksum(examples: Iterable[CachedExample]) -> int:
     """Changes with any pixel or label."""
     arrays = (array for example in examples for array in (example.pixels, example.target))
     return reduce(lambda total, array: zlib.crc32(array.data, total), arrays, 0)
 
 
-def band_statistics(examples: list[Stored]) -> tuple[tuple[float, ...], tuple[float, ...]]:
+def band_statistics(examples: list[CachedExample]) -> tuple[tuple[float, ...], tuple[float, ...]]:
     """The mean and deviation of each band over the pixels that hold imagery."""
     count, total, squares = 0, np.zeros(1), np.zeros(1)
     for pixels, target, *_ in examples:
@@ -83,16 +83,16 @@ def band_statistics(examples: list[Stored]) -> tuple[tuple[float, ...], tuple[fl
         count += len(values)
         total, squares = total + values.sum(axis=0), squares + np.square(values).sum(axis=0)
     mean = total / max(count, 1)
-    deviation = np.sqrt(np.maximum(squares / max(count, 1) - mean**2, 0))
-    deviation[deviation <= 1e-6 * abs(mean)] = 1  # a constant band
-    return tuple(mean.tolist()), tuple(deviation.tolist())
+    std = np.sqrt(np.maximum(squares / max(count, 1) - mean**2, 0))
+    std[std <= 1e-6 * abs(mean)] = 1  # a constant band
+    return tuple(mean.tolist()), tuple(std.tolist())
 
 
 def _target(example: Example, kind: Kind) -> NDArray[np.uint16]:
     target = example.labels.astype(np.uint16)
     if kind == "buildings":
-        target = (example.building_numbers() % UNLABELLED).astype(np.uint16)
-    target[example.labels == IGNORED] = UNLABELLED
+        target = (example.instance_ids() % UNLABELLED).astype(np.uint16)
+    target[example.labels == IGNORE_INDEX] = UNLABELLED
     target[~example.patch.valid] = NO_IMAGERY
     return target
 
@@ -115,13 +115,13 @@ class CropSampler:
 
     def __init__(
         self,
-        examples: list[Stored],
+        examples: list[CachedExample],
         statistics: tuple[tuple[float, ...], tuple[float, ...]],
         size: int,
         augmentation: Augmentation,
     ) -> None:
         self._examples, self.size, self._augmentation = examples, size, augmentation
-        self._mean, self._deviation = np.array(statistics, np.float32)
+        self._mean, self._std = np.array(statistics, np.float32)
         self._cumulative = np.cumsum([example.labelled for example in examples])
 
     def crops_per_epoch(self) -> float:
@@ -144,7 +144,9 @@ class CropSampler:
         pixels = random.integers(self._cumulative[-1], size=count)
         return np.searchsorted(self._cumulative, pixels, side="right")
 
-    def _crop(self, example: Stored, random: np.random.Generator, worn: float) -> tuple[Any, ...]:
+    def _crop(
+        self, example: CachedExample, random: np.random.Generator, worn: float
+    ) -> tuple[Any, ...]:
         """An entry for each field of `Crops`."""
         conditions, coarsening = self._augmentation.conditions, 1.0
         if conditions and random.random() < conditions.coarse_share:
@@ -158,14 +160,14 @@ class CropSampler:
         pixels = _warp(example.pixels, matrix, self.size, 2 if coarsening > _ALIASING else 1)
         if random.random() < self._augmentation.blurred_share:
             pixels = cv2.GaussianBlur(pixels, (0, 0), random.uniform(0.4, 1.2))
-        image = self._recolour(pixels.reshape(*size, -1), random, worn)
+        image = self._recolor(pixels.reshape(*size, -1), random, worn)
         image[target == NO_IMAGERY] = 0
         planes = () if example.answers is None else example.answers
         answers = np.array([_warp(plane, matrix, self.size, 1) for plane in planes], np.float32)
         return image, target, answers.reshape(-1, *size) / 255, coarsening
 
     def _placement(
-        self, example: Stored, random: np.random.Generator, worn: float, coarsening: float
+        self, example: CachedExample, random: np.random.Generator, worn: float, coarsening: float
     ) -> NDArray[np.float64]:
         """The affine map from crop pixels to example pixels."""
         settings = self._augmentation
@@ -179,20 +181,20 @@ class CropSampler:
         linear = linear @ (np.eye(2) + random.uniform(-1, 1, (2, 2)) * settings.distortion * worn)
         extent = np.array(example.target.shape[::-1])
         margin = np.minimum(coarsening * self.size * (0.5 - settings.overhang), extent / 2)
-        centre = random.uniform(margin, extent - margin) - 0.5
+        center = random.uniform(margin, extent - margin) - 0.5
         # By whole pixels, so that a crop which is neither turned nor zoomed stays sharp.
-        corner = np.round(centre - linear.sum(axis=1) * (self.size - 1) / 2)
+        corner = np.round(center - linear.sum(axis=1) * (self.size - 1) / 2)
         return np.column_stack([linear, corner])
 
-    def _recolour(
+    def _recolor(
         self, pixels: NDArray[np.generic], random: np.random.Generator, worn: float
     ) -> NDArray[np.float32]:
         settings, bands = self._augmentation, len(self._mean)
         shared = random.uniform(-1, 1, (2, 1)) * [[settings.contrast], [settings.brightness]]
-        log_gain, shift = shared + random.uniform(-1, 1, (2, bands)) * settings.colour
+        log_gain, shift = shared + random.uniform(-1, 1, (2, bands)) * settings.color
         mixing = random.uniform(-1, 1, (bands, bands)) * settings.band_mixing * worn
         mixing += np.eye(bands) - mixing.mean(axis=0)  # hues change, but grey stays grey
-        matrix = mixing * np.exp(log_gain) / self._deviation[:, None]
+        matrix = mixing * np.exp(log_gain) / self._std[:, None]
         if settings.conditions:
             matrix, shift = _weathered(matrix, shift, settings.conditions, random)
         # Along whole rows, because numpy is slow over a short last axis.

@@ -45,7 +45,7 @@ _SETTINGS = {_TRIM_THRESHOLD: (2**31 - 1, 2**17), _MMAP_MAX: (0, 2**16)}
 
 
 @contextmanager
-def memory_kept() -> Iterator[None]:
+def retain_freed_memory() -> Iterator[None]:
     """glibc returns every large tensor at once, and page faults then take a third of a step."""
     if platform.libc_ver()[0] != "glibc":
         yield

@@ -12,7 +12,7 @@ from rsnas.card import ModelCard
 from rsnas.errors import RsnasError
 from rsnas.imagery.preprocess import is_same_type
 from rsnas.imagery.scene import Patch
-from rsnas.inference.model import Run, open_model
+from rsnas.inference.model import Forward, open_model
 from rsnas.training.checkpoint import load_checkpoint
 from rsnas.training.device import fast_precision
 from rsnas.training.losses import TEACHER_WEIGHT
@@ -28,9 +28,9 @@ class Teacher:
         self._path, is_onnx = path, path.suffix.lower() == ".onnx"
         self._card, self._run = _from_onnx(path) if is_onnx else _from_run(path, device)
         self._bands = _shared_bands(path, self._card, student)
-        self._mean, self._deviation = (
+        self._mean, self._std = (
             torch.tensor(values, device=device).view(1, -1, 1, 1)
-            for values in (student.mean, student.deviation)
+            for values in (student.mean, student.std)
         )
 
     def answer(self, patch: Patch) -> NDArray[np.uint8]:
@@ -46,19 +46,19 @@ class Teacher:
 
     def loss(self, images: Tensor, logits: Tensor) -> Tensor:
         """Cross-entropy with a classifier's probabilities."""
-        raw = (images * self._deviation + self._mean)[:, self._bands]
+        raw = (images * self._std + self._mean)[:, self._bands]
         if self._card.input_size != raw.shape[-1]:
             raw = F.interpolate(raw, self._card.input_size, mode="bilinear", antialias=True)
-        chances = torch.from_numpy(self._run(raw.contiguous().cpu().numpy()))
-        return TEACHER_WEIGHT * F.cross_entropy(logits, chances.to(logits.device))
+        probs = torch.from_numpy(self._run(raw.contiguous().cpu().numpy()))
+        return TEACHER_WEIGHT * F.cross_entropy(logits, probs.to(logits.device))
 
 
-def _from_onnx(path: Path) -> tuple[ModelCard, Run]:
+def _from_onnx(path: Path) -> tuple[ModelCard, Forward]:
     _, card, session = open_model(path)
     return card, session.run
 
 
-def _from_run(path: Path, device: torch.device) -> tuple[ModelCard, Run]:
+def _from_run(path: Path, device: torch.device) -> tuple[ModelCard, Forward]:
     net, _, card = load_checkpoint(path)
     if net.is_windowed:
         card = card.model_copy(update={"window": card.provenance["recipe"]["crop_size"]})

@@ -18,7 +18,7 @@ from rsnas.nets.base import Net, weighted_layers
 from rsnas.nets.factory import build_for, build_net
 from rsnas.nets.genotype import Genotype
 from rsnas.nets.spec import Architecture
-from rsnas.training.checkpoint import Trained, load_checkpoint
+from rsnas.training.checkpoint import Checkpoint, load_checkpoint
 from rsnas.training.validation import Predictor
 
 _FEWEST_CHANNELS = 4  # of any hidden layer
@@ -26,7 +26,7 @@ _FEWEST_CHANNELS = 4  # of any hidden layer
 Names = Sequence[str | None]
 
 
-def load_trained(path: Path) -> Trained:
+def load_trained(path: Path) -> Checkpoint:
     return _from_onnx(path) if path.suffix.lower() == ".onnx" else load_checkpoint(path)
 
 
@@ -35,7 +35,7 @@ def pretrained_net(architecture: Architecture, card: ModelCard) -> Net:
     return _transfer(source, RGB, card.outputs, build_for(architecture, card), card)
 
 
-def continued_net(source: Trained, card: ModelCard) -> Net:
+def continued_net(source: Checkpoint, card: ModelCard) -> Net:
     net = build_for(source.architecture, card)
     return _transfer(source.net, source.card.imagery.bands, source.card.outputs, net, card)
 
@@ -108,7 +108,7 @@ def refit_norms(net: Net, images: Tensor) -> None:
         hook.remove()
 
 
-def _from_onnx(path: Path) -> Trained:
+def _from_onnx(path: Path) -> Checkpoint:
     graph, card, session = open_model(path)
     refusal = RsnasError(
         f"{path}: only an fp32 export of a net from the fast space holds enough to train on; give "
@@ -124,10 +124,10 @@ def _from_onnx(path: Path) -> Trained:
     except (LookupError, ValueError, RuntimeError) as error:
         raise refusal from error
     predictor = Predictor(net, card)
-    raw = (noise * predictor.deviation + predictor.mean).numpy()
+    raw = (noise * predictor.std + predictor.mean).numpy()
     if not abs(predictor.run(raw) - session.run(raw)).max() <= MAX_DIFFERENCE:
         raise refusal
-    return Trained(net, genotype, card)
+    return Checkpoint(net, genotype, card)
 
 
 @torch.no_grad()

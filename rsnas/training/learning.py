@@ -6,7 +6,7 @@ from pathlib import Path
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from rsnas.card import Device
-from rsnas.datasets.classes import LabelOptions
+from rsnas.datasets.classes import LabelSpec
 from rsnas.errors import UsageError
 from rsnas.nets.registry import Ablation
 from rsnas.training.recipes import Adjustments, Preset
@@ -18,7 +18,7 @@ class Learning:
     epochs: PositiveInt | None = None
     seed: NonNegativeInt = 0
     device: Device = "auto"
-    labels: LabelOptions = field(default_factory=LabelOptions)
+    labels: LabelSpec = field(default_factory=LabelSpec)
     resolution: PositiveFloat | None = None  # of images without georeferencing
     recipe: Preset = "quick"
     adjustments: Adjustments = field(default_factory=Adjustments)

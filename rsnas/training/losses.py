@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
-from rsnas.card import IGNORED, Kind
+from rsnas.card import IGNORE_INDEX, Kind
 from rsnas.training.data import NO_IMAGERY, UNLABELLED, Crops
 
 # Outlines are two pixels wide, inside each footprint.
@@ -76,7 +76,7 @@ def building_loss(logits: Tensor, planes: Tensor) -> Tensor:
 
 
 def cover_targets(classes: NDArray[np.uint16]) -> NDArray[np.int64]:
-    return np.minimum(classes, IGNORED).astype(np.int64)
+    return np.minimum(classes, IGNORE_INDEX).astype(np.int64)
 
 
 def _taught_cover(crops: Crops) -> NDArray[np.float32]:
@@ -91,5 +91,5 @@ def cover_loss(logits: Tensor, truth: Tensor) -> Tensor:
     """The truth is either classes or their probabilities."""
     if truth.is_floating_point():
         return F.cross_entropy(logits, truth, reduction="sum") / truth.sum().clamp(min=1)
-    total = F.cross_entropy(logits, truth, ignore_index=IGNORED, reduction="sum")
-    return total / torch.count_nonzero(truth != IGNORED).clamp(min=1)
+    total = F.cross_entropy(logits, truth, ignore_index=IGNORE_INDEX, reduction="sum")
+    return total / torch.count_nonzero(truth != IGNORE_INDEX).clamp(min=1)

@@ -44,7 +44,7 @@ class Augmentation:
     overhang: float = 0.25  # of a crop, or an image's edges would seldom be seen
     contrast: float = 0.25  # this and the next two are in band deviations, or their logarithm
     brightness: float = 0.3
-    colour: float = 0.1
+    color: float = 0.1
     blurred_share: float = 0.15
     # These grow to their full strength as a small dataset is seen again and again.
     distortion: float = 0.2  # stretch and shear
@@ -86,7 +86,7 @@ FLIPS = Augmentation(
     overhang=0,
     contrast=0,
     brightness=0,
-    colour=0,
+    color=0,
     blurred_share=0,
     distortion=0,
     band_mixing=0,

@@ -28,7 +28,7 @@ _SHARE = 0.01
 _MIN_SECONDS_APART = 1.0
 
 
-class Resumption:
+class ResumeState:
     """`state` is where a stopped run was.
 
     Only the leader reads and writes the file, so the ranks need no shared disk.
@@ -38,7 +38,7 @@ class Resumption:
         self, folder: Path, settings: dict[str, Any], budget: Budget, resume: bool
     ) -> None:
         self._path, self._settings = folder / RESUME_NAME, json.loads(json.dumps(settings))
-        stored = distributed.from_leader(
+        stored = distributed.broadcast_from_rank0(
             lambda: self._read() if resume and self._path.exists() else {}
         )
         self.state: State = stored.get("state", {})
@@ -48,7 +48,7 @@ class Resumption:
 
     def finished(self, source: Path, result: Path) -> Record | None:
         """The record of a run that has ended, if its `result` is still there."""
-        if not (self._record and distributed.from_leader(result.exists)):
+        if not (self._record and distributed.broadcast_from_rank0(result.exists)):
             return None
         return self._record | {"input": str(source), "status": "skipped"}
 
@@ -71,7 +71,7 @@ class Resumption:
         return record
 
     def _write(self, fields: State) -> None:
-        if distributed.is_leader():
+        if distributed.is_rank0():
             header = {"format": _FORMAT, "version": _VERSION, "settings": self._settings}
             with atomic_file(self._path) as draft, draft.open("wb") as file:
                 try:
@@ -124,7 +124,7 @@ def may_replace(output: Path, names: Iterable[str], overwrite: bool, resume: boo
 
 def start_run(
     learning: Learning, task: Task, output: Path, started: float, **settings: Any
-) -> Resumption:
+) -> ResumeState:
     """The budget runs from `started`. A run resumes only with the settings that it had."""
     epochs = learning.epochs or (None if learning.seconds else task.recipe.epochs)
     budget = Budget.since(started, learning.seconds, epochs)
@@ -132,9 +132,9 @@ def start_run(
         "time": budget.seconds,
         "epochs": budget.epochs,
         "seed": learning.seed,
-        "processes": distributed.count(),
+        "processes": distributed.get_world_size(),
         "recipe": asdict(task.recipe),
         "dataset": f"{task.card.to_json()} {task.checksum}",
     }
     torch.manual_seed(learning.seed)
-    return Resumption(output, settings, budget, learning.resume)
+    return ResumeState(output, settings, budget, learning.resume)

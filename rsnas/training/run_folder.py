@@ -16,11 +16,11 @@ from rsnas.training import distributed
 from rsnas.training.checkpoint import (
     CHECK_TILES_NAME,
     CHECKPOINT_NAME,
-    Trained,
+    Checkpoint,
     save_check_tiles,
     save_checkpoint,
 )
-from rsnas.training.resume import Resumption
+from rsnas.training.resume import ResumeState
 from rsnas.training.trainer import Check, Fitting, Trainer, best_check
 from rsnas.utils.atomic import atomic_file
 
@@ -56,7 +56,7 @@ _CLOSING_SECONDS = 3  # for the thresholds and the curves
 
 
 def fit_into(
-    trainer: Trainer, trained: Trained, run: Resumption, output: Path, progress: Progress
+    trainer: Trainer, trained: Checkpoint, run: ResumeState, output: Path, progress: Progress
 ) -> Record | None:
     fitting, task = Fitting(trainer), trainer.task
     if run.state:
@@ -64,13 +64,13 @@ def fit_into(
     else:  # a budget of its own, so that the schedule starts at the first step
         trainer.begin(run.begin().less(_CLOSING_SECONDS).share_of_rest(1))
         # Or, until the first check, an overwritten run's net would pass for this one's.
-        for name in RUN_FILES if distributed.is_leader() else ():
+        for name in RUN_FILES if distributed.is_rank0() else ():
             (output / name).unlink(missing_ok=True)
     first_step, activity = trainer.steps, f"training on {trainer.device.type}"
     save = partial(_save, output, trained)
     run.keep(fitting.state)
     for is_check in fitting.run(run.budget.elapsed()):
-        if is_check and distributed.is_leader():
+        if is_check and distributed.is_rank0():
             best = best_check(fitting.checks)
             activity = f"training on {trainer.device.type}, best score {best.scores['score']:.3f}"
             if len(fitting.checks) == 1:
@@ -80,8 +80,8 @@ def fit_into(
             write_log(output / LOG_NAME, fitting.checks)
             draw_curves(output / CURVES_NAME, fitting.checks)
         run.keep(fitting.state)
-        progress(activity, trainer.leg.spent)
-    if not distributed.is_leader():
+        progress(activity, trainer.schedule.progress)
+    if not distributed.is_rank0():
         return None
     net, best_step = fitting.best(), best_check(fitting.checks).step
     thresholds, scores = task.calibrate(net)
@@ -93,7 +93,7 @@ def fit_into(
         "architecture": trained.architecture.origin,
         "parameters": parameters,
         "device": trainer.device.type,
-        "processes": distributed.count(),
+        "processes": distributed.get_world_size(),
         "steps": trainer.steps,
         "best_step": best_step,
         "validation": scores,
@@ -101,11 +101,11 @@ def fit_into(
     } | ({"resumed_at_step": first_step} if run.state else {})
 
 
-def _save(output: Path, trained: Trained, net: Net, step: int, **fields: object) -> int:
+def _save(output: Path, trained: Checkpoint, net: Net, step: int, **fields: object) -> int:
     """Gives the number of parameters, less those that pruning has removed."""
     parameters = count_parameters(net.for_inference())
     provenance = trained.card.provenance | {"steps": step}
     fields |= {"size_multiple": net.size_multiple, "parameters": parameters}
     card = trained.card.model_copy(update=fields | {"provenance": provenance})
-    save_checkpoint(output / CHECKPOINT_NAME, Trained(net, trained.architecture, card))
+    save_checkpoint(output / CHECKPOINT_NAME, Checkpoint(net, trained.architecture, card))
     return parameters

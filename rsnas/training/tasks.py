@@ -20,8 +20,8 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.optim.swa_utils import update_bn
 
-from rsnas.card import IGNORED, MAX_CLASSIFIED_SIDE, ModelCard, Thresholds, output_names
-from rsnas.datasets.image_folder import ClassFolders
+from rsnas.card import IGNORE_INDEX, MAX_CLASSIFIED_SIDE, ModelCard, Thresholds, output_names
+from rsnas.datasets.image_folder import ImageFolder
 from rsnas.datasets.segmentation import Dataset, Example
 from rsnas.errors import RsnasError, UsageError
 from rsnas.inference.model import fill_and_pad
@@ -31,9 +31,9 @@ from rsnas.training import distributed, losses
 from rsnas.training.data import (
     NO_IMAGERY,
     UNLABELLED,
+    CachedExample,
     CropSampler,
     ImageSampler,
-    Stored,
     band_statistics,
     checksum,
     store_arrays,
@@ -50,7 +50,7 @@ Batch = tuple[Tensor, Tensor]  # normalised images, and their targets
 class Task(Protocol):
     recipe: Recipe
     card: ModelCard  # describes the data; whoever trains a net fills in the rest
-    held_out: list[Stored]
+    held_out: list[CachedExample]
     batches_per_epoch: float
     checksum: int  # of the training and validation data
 
@@ -74,11 +74,11 @@ _PLAIN_SIDE, _PLAIN_CROPS = 256, 16  # as many batches as crops in each, at most
 class Segmentation:
     def __init__(self, dataset: Dataset, recipe: Recipe, scratch: Path, progress: Progress) -> None:
         self.recipe = recipe
-        kind, classes = dataset.coding.kind, dataset.coding.classes
+        kind, classes = dataset.encoding.kind, dataset.encoding.classes
         train, self.held_out = (_load(dataset, s, scratch, progress) for s in ("train", "val"))
         self._train = train
         self.checksum = checksum(train + self.held_out)
-        mean, deviation = band_statistics(train)
+        mean, std = band_statistics(train)
         imagery = dataset.imagery
         if imagery.pixel_size:
             sizes = recipe.augmentation.trusted_sizes(*imagery.pixel_size)
@@ -90,7 +90,7 @@ class Segmentation:
             classes=classes,
             imagery=imagery,
             mean=mean,
-            deviation=deviation,
+            std=std,
             size_multiple=1,
             outputs=output_names(kind, classes),
             parameters=0,
@@ -137,11 +137,11 @@ class Segmentation:
         net.load_state_dict(weights)
         return as_trained
 
-    def _sampler(self, examples: list[Stored]) -> CropSampler:
+    def _sampler(self, examples: list[CachedExample]) -> CropSampler:
         card, augmentation = self.card, self.recipe.augmentation
         if card.kind == "cover":  # which is told by its colours
             augmentation = replace(augmentation, band_mixing=0)
-        statistics = (card.mean, card.deviation)
+        statistics = (card.mean, card.std)
         return CropSampler(examples, statistics, self.recipe.crop_size, augmentation)
 
     def _plain_images(self, net: Net) -> Iterator[Tensor]:
@@ -149,24 +149,24 @@ class Segmentation:
         side = int(median(min(example.target.shape) for example in self._train))
         largest = max(min(side - side % 32, _PLAIN_SIDE), 32)
         size = self.recipe.crop_size if net.is_windowed else largest
-        sampler = CropSampler(self._train, (self.card.mean, self.card.deviation), size, FLIPS)
+        sampler = CropSampler(self._train, (self.card.mean, self.card.std), size, FLIPS)
         for number in range(min(math.ceil(sampler.crops_per_epoch() / _PLAIN_CROPS), _PLAIN_CROPS)):
             yield torch.from_numpy(sampler.draw(_PLAIN_CROPS, 0, number).images).permute(0, 3, 1, 2)
 
 
-def _load(dataset: Dataset, split: str, scratch: Path, progress: Progress) -> list[Stored]:
+def _load(dataset: Dataset, split: str, scratch: Path, progress: Progress) -> list[CachedExample]:
     def examples() -> Iterator[Example]:
         pairs = dataset.splits[split]
         for done, pair in enumerate(pairs):
             progress(f"reading {split} images", done / len(pairs))
             yield from dataset.read(pair)
 
-    stored = store_examples(examples(), dataset.coding.kind, scratch)
+    stored = store_examples(examples(), dataset.encoding.kind, scratch)
     if not stored:
         raise RsnasError(f"{dataset.path}: no {split} image has labelled imagery; check the labels")
     has_class = (((example.target > 0) & (example.target < UNLABELLED)).any() for example in stored)
     if split == "train" and not any(has_class):
-        name = dataset.coding.classes[0].name
+        name = dataset.encoding.classes[0].name
         raise RsnasError(f"{dataset.path}: the training labels are all {name}; check the labels")
     return stored
 
@@ -179,7 +179,7 @@ class Classification:
     """An example's target holds its class wherever it has imagery."""
 
     def __init__(
-        self, dataset: ClassFolders, recipe: Recipe, scratch: Path, progress: Progress
+        self, dataset: ImageFolder, recipe: Recipe, scratch: Path, progress: Progress
     ) -> None:
         self.recipe, size = recipe, recipe.crop_size
         if size > MAX_CLASSIFIED_SIDE:
@@ -187,14 +187,14 @@ class Classification:
         train, val = (_load_images(dataset, s, size, scratch, progress) for s in ("train", "val"))
         self.held_out = val[:: 1 + len(val) // _MAX_VALIDATED]
         self.checksum = checksum(train + self.held_out)
-        mean, deviation = statistics = band_statistics(train)
+        mean, std = statistics = band_statistics(train)
         self.card = ModelCard(
             task="classification",
             kind="cover",
             classes=dataset.classes,
             imagery=dataset.imagery,
             mean=mean,
-            deviation=deviation,
+            std=std,
             size_multiple=1,
             image_size=dataset.image_size,
             input_size=size,
@@ -222,8 +222,8 @@ class Classification:
     def validate(self, net: Net) -> dict[str, float]:
         predictor, size, right = Predictor(net, self.card), self.recipe.batch_size, 0
         for examples in in_batches(self.held_out, size):
-            chances = predictor.run(fill_and_pad([e.patch() for e in examples], self.card))
-            right += int((chances.argmax(axis=1) == [e.target.min() for e in examples]).sum())
+            probs = predictor.run(fill_and_pad([e.patch() for e in examples], self.card))
+            right += int((probs.argmax(axis=1) == [e.target.min() for e in examples]).sum())
         return dict.fromkeys(("accuracy", "score"), right / len(self.held_out))
 
     def calibrate(self, net: Net) -> tuple[Thresholds, dict[str, float]]:
@@ -231,11 +231,13 @@ class Classification:
 
 
 def _load_images(
-    dataset: ClassFolders, split: str, size: int, scratch: Path, progress: Progress
-) -> list[Stored]:
+    dataset: ImageFolder, split: str, size: int, scratch: Path, progress: Progress
+) -> list[CachedExample]:
     def read(labelled: tuple[Path, int]) -> Example:
         patch = dataset.read(labelled[0], size)
-        return Example(patch, np.where(patch.valid, np.uint8(labelled[1]), np.uint8(IGNORED)), None)
+        return Example(
+            patch, np.where(patch.valid, np.uint8(labelled[1]), np.uint8(IGNORE_INDEX)), None
+        )
 
     def examples() -> Iterator[Example]:
         images = dataset.splits[split]

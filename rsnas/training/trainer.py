@@ -74,13 +74,13 @@ _STATISTICS_BATCHES = 16
 
 
 @dataclass
-class Leg:
+class ScheduleState:
     """One run through the schedule, which lasts for either seconds or steps."""
 
     seconds: float | None = None
     steps: float | None = None
     first_step: int = 0
-    spent: float = 0.0
+    progress: float = 0.0
 
 
 class Trainer:
@@ -89,11 +89,11 @@ class Trainer:
     def __init__(self, net: Net, task: Task, device: torch.device, seed: int) -> None:
         self.net: Net = net.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.task, self.device, self.seed = task, device, seed
-        self.steps, self.leg = 0, Leg()
+        self.steps, self.schedule = 0, ScheduleState()
         # Added to the task's loss. Each takes the images and the net's outputs.
         self.extra_losses: list[Callable[[Tensor, Tensor], Tensor]] = []
         self._precision = fast_precision(device, net)
-        self.optimisers = make_optimisers(self.scheduled_part(), task.recipe, self._precision)
+        self.optimizers = make_optimisers(self.trainable_module(), task.recipe, self._precision)
         if device.type == "cpu" and task.recipe.backbone_rate < 1:
             # Their gradients would take half of a pretrained ConvNeXt's step.
             for layer in wide_depthwise_layers(net):
@@ -103,20 +103,26 @@ class Trainer:
 
     @property
     def steps_per_epoch(self) -> float:
-        return max(self.task.batches_per_epoch / distributed.count(), 1)
+        return max(self.task.batches_per_epoch / distributed.get_world_size(), 1)
 
-    def scheduled_part(self) -> nn.Module:
+    def trainable_module(self) -> nn.Module:
         """What the recipe's optimisers train."""
         return self.net
 
     def begin(self, budget: Budget) -> None:
         steps = budget.epochs and budget.epochs * self.steps_per_epoch
-        self.leg = Leg(distributed.from_leader(lambda: budget.seconds), steps, self.steps)
+        self.schedule = ScheduleState(
+            distributed.broadcast_from_rank0(lambda: budget.seconds), steps, self.steps
+        )
 
     def run(self) -> Iterator[Tensor]:
         """Train to the end of the leg, yielding each step's loss."""
-        leg, batches, clock = self.leg, self._batches(), distributed.from_leader(time.monotonic)
-        while leg.spent < 1:
+        schedule, batches, clock = (
+            self.schedule,
+            self._batches(),
+            distributed.broadcast_from_rank0(time.monotonic),
+        )
+        while schedule.progress < 1:
             self._prepare_step()
             try:
                 loss = self.step(next(batches))
@@ -125,17 +131,19 @@ class Trainer:
                     "the GPU's memory is full; lower --batch-size or --crop-size"
                 ) from error
             self.steps += 1
-            if leg.steps:
-                leg.spent = min((self.steps - leg.first_step) / leg.steps, 1)
+            if schedule.steps:
+                schedule.progress = min((self.steps - schedule.first_step) / schedule.steps, 1)
             else:
-                before, clock = clock, distributed.from_leader(time.monotonic)
-                leg.spent = min(leg.spent + (clock - before) / max(leg.seconds or 0, 1e-3), 1)
+                before, clock = clock, distributed.broadcast_from_rank0(time.monotonic)
+                schedule.progress = min(
+                    schedule.progress + (clock - before) / max(schedule.seconds or 0, 1e-3), 1
+                )
             yield loss
 
     def step(self, batch: Batch) -> Tensor:
-        return self.learn(batch, self.optimisers)
+        return self.optimize(batch, self.optimizers)
 
-    def learn(self, batch: Batch, optimisers: Sequence[Optimizer]) -> Tensor:
+    def optimize(self, batch: Batch, optimizers: Sequence[Optimizer]) -> Tensor:
         images, targets = (tensor.to(self.device) for tensor in batch)
         is_mixed = self._precision != torch.float32
         with torch.autocast(self.device.type, self._precision, enabled=is_mixed):
@@ -144,21 +152,21 @@ class Trainer:
         loss = self.task.loss(outputs, targets)
         self._scaler.scale(sum((f(images, outputs) for f in self.extra_losses), loss)).backward()
         if limit := self.task.recipe.max_gradient_norm:
-            for optimiser in optimisers:
+            for optimiser in optimizers:
                 self._scaler.unscale_(optimiser)
-            nn.utils.clip_grad_norm_(self.scheduled_part().parameters(), limit)
-        for optimiser in optimisers:
+            nn.utils.clip_grad_norm_(self.trainable_module().parameters(), limit)
+        for optimiser in optimizers:
             self._scaler.step(optimiser)
         self._scaler.update()
-        for optimiser in self.all_optimisers():
+        for optimiser in self.all_optimizers():
             optimiser.zero_grad()
         return loss.detach()
 
-    def all_optimisers(self) -> list[Optimizer]:
-        return self.optimisers
+    def all_optimizers(self) -> list[Optimizer]:
+        return self.optimizers
 
     def batch_number(self, step: int) -> int:
-        return step * distributed.count() + distributed.own()
+        return step * distributed.get_world_size() + distributed.get_rank()
 
     def recent_images(self) -> Iterator[Tensor]:
         for step in range(self.steps)[-_STATISTICS_BATCHES:]:
@@ -167,19 +175,26 @@ class Trainer:
     def state(self) -> State:
         return {
             "net": self.net.state_dict(),
-            "optimisers": [optimiser.state_dict() for optimiser in self.all_optimisers()],
+            "optimisers": [optimiser.state_dict() for optimiser in self.all_optimizers()],
             "scaler": self._scaler.state_dict(),
             "steps": self.steps,
-            "leg": asdict(self.leg),
+            "leg": {
+                "seconds": self.schedule.seconds,
+                "steps": self.schedule.steps,
+                "first_step": self.schedule.first_step,
+                "spent": self.schedule.progress,
+            },
         }
 
     def restore(self, state: State) -> None:
         self.net.load_state_dict(state["net"])
-        for optimiser, stored in zip(self.all_optimisers(), state["optimisers"], strict=True):
+        for optimiser, stored in zip(self.all_optimizers(), state["optimisers"], strict=True):
             optimiser.load_state_dict(stored)
         if state["scaler"]:
             self._scaler.load_state_dict(state["scaler"])
-        self.steps, self.leg = state["steps"], Leg(**state["leg"])
+        self.steps = state["steps"]
+        stored = dict(state["leg"])
+        self.schedule = ScheduleState(progress=stored.pop("spent"), **stored)
 
     def _batches(self) -> Iterator[Batch]:
         def draw(step: int) -> Batch:
@@ -198,10 +213,10 @@ class Trainer:
             torch.cuda.manual_seed(seed)
         if not self.net.training:
             self.net.train()
-        self.net.advance(self.leg.spent)
+        self.net.set_progress(self.schedule.progress)
         worn = self.task.wear_after(self.steps / self.steps_per_epoch)
-        for optimiser in self.optimisers:
-            follow_schedule(optimiser, self.task.recipe, self.leg.spent, worn)
+        for optimiser in self.optimizers:
+            follow_schedule(optimiser, self.task.recipe, self.schedule.progress, worn)
 
 
 _CHECKS = 20
@@ -245,7 +260,7 @@ class Fitting:
             self._loss += loss.nan_to_num(0, 0)  # in fp16 a step may overflow, and is then skipped
             self._average.update(trainer.steps)
             steps = trainer.steps - (self.checks[-1].step if self.checks else 0)
-            spent = trainer.leg.spent
+            spent = trainer.schedule.progress
             is_due = spent >= 1 or (spent >= self._due and steps >= _MIN_STEPS_PER_CHECK)
             if is_due:
                 self._check(self._loss.item() / steps, started)
@@ -273,7 +288,7 @@ class Fitting:
         self._loss.copy_(state["loss"])
 
     def _check(self, loss: float, started: float) -> None:
-        trainer, leg = self._trainer, self._trainer.leg
+        trainer, schedule = self._trainer, self._trainer.schedule
         if not all(weights.isfinite().all() for weights in trainer.net.parameters()):
             raise RsnasError(f"training diverged by step {trainer.steps}; lower --learning-rate")
 
@@ -282,17 +297,17 @@ class Fitting:
             scores = trainer.task.validate(self._average.ready(trainer.recent_images()))
             return scores, time.monotonic() - before
 
-        is_settled = leg.spent > trainer.net.settles_at
-        trainer.net.advance(leg.spent)
-        scores, cost = distributed.from_leader(validate)
+        is_settled = schedule.progress > trainer.net.pruning_end
+        trainer.net.set_progress(schedule.progress)
+        scores, cost = distributed.broadcast_from_rank0(validate)
         epoch, seconds = trainer.steps / trainer.steps_per_epoch, time.monotonic() - started
         self.checks.append(Check(trainer.steps, epoch, seconds, loss, scores, is_settled))
         if best_check(self.checks) is self.checks[-1]:
             self._best = copy.deepcopy(self.averaged.state_dict())
         apart = 1 / _CHECKS
-        if leg.seconds:
-            apart = max(apart, cost / leg.seconds / _MAX_CHECKING_SHARE)
+        if schedule.seconds:
+            apart = max(apart, cost / schedule.seconds / _MAX_CHECKING_SHARE)
             if len(self.checks) == 1:  # the last check and the final scores take time too
-                leg.seconds = max(leg.seconds - 4 * cost, 0.8 * leg.seconds)
-        self._due = leg.spent + apart
+                schedule.seconds = max(schedule.seconds - 4 * cost, 0.8 * schedule.seconds)
+        self._due = schedule.progress + apart
         self._loss.zero_()

@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from rsnas.card import Kind, ModelCard, Thresholds
-from rsnas.evaluation.evaluator import Tally
+from rsnas.evaluation.evaluator import SegmentationMetrics
 from rsnas.imagery.scene import Patch
-from rsnas.inference.model import Run, fill_and_pad, quantise, run_in_windows
+from rsnas.inference.model import Forward, fill_and_pad, quantize, run_in_windows
 from rsnas.nets.base import Net
-from rsnas.training.data import UNLABELLED, Stored
+from rsnas.training.data import UNLABELLED, CachedExample
 
 
 def probabilities(logits: Tensor, kind: Kind) -> Tensor:
@@ -26,32 +26,32 @@ def probabilities(logits: Tensor, kind: Kind) -> Tensor:
     return odds / odds.sum(dim=1, keepdim=True)
 
 
-def predict_patch(run: Run, card: ModelCard, patch: Patch) -> NDArray[np.uint8]:
+def predict_patch(run: Forward, card: ModelCard, patch: Patch) -> NDArray[np.uint8]:
     """As `segment` would, in the same windows."""
     images, (height, width) = fill_and_pad([patch], card), patch.valid.shape
-    return quantise(run_in_windows(run, card, images))[0, :, :height, :width]
+    return quantize(run_in_windows(run, card, images))[0, :, :height, :width]
 
 
 class Predictor(nn.Module):
     """Raw band values to probabilities."""
 
     mean: Tensor
-    deviation: Tensor
+    std: Tensor
 
     def __init__(self, net: nn.Module, card: ModelCard) -> None:
         super().__init__()
         self.net, self._kind = net, card.kind
         self.register_buffer("mean", torch.tensor(card.mean).view(1, -1, 1, 1))
-        self.register_buffer("deviation", torch.tensor(card.deviation).view(1, -1, 1, 1))
+        self.register_buffer("std", torch.tensor(card.std).view(1, -1, 1, 1))
         self.to(next(net.parameters()).device).eval()
 
     def forward(self, image: Tensor) -> Tensor:
-        return probabilities(self.net((image - self.mean) / self.deviation), self._kind)
+        return probabilities(self.net((image - self.mean) / self.std), self._kind)
 
     @torch.inference_mode()
     def run(self, images: NDArray[np.float32]) -> NDArray[np.float32]:
-        chances = self(torch.from_numpy(images).to(self.mean.device))
-        return chances.float().contiguous().cpu().numpy()
+        probs = self(torch.from_numpy(images).to(self.mean.device))
+        return probs.float().contiguous().cpu().numpy()
 
 
 # More than this adds time to each check but no certainty.
@@ -65,7 +65,7 @@ _CANDIDATES = (
 
 
 class Validator:
-    def __init__(self, examples: list[Stored], card: ModelCard, crop_size: int) -> None:
+    def __init__(self, examples: list[CachedExample], card: ModelCard, crop_size: int) -> None:
         self._crop_size = crop_size
         pixels = sum(example.target.size for example in examples)
         self._examples, self._card = examples[:: 1 + pixels // _MAX_PIXELS], card
@@ -94,8 +94,8 @@ class Validator:
     def _score(
         self, predictions: Iterable[NDArray[np.uint8]], thresholds: Thresholds
     ) -> dict[str, float]:
-        tally = Tally(self._card.model_copy(update={"thresholds": thresholds}))
-        for example, chances in zip(self._examples, predictions, strict=True):
-            tally.add(example.target, example.target < UNLABELLED, chances)
-        scores = tally.headline()
+        metrics = SegmentationMetrics(self._card.model_copy(update={"thresholds": thresholds}))
+        for example, probs in zip(self._examples, predictions, strict=True):
+            metrics.add(example.target, example.target < UNLABELLED, probs)
+        scores = metrics.summary()
         return scores | {"score": float(np.mean(list(scores.values())))}

@@ -23,7 +23,7 @@ _NEW, _OLD, _ARRIVING = "new", "old", "arriving.json"
 
 
 @contextmanager
-def drafts(
+def staged_files(
     folder: Path, names: Sequence[str], check: Callable[[], None] = lambda: None, tag: str = ""
 ) -> Iterator[Path]:
     """Yield a hidden folder whose entries move into `folder` on success.
@@ -155,7 +155,7 @@ def scratch_folder(beside: Path) -> Iterator[Path]:
 @contextmanager
 def atomic_file(path: Path) -> Iterator[Path]:
     """Yield a draft path; on success the draft, and any sidecars, take their final names."""
-    with drafts(path.parent, [path.name]) as folder:
+    with staged_files(path.parent, [path.name]) as folder:
         yield folder / path.name
 
 
@@ -176,7 +176,7 @@ def atomic_folder(
             guard.check(path / name)
             require_own_folder(path / name, path / names[0])
 
-    with removed_if_unused(path), drafts(path, names, check) as draft:
+    with removed_if_unused(path), staged_files(path, names, check) as draft:
         yield draft
 
 

@@ -85,7 +85,7 @@ def subfolder(folder: Path, *names: str) -> Path | None:
     return next(filter(Path.is_dir, spellings), None)
 
 
-def once_each(paths: Iterable[Path]) -> list[Path]:
+def unique_paths(paths: Iterable[Path]) -> list[Path]:
     """In order of name. A file reached both directly and through a linked folder counts once."""
     by_folder = defaultdict(list)
     for path in paths:

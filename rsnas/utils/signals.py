@@ -10,27 +10,27 @@ _STOPS = (signal.SIGINT, signal.SIGTERM)
 _received: list[int] = []
 
 
-def catch_stops() -> None:
+def install_signal_handlers() -> None:
     """For a program's main thread. A signal that its parent made it ignore stays ignored."""
 
     def stop(number: int, frame: FrameType | None) -> None:
         _received.append(number)
-        raise_if_stopped()
+        raise_if_interrupted()
 
     for number in _STOPS:
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, stop)
 
 
-def stop_code() -> int | None:
+def signal_exit_code() -> int | None:
     """The shell's exit code for the signal that was caught, if one was."""
     return 128 + _received[0] if _received else None
 
 
-def raise_if_stopped() -> None:
+def raise_if_interrupted() -> None:
     """Raise again, since libraries swallow an exception that meets a callback or an import."""
     if _received:
-        raise KeyboardInterrupt if _received[0] == signal.SIGINT else SystemExit(stop_code())
+        raise KeyboardInterrupt if _received[0] == signal.SIGINT else SystemExit(signal_exit_code())
 
 
 @contextmanager

@@ -22,7 +22,7 @@ class Columns:
         return type(self)(*(getattr(self, field.name)[rows] for field in fields(self)))
 
     @classmethod
-    def joined(cls, parts: Sequence[Self]) -> Self:
+    def concat(cls, parts: Sequence[Self]) -> Self:
         columns = ([getattr(part, field.name) for part in parts] for field in fields(cls))
         return cls(*map(np.concatenate, columns))
 
@@ -40,8 +40,8 @@ class Footprints(Columns):
         return cls(*(np.empty(0, kind) for kind in (object, np.uint8, float, float, bool)))
 
     @classmethod
-    def joined(cls, parts: Sequence[Self]) -> Self:
-        return super().joined(parts) if parts else cls.empty()
+    def concat(cls, parts: Sequence[Self]) -> Self:
+        return super().concat(parts) if parts else cls.empty()
 
 
 @dataclass(frozen=True)
@@ -56,17 +56,19 @@ class Features(Columns):
     geometry: NDArray[np.object_]
 
 
-def ground_areas(polygons: NDArray[np.object_], grid: Grid) -> NDArray[np.float64]:
+def metric_areas(polygons: NDArray[np.object_], grid: Grid) -> NDArray[np.float64]:
     """The square metres of polygons in map coordinates, by assumption if the grid does not say."""
-    return shapely.area(polygons) * abs(grid.ground_steps.determinant / grid.transform.determinant)
+    return shapely.area(polygons) * abs(
+        grid.metric_transform.determinant / grid.transform.determinant
+    )
 
 
-def measured_footprints(
+def measure_footprints(
     grid: Grid,
     polygons: NDArray[np.object_],
     class_index: NDArray[np.uint8],
     confidence: NDArray[np.float64],
     cut: NDArray[np.bool_],
 ) -> Footprints:
-    areas = ground_areas(polygons, grid) * (np.nan if grid.to_metres is None else 1)
+    areas = metric_areas(polygons, grid) * (np.nan if grid.to_meters is None else 1)
     return Footprints(polygons, class_index, areas, confidence, cut)

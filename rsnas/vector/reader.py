@@ -21,9 +21,9 @@ from rsnas.errors import (
     first_line,
     require_size,
 )
-from rsnas.imagery.grid import Grid, transformer
+from rsnas.imagery.grid import Grid, crs_transformer
 from rsnas.imagery.scene import Scene
-from rsnas.utils.paths import once_each, require_file, vector_name, visible_entries
+from rsnas.utils.paths import require_file, unique_paths, vector_name, visible_entries
 
 if TYPE_CHECKING:
     import geopandas
@@ -42,7 +42,7 @@ def vectors_in(folder: Path) -> list[Path]:
     found = []
     for entry in visible_entries(folder):
         found += [entry] if is_vector(entry) else vectors_in(entry) if entry.is_dir() else []
-    return once_each(found)
+    return unique_paths(found)
 
 
 @dataclass(frozen=True)
@@ -68,14 +68,14 @@ class Polygons:
         if not len(self.geometry):
             return self.geometry, np.zeros(0, np.intp)
         # Polygons just off the grid still show how far the labelled ground reaches.
-        around = grid.to_map(grid.window.grown(max(grid.width, grid.height) // 4).box())
+        around = grid.to_map(grid.window.pad(max(grid.width, grid.height) // 4).box())
         if self.crs and grid.crs and _passes_antimeridian(grid):
             near, placed = self._near_meridian(around, CRS(grid.crs))
         elif self.crs is None or grid.crs is None or self.crs == CRS(grid.crs):
             near = np.sort(self._tree.query(around))
             placed = self.geometry[near]
         else:
-            to_grid = transformer(self.crs, grid.crs, self.path)
+            to_grid = crs_transformer(self.crs, grid.crs, self.path)
             left, bottom, right, top = around.bounds
             bounds = to_grid.transform_bounds(left, bottom, right, top, direction="INVERSE")
             is_plain_box = np.isfinite(bounds).all() and bounds[0] < bounds[2]
@@ -95,11 +95,11 @@ class Polygons:
         """The part of the grid that the polygons cover, in its pixels."""
         area = shapely.union_all(self.on_grid(grid)[0]).intersection(grid.window.box())
         if not area.area:
-            raise self.misses(grid, image)
+            raise self.no_overlap_error(grid, image)
         shapely.prepare(area)
         return area
 
-    def misses(self, grid: Grid, image: Path) -> RsnasError:
+    def no_overlap_error(self, grid: Grid, image: Path) -> RsnasError:
         if not len(self.geometry):
             return _no_polygons(self.path)
         own = _describe_place(shapely.total_bounds(self.geometry), self.crs)
@@ -113,7 +113,7 @@ class Polygons:
         self, around: shapely.Polygon, crs: CRS
     ) -> tuple[NDArray[np.intp], NDArray[Any]]:
         """For a grid that counts on past 180 degrees, where polygons start again at -180."""
-        to_grid, middle = transformer(self.crs, crs, self.path), around.centroid.x
+        to_grid, middle = crs_transformer(self.crs, crs, self.path), around.centroid.x
 
         def turned(x: NDArray[np.float64], y: NDArray[np.float64]) -> tuple[Any, Any]:
             x, y = to_grid.transform(x, y)

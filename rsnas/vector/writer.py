@@ -10,7 +10,7 @@ import shapely
 from rsnas.config import FORMATS
 from rsnas.errors import RsnasError
 from rsnas.imagery.grid import Grid
-from rsnas.utils.atomic import drafts
+from rsnas.utils.atomic import staged_files
 from rsnas.vector.features import Features, Footprints
 from rsnas.vector.geopackage import geopackage_sink
 
@@ -64,5 +64,5 @@ def layer_writer(path: Path, grid: Grid, class_names: Sequence[str]) -> Iterator
 
         open_sink = parquet_sink if suffix == ".parquet" else gdal_sink
     names = [file.name for file in layer_files(path)]
-    with drafts(path.parent, names) as folder, open_sink(folder / path.name, grid) as sink:
+    with staged_files(path.parent, names) as folder, open_sink(folder / path.name, grid) as sink:
         yield LayerWriter(sink, class_names)

@@ -40,13 +40,13 @@ def test_a_segmenter_exports_to_a_model_that_scores_as_it_validated(rsnas, tiles
 
 
 def test_attention_denseaspp_learns_land_cover_and_exports_pruned(rsnas, tmp_path):
-    colours = np.uint8([(255, 0, 0), (0, 255, 0), (0, 0, 255), (0, 0, 0)])
+    colors = np.uint8([(255, 0, 0), (0, 255, 0), (0, 0, 255), (0, 0, 0)])
     for index in range(12):
         classes = np.random.default_rng(index).integers(3, size=(2, 2)).repeat(32, 0).repeat(32, 1)
         bands = np.stack([classes == band for band in (0, 1, 2, 2)]).astype(np.uint16) * 900 + 100
         write_raster(tmp_path / f"gid/images/{index}.tif", bands, None)
         classes[:4] = 3
-        labels = colours[classes].transpose(2, 0, 1)
+        labels = colors[classes].transpose(2, 0, 1)
         write_raster(tmp_path / f"gid/labels/{index}_label.png", labels, None)
     options = ("--classes", "gid5", "--arch", "attention-denseaspp", "--backbone", TINY)
     assert rsnas("train", "gid", *options, *QUICK, "--epochs", 60, "-o", "run").record

@@ -9,14 +9,14 @@ import shapely
 from PIL import Image
 
 from tests.helpers.builders import UTM, ground_box, north_up, read_band, write_raster
-from tests.helpers.classifiers import COLOURS, chances_of, painted, stub_classifier, write_picture
+from tests.helpers.classifiers import COLORS, chances_of, painted, stub_classifier, write_picture
 
-NAMES = list(COLOURS)
+NAMES = list(COLORS)
 PLAN = [["red", "red", "blue"], ["green", "red", "blue"]]
 
 
 @pytest.fixture(scope="module")
-def colours(tmp_path_factory):
+def colors(tmp_path_factory):
     return stub_classifier(tmp_path_factory.mktemp("colours") / "colours.onnx")
 
 
@@ -29,18 +29,18 @@ def indices(plan):
     return [[NAMES.index(name) for name in row] for row in plan]
 
 
-def test_an_image_gets_its_label_score_and_runners_up(rsnas, colours):
+def test_an_image_gets_its_label_score_and_runners_up(rsnas, colors):
     write_picture(Path("a.png"), (190, 100, 40), (50, 20))
-    record = rsnas("classify", "a.png", "-m", colours, "--top", 4).record
+    record = rsnas("classify", "a.png", "-m", colors, "--top", 4).record
     wanted = sorted(chances_of((190, 100, 40)).items(), key=lambda pair: -pair[1])[:4]
     assert [entry["label"] for entry in record["top"]] == [name for name, _ in wanted]
     assert [e["score"] for e in record["top"]] == pytest.approx([s for _, s in wanted], rel=1e-4)
     assert (record["label"], record["score"]) == ("red", record["top"][0]["score"])
-    assert len(rsnas("classify", "a.png", "-m", colours, "--top", 99).record["top"]) == 7
+    assert len(rsnas("classify", "a.png", "-m", colors, "--top", 99).record["top"]) == 7
 
 
 @pytest.mark.parametrize("threads", [1, 3])
-def test_many_images_keep_their_order_and_bad_ones_stop_nothing(rsnas, colours, threads):
+def test_many_images_keep_their_order_and_bad_ones_stop_nothing(rsnas, colors, threads):
     wanted = {}
     for number in range(600):
         name = NAMES[number * 5 % 7]
@@ -49,26 +49,24 @@ def test_many_images_keep_their_order_and_bad_ones_stop_nothing(rsnas, colours, 
     cut.write_bytes(cut.read_bytes()[:-30])
     text.write_text("no image")
     Path("in/empty").mkdir()
-    outcome = rsnas(
-        "classify", "in", "-", "-m", colours, "--threads", threads, stdin="in/empty\nno"
-    )
+    outcome = rsnas("classify", "in", "-", "-m", colors, "--threads", threads, stdin="in/empty\nno")
     wanted |= {cut: None, text: None, "in/empty": None, "no": None}
     found = [(record["input"], record.get("label")) for record in outcome.records]
     assert found == [(str(path), name) for path, name in wanted.items()]
     assert (outcome.code, len(outcome.stderr.splitlines())) == (1, 4)
 
 
-def test_nodata_counts_as_the_mean_and_bands_can_be_chosen(rsnas, colours):
+def test_nodata_counts_as_the_mean_and_bands_can_be_chosen(rsnas, colors):
     pixels = painted([["red", "dark"]])
     write_raster(Path("half.tif"), pixels, nodata=20)
-    record = rsnas("classify", "half.tif", "-m", colours).record
+    record = rsnas("classify", "half.tif", "-m", colors).record
     assert record["score"] == pytest.approx(max(chances_of((160, 75, 75)).values()), rel=1e-4)
     assert record["nodata_share"] == 0.5
     write_raster(Path("none.tif"), painted([["dark"]]), nodata=20)
-    assert "nodata" in rsnas("classify", "none.tif", "-m", colours).error
+    assert "nodata" in rsnas("classify", "none.tif", "-m", colors).error
     write_raster(Path("four.tif"), painted([["red"]])[[2, 1, 0, 0]].astype(np.uint16))
-    assert "--bands" in rsnas("classify", "four.tif", "-m", colours).error
-    assert rsnas("classify", "four.tif", "-m", colours, "--bands", "3,2,1").record["label"] == "red"
+    assert "--bands" in rsnas("classify", "four.tif", "-m", colors).error
+    assert rsnas("classify", "four.tif", "-m", colors, "--bands", "3,2,1").record["label"] == "red"
 
 
 def test_a_deep_model_leaves_a_dark_image_dark_and_flags_another_type(rsnas):
@@ -80,9 +78,9 @@ def test_a_deep_model_leaves_a_dark_image_dark_and_flags_another_type(rsnas):
     assert other["label"] == "red"
 
 
-def test_a_whole_scene_is_reduced_in_pieces_and_pointed_to_the_grid(rsnas, colours):
+def test_a_whole_scene_is_reduced_in_pieces_and_pointed_to_the_grid(rsnas, colors):
     write_raster(Path("big.tif"), painted([["green"]], 2100), compress="zstd")
-    record = rsnas("classify", "big.tif", "-m", colours).record
+    record = rsnas("classify", "big.tif", "-m", colors).record
     assert record["label"] == "green" and "--grid" in record["warning"]
 
 
@@ -102,10 +100,10 @@ def test_a_csv_keeps_names_as_text(rsnas):
     assert rows[2]["message"].startswith("'+gone.png: no such file")
 
 
-def test_an_earlier_csv_is_replaced_only_when_asked_and_only_by_labels(rsnas, colours):
+def test_an_earlier_csv_is_replaced_only_when_asked_and_only_by_labels(rsnas, colors):
     write_picture(Path("a.png"), "red")
     Path("a.csv").write_text("mine")
-    command = ("-m", colours, "-o", "a.csv")
+    command = ("-m", colors, "-o", "a.csv")
     assert "--overwrite" in rsnas("classify", "a.png", *command).error
     assert rsnas("classify", "gone.png", *command, "--overwrite").error
     assert rsnas("classify", "a.png", "a.csv", *command, "--overwrite").code == 1
@@ -114,9 +112,9 @@ def test_an_earlier_csv_is_replaced_only_when_asked_and_only_by_labels(rsnas, co
     assert rows_of("a.csv")[0]["label"] == "red"
 
 
-def test_each_kind_of_model_names_its_own_command(rsnas, colours, stub, town):
+def test_each_kind_of_model_names_its_own_command(rsnas, colors, stub, town):
     scene = town / "town.tif"
-    assert "run rsnas classify" in rsnas("segment", scene, "-m", colours, "-o", "out").error
+    assert "run rsnas classify" in rsnas("segment", scene, "-m", colors, "-o", "out").error
     assert "run rsnas segment" in rsnas("classify", scene, "-m", stub).error
     assert not Path("out").exists()
 
@@ -125,15 +123,15 @@ def test_each_kind_of_model_names_its_own_command(rsnas, colours, stub, town):
     "extra",
     [["-o", "out"], ["--grid"], ["--grid", "-o", "a.csv"], ["--cell", "5"], ["--skip-existing"]],
 )
-def test_options_that_do_not_go_together(rsnas, colours, extra):
-    assert rsnas("classify", "a.png", "-m", colours, *extra).code == 2
+def test_options_that_do_not_go_together(rsnas, colors, extra):
+    assert rsnas("classify", "a.png", "-m", colors, *extra).code == 2
 
 
-def test_a_grid_becomes_a_raster_and_polygons(rsnas, colours):
+def test_a_grid_becomes_a_raster_and_polygons(rsnas, colors):
     plan = [[*row, "white"] for row in PLAN] + [["dark", "yellow", "yellow", "white"]]
     # The last column of cells is only five pixels wide.
     write_raster(Path("in/a.tif"), painted(plan)[:, :, :101], nodata=20)
-    record = rsnas("classify", "in", "-m", colours, "--grid", "-o", "in").record
+    record = rsnas("classify", "in", "-m", colors, "--grid", "-o", "in").record
     assert (record["cell_m"], record["nodata_cells"], record["cells"]["red"]) == (16, 1, 3)
     assert record["area_m2"]["white"] == 2.5 * 48
     with rasterio.open("in/a.classes.tif") as raster:
@@ -151,15 +149,15 @@ def test_a_grid_becomes_a_raster_and_polygons(rsnas, colours):
     assert layer["area_m2"]["white"] == 2.5 * 48
     # The edge cells are mirrored, not thinned with the mean.
     assert layer["confidence"]["white"] == pytest.approx(chances_of((240,) * 3)["white"], abs=0.003)
-    again = rsnas("classify", "in", "-m", colours, "--grid", "-o", "in", "--skip-existing")
+    again = rsnas("classify", "in", "-m", colors, "--grid", "-o", "in", "--skip-existing")
     assert again.record["status"] == "skipped"
 
 
-def test_cells_join_across_blocks_and_need_not_be_whole_pixels(rsnas, colours):
+def test_cells_join_across_blocks_and_need_not_be_whole_pixels(rsnas, colors):
     plan = np.random.default_rng(0).choice(["red", "blue", "green"], (70, 90))
     pixels = painted(plan, 25)[:, ::2, ::2]  # cells of 12.5 pixels
     write_raster(Path("a.tif"), pixels, transform=north_up(2))
-    record = rsnas("classify", "a.tif", "-m", colours, "--grid", "--cell", 25, "-o", ".").record
+    record = rsnas("classify", "a.tif", "-m", colors, "--grid", "--cell", 25, "-o", ".").record
     assert read_band(record["raster"]).tolist() == indices(plan)
     layer = geopandas.read_file(record["vectors"])
     assert layer.is_valid.all()
@@ -182,10 +180,10 @@ def test_a_cell_is_the_ground_of_a_training_image(rsnas, side, pixel, trained, e
     assert read_band(record["raster"]).tolist() == indices(PLAN)
 
 
-def test_cells_that_cannot_be_laid_out_are_refused(rsnas, colours):
+def test_cells_that_cannot_be_laid_out_are_refused(rsnas, colors):
     write_picture(Path("a.png"), "red")
     write_raster(Path("b.tif"), painted(PLAN), transform=north_up(30))
-    command = ("-m", colours, "--grid", "-o", "out")
+    command = ("-m", colors, "--grid", "-o", "out")
     assert "--resolution" in rsnas("classify", "a.png", "--cell", 9, *command).error
     assert "too coarse" in rsnas("classify", "b.tif", *command).error
     assert "raise --cell" in rsnas("classify", "b.tif", "--cell", 9, *command).error
@@ -202,8 +200,8 @@ def truth():
     return Path("set")
 
 
-def test_evaluate_scores_a_classifier_by_class(rsnas, colours, truth):
-    record = rsnas("evaluate", colours, "--truth", truth, "--map", "confusion.png").record
+def test_evaluate_scores_a_classifier_by_class(rsnas, colors, truth):
+    record = rsnas("evaluate", colors, "--truth", truth, "--map", "confusion.png").record
     assert (record["split"], record["images"], record["accuracy"]) == ("test", 8, 0.75)
     # To a dark image, white is the least likely of the seven.
     assert record["top5_accuracy"] == 7 / 8
@@ -213,17 +211,17 @@ def test_evaluate_scores_a_classifier_by_class(rsnas, colours, truth):
     assert record["classes"]["blue"]["precision"] == pytest.approx(2 / 3, rel=1e-5)
     assert record["classes"]["dark"] == {"precision": 0, "recall": None, "f1": 0, "count": 0}
     assert min(Image.open("confusion.png").size) > 400
-    held_out = rsnas("evaluate", colours, "--truth", truth, "--split", "val").record
+    held_out = rsnas("evaluate", colors, "--truth", truth, "--split", "val").record
     assert (held_out["images"], held_out["accuracy"]) == (3, 1)
-    assert rsnas("evaluate", colours, "--truth", "set/test").record["split"] == "all"
+    assert rsnas("evaluate", colors, "--truth", "set/test").record["split"] == "all"
 
 
-def test_evaluate_refuses_a_truth_that_it_cannot_score_in_full(rsnas, colours, truth, tiles):
-    assert "folder of images for each" in rsnas("evaluate", colours, "--truth", tiles).error
+def test_evaluate_refuses_a_truth_that_it_cannot_score_in_full(rsnas, colors, truth, tiles):
+    assert "folder of images for each" in rsnas("evaluate", colors, "--truth", tiles).error
     Path("set/test/red/0.png").write_text("no image")
-    assert "0.png" in rsnas("evaluate", colours, "--truth", truth).error
+    assert "0.png" in rsnas("evaluate", colors, "--truth", truth).error
     write_picture(Path("set/test/pink/0.png"), "red")
-    assert "'pink'" in rsnas("evaluate", colours, "--truth", truth).error
+    assert "'pink'" in rsnas("evaluate", colors, "--truth", truth).error
 
 
 def test_info_takes_folders_for_classes_only_under_train(rsnas, truth):

@@ -18,7 +18,7 @@ from tests.helpers.builders import (
     write_polygons,
     write_raster,
 )
-from tests.helpers.classifiers import COLOURS, stub_classifier, write_picture
+from tests.helpers.classifiers import COLORS, stub_classifier, write_picture
 from tests.helpers.processes import PATIENCE, contents, drafts_in, finish, free_port, start
 
 pytest.importorskip("distributed")
@@ -93,7 +93,7 @@ def inputs(stub):
 )
 def test_a_cluster_gives_what_a_local_run_does(rsnas, cluster, inputs, command):
     for number in range(300 * ("pictures" in command)):
-        write_picture(Path(f"pictures/{number}.png"), list(COLOURS)[number % 7], (4, 4))
+        write_picture(Path(f"pictures/{number}.png"), list(COLORS)[number % 7], (4, 4))
     local = rsnas(*command.split())
     Path("out").rename("local")
     spread = rsnas(*command.split(), "--scheduler", cluster.address)

@@ -126,9 +126,9 @@ def test_other_values_are_buildings_only_when_the_user_says_so(rsnas, segmented,
 
 
 def test_land_cover_truth_is_read_as_the_model_learned_it(rsnas, tmp_path):
-    colours = {"rock": "#ff0000", "wood": "#00ff00", "lake": "#0000ff"}
+    colors = {"rock": "#ff0000", "wood": "#00ff00", "lake": "#0000ff"}
     classes = tuple(
-        LabelClass(name=n, colour=c, value=v) for v, (n, c) in enumerate(colours.items(), 1)
+        LabelClass(name=n, color=c, value=v) for v, (n, c) in enumerate(colors.items(), 1)
     )
     model = stub_model(tmp_path / "cover.onnx", kind="cover", classes=classes)
     pixels = np.zeros((3, 60, 60), np.uint8)

@@ -19,9 +19,9 @@ def test_the_file_alone_runs_raw_pixels_at_any_size(run, model, shape):
     session = onnxruntime.InferenceSession(model.read_bytes(), providers=["CPUExecutionProvider"])
     card = json.loads(session.get_modelmeta().custom_metadata_map["rsnas"])
     raw = np.random.default_rng(0).uniform(0, 255, shape).astype(np.float32)
-    mean, deviation = (torch.tensor(card[key])[:, None, None] for key in ("mean", "deviation"))
+    mean, std = (torch.tensor(card[key])[:, None, None] for key in ("mean", "deviation"))
     with torch.no_grad():
-        expected = load_checkpoint(run)[0]((torch.from_numpy(raw) - mean) / deviation).sigmoid()
+        expected = load_checkpoint(run)[0]((torch.from_numpy(raw) - mean) / std).sigmoid()
     np.testing.assert_allclose(session.run(None, {"image": raw})[0], expected, atol=1e-3)
     assert (card["size_multiple"], card["outputs"]) == (16, ["building", "outline"])
 
@@ -81,10 +81,10 @@ def test_deepness_gets_the_mask_that_segment_does(rsnas, town, model):
     with rasterio.open(town / "town.tif") as raster:
         tile = np.pad(raster.read(), ((0, 0), (0, 128), (0, 128))) / 255
     mean, std = (np.reshape(keys[f"standardization_{k}"], (3, 1, 1)) for k in ("mean", "std"))
-    (chances,) = session.run(None, {"image": np.float32((tile - mean) / std)[None]})[0]
+    (probs,) = session.run(None, {"image": np.float32((tile - mean) / std)[None]})[0]
     assert rsnas("segment", town / "town.tif", "-m", model, "-o", "out").record
-    np.testing.assert_allclose(chances.sum(axis=0), 1, atol=1e-5)
-    agrees = chances.argmax(axis=0)[:320, :320] == read_band("out/town.mask.tif")[:320, :320]
+    np.testing.assert_allclose(probs.sum(axis=0), 1, atol=1e-5)
+    agrees = probs.argmax(axis=0)[:320, :320] == read_band("out/town.mask.tif")[:320, :320]
     assert agrees.mean() > 0.998
     assert onnx.load("qgis.onnx").ir_version <= 8  # the plugin's oldest ONNX Runtime
 

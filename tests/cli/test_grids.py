@@ -57,7 +57,7 @@ def test_labels_land_on_their_houses(rsnas, placed):
 
 
 @pytest.mark.parametrize("layer", ["gpkg", "geojson"])
-def test_footprints_have_their_place_and_square_metres(rsnas, stub, placed, layer):
+def test_footprints_have_their_place_and_square_meters(rsnas, stub, placed, layer):
     assert rsnas("segment", placed[0], "-m", stub, "-f", layer, "-o", "out").record
     areas = geopandas.read_file(f"out/a.{layer}").area_m2.tolist()
     assert areas == pytest.approx([80] * len(HOUSES), rel=0.01)

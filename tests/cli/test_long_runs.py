@@ -13,7 +13,7 @@ import pytest
 import torch
 from safetensors.numpy import load_file
 
-from rsnas.training.resume import Resumption
+from rsnas.training.resume import ResumeState
 from tests.helpers.builders import write_house_set
 from tests.helpers.processes import finish, start
 
@@ -80,7 +80,7 @@ class StoppedError(Exception):
 @pytest.fixture
 def run_in_pieces(rsnas, monkeypatch):
     """Stop a command just after each of the given steps is saved, and resume it."""
-    keep = Resumption.keep
+    keep = ResumeState.keep
 
     def run(command, stops):
         steps = iter(range(10**6))
@@ -92,7 +92,7 @@ def run_in_pieces(rsnas, monkeypatch):
                 raise StoppedError
 
         with monkeypatch.context() as patch:
-            patch.setattr(Resumption, "keep", keep_and_stop)
+            patch.setattr(ResumeState, "keep", keep_and_stop)
             for _ in stops:
                 with pytest.raises(StoppedError):
                     rsnas(*command, "--resume", "-o", "broken")
@@ -193,14 +193,14 @@ def test_two_processes_agree_on_operations_and_pruning(few_tiles, options):
     Path("spy.py").write_text(
         "import atexit, os, pathlib\n"
         "from rsnas.cli.main import main\n"
-        "from rsnas.search.arch_params import Mixer\n"
-        "mix, seen = Mixer.mix, []\n"
+        "from rsnas.search.arch_params import ArchParams\n"
+        "mix, seen = ArchParams.mix, []\n"
         "def spy(self, kind):\n"
         "    drawn = mix(self, kind)\n"
         "    if self.training:\n"
         "        seen.append((list(drawn.operations), self.logits.sum().item(), self.live.sum()))\n"
         "    return drawn\n"
-        "Mixer.mix = spy\n"
+        "ArchParams.mix = spy\n"
         "atexit.register(lambda: pathlib.Path(os.environ['RANK']).write_text(repr(seen)))\n"
         "main()\n"
     )

@@ -49,7 +49,7 @@ def test_rgb_files_keep_their_pixels_validity_and_grid(rsnas, data, any_size, na
     with rasterio.open(path) as source:
         red, valid = source.read(1), source.dataset_mask() > 0
         if source.count == 1:
-            red = np.array([colour[0] for colour in source.colormap(1).values()])[red]
+            red = np.array([color[0] for color in source.colormap(1).values()])[red]
         place = (source.crs, source.transform)
     record = rsnas("segment", path, "-m", any_size, "--no-polygons", "-o", "out").record
     with rasterio.open(record["mask"]) as mask:
@@ -73,12 +73,12 @@ def test_rgb_files_keep_their_pixels_validity_and_grid(rsnas, data, any_size, na
         ("s2_band.jp2", [None], [10, 10]),
     ],
 )
-def test_other_files_keep_their_values_and_scaling(rsnas, data, any_size, name, bands, metres):
+def test_other_files_keep_their_values_and_scaling(rsnas, data, any_size, name, bands, meters):
     path = data / "rasters" / name
     record = rsnas("info", path).record
     assert (record["bands"], record["pixel_size"]) == (
         bands,
-        metres and pytest.approx(metres, 0.002),
+        meters and pytest.approx(meters, 0.002),
     )
     written = rsnas("tile", path, "--whole", "-o", "whole").record["output"]
     with rasterio.open(path) as source, rasterio.open(written) as whole:

@@ -37,7 +37,7 @@ def segment(rsnas, stub):
     return run
 
 
-def test_mask_is_a_coloured_cog_on_the_input_grid(segment, tmp_path):
+def test_mask_is_a_colored_cog_on_the_input_grid(segment, tmp_path):
     jpeg = {"compress": "jpeg", "photometric": "ycbcr", "jpeg_quality": 100, "tiled": True}
     record = segment(write_raster(tmp_path / "a.b.tif", PIXELS, **jpeg)).record
     with rasterio.open("out/a.b.mask.tif") as mask:
@@ -106,8 +106,8 @@ def test_nodata_stays_nodata(segment, tmp_path, how):
     valid = _with_collar(tmp_path / "a.tif", how)
     assert segment("a.tif", "--probabilities").record
     assert (read_band("out/a.mask.tif") == np.where(valid, TRUTH, 255)).all()
-    chances = read_band("out/a.probability.tif")
-    np.testing.assert_array_equal(chances, np.where(valid, TRUTH, np.nan))
+    probs = read_band("out/a.probability.tif")
+    np.testing.assert_array_equal(probs, np.where(valid, TRUTH, np.nan))
     found = geopandas.read_file("out/a.gpkg")
     assert found.total_bounds[0] == pytest.approx(LEFT + 56, abs=0.01)
     assert found.cut.sum() == 6
@@ -209,7 +209,7 @@ def test_preview_shows_buildings_over_the_image(segment, tmp_path):
 
 
 def test_land_cover_gives_areas_and_polygons_on_request(segment, tmp_path):
-    classes = tuple(LabelClass(name=n, colour="#00ff00") for n in ("rock", "wood", "lake"))
+    classes = tuple(LabelClass(name=n, color="#00ff00") for n in ("rock", "wood", "lake"))
     model = stub_model(tmp_path / "cover.onnx", kind="cover", classes=classes)
     pixels = np.full((3, 100, 2500), 20, np.uint8)
     pixels[0, :40], pixels[1, 40:70], pixels[2, 70:] = 220, 220, 220

@@ -60,9 +60,9 @@ def test_a_student_finds_what_its_teacher_does_and_the_labels_miss(
     net, _, card = load_checkpoint(Path("run"))
     with rasterio.open(folder / "images/0.tif") as raster:
         pixels = torch.from_numpy(raster.read()).float()
-    mean, deviation = (torch.tensor(v)[:, None, None] for v in (card.mean, card.deviation))
-    chances = net(((pixels - mean) / deviation)[None])[0, 0].sigmoid()
-    assert chances[pixels[0] > 120].mean() > 0.45  # from the labels alone, about a quarter
+    mean, std = (torch.tensor(v)[:, None, None] for v in (card.mean, card.std))
+    probs = net(((pixels - mean) / std)[None])[0, 0].sigmoid()
+    assert probs[pixels[0] > 120].mean() > 0.45  # from the labels alone, about a quarter
 
 
 def test_a_teacher_of_land_cover_outweighs_the_labels(rsnas):

@@ -172,11 +172,11 @@ def test_masks_as_people_save_them_give_the_same_labels(rsnas, scene, tmp_path, 
     assert (mosaic("labels") == mask).all()
 
 
-def test_colour_labels_need_classes_and_then_follow_them(rsnas, scene, tmp_path):
-    colours = np.zeros((3, 256, 256), np.uint8)
-    colours[0, :100], colours[2, 100:200], colours[1, 200:250] = 255, 255, 255
-    colours[:, 0, :5] = [[1], [2], [3]]
-    labels = write_raster(tmp_path / "colours.tif", colours)
+def test_color_labels_need_classes_and_then_follow_them(rsnas, scene, tmp_path):
+    colors = np.zeros((3, 256, 256), np.uint8)
+    colors[0, :100], colors[2, 100:200], colors[1, 200:250] = 255, 255, 255
+    colors[:, 0, :5] = [[1], [2], [3]]
+    labels = write_raster(tmp_path / "colours.tif", colors)
     assert "#0000ff" in rsnas("tile", scene, "--labels", labels, "-o", "tiles").error
     record = rsnas("tile", scene, "--labels", labels, "--classes", "gid5", "-o", "tiles").record
     assert mosaic("labels")[[0, 50, 150, 220, 253], 0].tolist() == [255, 0, 4, 1, 255]
@@ -191,7 +191,7 @@ def test_a_vector_field_gives_land_cover(rsnas, scene, tmp_path):
     assert mosaic("labels")[9, [50, 105, 200]].tolist() == [1, 255, 0]
 
 
-def test_resolution_is_in_metres_even_in_degrees(rsnas, tmp_path):
+def test_resolution_is_in_meters_even_in_degrees(rsnas, tmp_path):
     # At 60 degrees north a degree is 55,800 m wide and 111,412 m high.
     transform = Affine(1e-5, 0, 10, 0, -1e-5, 60)
     scene = write_raster(tmp_path / "a.tif", draw_houses(200, 200, []), "EPSG:4326", transform)

@@ -3,7 +3,7 @@ import pytest
 from affine import Affine
 from PIL import Image
 
-from rsnas.datasets.image_folder import is_class_folders, open_class_folders
+from rsnas.datasets.image_folder import is_image_folder, open_image_folder
 from rsnas.errors import RsnasError
 from rsnas.imagery.chips import DecodedScene, open_image
 from rsnas.imagery.open import open_scene
@@ -21,7 +21,7 @@ def test_a_tenth_of_each_class_is_held_out_wherever_the_dataset_lies(tmp_path):
     held = []
     for place in ("one", "two/train"):
         fill(tmp_path / place, red=30, blue=10, green=1)
-        dataset = open_class_folders(tmp_path / place[:3])
+        dataset = open_image_folder(tmp_path / place[:3])
         assert [label.name for label in dataset.classes] == ["blue", "green", "red"]
         assert sorted(index for _, index in dataset.splits["val"]) == [0, 2, 2, 2]
         assert len({*dataset.splits["train"], *dataset.splits["val"]}) == 41
@@ -33,15 +33,15 @@ def test_the_test_split_is_read_only_when_asked_for(tmp_path):
     for split in ("train", "Validation", "test"):
         fill(tmp_path / split, red=2, blue=2)
     (tmp_path / "test/red/0.png").write_text("no image")
-    assert {k: len(v) for k, v in open_class_folders(tmp_path).splits.items()} == {
+    assert {k: len(v) for k, v in open_image_folder(tmp_path).splits.items()} == {
         "train": 4,
         "val": 4,
     }
     with pytest.raises(RsnasError, match=r"0\.png"):
-        open_class_folders(tmp_path, ["test"])
+        open_image_folder(tmp_path, ["test"])
     fill(tmp_path / "Validation", green=1)
     with pytest.raises(RsnasError, match="green: this class has no images"):
-        open_class_folders(tmp_path)
+        open_image_folder(tmp_path)
 
 
 def test_other_folders_are_not_taken_for_classes(tmp_path):
@@ -50,17 +50,17 @@ def test_other_folders_are_not_taken_for_classes(tmp_path):
         write_picture(tmp_path / "paired/train" / part / "a.png", "red")
     fill(tmp_path / "classes", red=1, blue=1)
     names = ("flat", "paired", "missing", "flat/a.png", "classes")
-    assert [is_class_folders(tmp_path / name) for name in names] == [False] * 4 + [True]
+    assert [is_image_folder(tmp_path / name) for name in names] == [False] * 4 + [True]
 
 
-def test_each_of_255_classes_has_its_own_colour(tmp_path):
+def test_each_of_255_classes_has_its_own_color(tmp_path):
     for number in range(256):
         write_picture(tmp_path / "train" / str(number) / "a.png", "red", (2, 2))
         if number == 254:
-            classes = open_class_folders(tmp_path, ["train"]).classes
-    assert len({label.colour for label in classes}) == 255
+            classes = open_image_folder(tmp_path, ["train"]).classes
+    assert len({label.color for label in classes}) == 255
     with pytest.raises(RsnasError, match="2 to 255 classes"):
-        open_class_folders(tmp_path)
+        open_image_folder(tmp_path)
 
 
 def test_mixed_sizes_and_formats_read_alike(tmp_path):
@@ -73,7 +73,7 @@ def test_mixed_sizes_and_formats_read_alike(tmp_path):
     write_raster(tmp_path / "red/deep/four.tif", red[[0, 2, 1, 0]], names=names)
     write_picture(tmp_path / "grey/grey.jpg", "grey", (40, 40), "L")
     write_picture(tmp_path / "grey/alpha.png", "grey", (50, 50), "LA")
-    dataset = open_class_folders(tmp_path, ["train"])
+    dataset = open_image_folder(tmp_path, ["train"])
     assert (dataset.imagery.bands, dataset.imagery.values.bits) == (RGB, 8)
     assert (dataset.image_size, len(dataset.splits["train"])) == (40, 7)
     for image, index in dataset.splits["train"]:
@@ -87,7 +87,7 @@ def test_a_dark_image_of_a_deep_dataset_stays_dark(tmp_path, dtype, scale):
     for name in ("dark", "white"):
         pixels = (painted([[name]])[[0, 0, 1, 1, 2]].astype(float) * scale).astype(dtype)
         write_raster(tmp_path / name / "a.tif", pixels, transform=north_up(10))
-    dataset = open_class_folders(tmp_path, ["train"], resolution=3)
+    dataset = open_image_folder(tmp_path, ["train"], resolution=3)
     assert (dataset.imagery.bands, dataset.imagery.pixel_size) == ((None,) * 5, (10, 10))
     means = [dataset.read(image, 8).pixels.mean() for image, _ in dataset.splits["train"]]
     assert means == pytest.approx([20 * scale, 240 * scale])
@@ -98,7 +98,7 @@ def test_reducing_averages_areas_and_keeps_nodata_out(tmp_path):
     pixels[:, :9] = 0
     image = write_raster(tmp_path / "a/a.tif", pixels, crs=None, nodata=0)
     write_picture(tmp_path / "b/b.png", "red")
-    dataset = open_class_folders(tmp_path, ["train"], resolution=3)
+    dataset = open_image_folder(tmp_path, ["train"], resolution=3)
     patch = dataset.read(image, 8)
     assert dataset.imagery.pixel_size == (3, 3)
     assert not patch.valid[:2].any() and patch.valid[2:].all()
@@ -139,6 +139,6 @@ def test_the_fast_path_reads_what_the_general_one_does(tmp_path):
 
 
 def test_eurosat(data):
-    dataset = open_class_folders(data / "scenes/eurosat")
+    dataset = open_image_folder(data / "scenes/eurosat")
     assert [len(images) for images in dataset.splits.values()] == [9000, 1000]
     assert (len(dataset.classes), dataset.image_size) == (10, 64)

@@ -2,7 +2,7 @@ import numpy as np
 import rasterio
 import shapely
 
-from rsnas.datasets.classes import LabelOptions
+from rsnas.datasets.classes import LabelSpec
 from rsnas.datasets.segmentation import open_dataset
 from tests.helpers.builders import LEFT, TOP, north_up, write_raster
 
@@ -18,7 +18,7 @@ def test_chips_that_overlap_by_half_share_no_ground_between_the_splits(tmp_path)
         with rasterio.open(pair.image) as chip:
             return shapely.box(*chip.bounds)
 
-    splits = open_dataset(tmp_path, LabelOptions()).splits
+    splits = open_dataset(tmp_path, LabelSpec()).splits
     train, val = (shapely.union_all(list(map(ground, splits[name]))) for name in ("train", "val"))
     assert train.intersection(val).area == 0
     assert train.area > 2 * val.area > 0

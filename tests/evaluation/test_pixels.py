@@ -58,6 +58,6 @@ def test_boundary_iou_is_the_same_by_windows(seed, width, block):
     whole, parts, scene = BoundaryOverlap(width), BoundaryOverlap(width), Window(0, 0, 40, 40)
     whole.add(*arrays, ALL)
     for core in scene.blocks(block):
-        read = core.grown(width + 1).clipped(scene)
-        parts.add(*arrays[:, *read.within(scene)], core.within(read))
+        read = core.pad(width + 1).intersection(scene)
+        parts.add(*arrays[:, *read.slices_in(scene)], core.slices_in(read))
     assert parts.iou == whole.iou

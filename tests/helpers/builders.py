@@ -98,7 +98,7 @@ def stub_model(path, edge=0, pooled=False, kind="buildings", classes=BUILDING_CL
         classes=classes,
         imagery=imagery,
         mean=(20,) * 3,
-        deviation=(1,) * 3,
+        std=(1,) * 3,
         size_multiple=16,
         outputs=outputs,
         parameters=0,

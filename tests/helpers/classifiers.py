@@ -6,10 +6,10 @@ from onnx import helper, numpy_helper
 from PIL import Image
 
 from rsnas.card import ImagerySpec, ModelCard, ValueRange
-from rsnas.datasets.classes import coloured
+from rsnas.datasets.classes import colored
 from tests.helpers.builders import RGB
 
-COLOURS = {
+COLORS = {
     "blue": (30, 30, 200),
     "dark": (20, 20, 20),
     "green": (30, 200, 30),
@@ -23,30 +23,30 @@ _SOFTNESS = 10_000
 
 def chances_of(mean):
     """What `stub_classifier` says of an image with this mean colour."""
-    weights = np.exp(-np.square(np.subtract(list(COLOURS.values()), mean)).sum(1) / _SOFTNESS)
-    return dict(zip(COLOURS, weights / weights.sum(), strict=True))
+    weights = np.exp(-np.square(np.subtract(list(COLORS.values()), mean)).sum(1) / _SOFTNESS)
+    return dict(zip(COLORS, weights / weights.sum(), strict=True))
 
 
-def stub_classifier(path, names=tuple(COLOURS), pixel_size=(0.5, 0.5), scale=1, bits=8):
+def stub_classifier(path, names=tuple(COLORS), pixel_size=(0.5, 0.5), scale=1, bits=8):
     """The class of the colour nearest to the image's mean, both times `scale`. Nodata is grey."""
     values = ValueRange(bits=bits, low=(20 * scale,) * 3, high=(240 * scale,) * 3)
     card = ModelCard(
         task="classification",
         kind="cover",
-        classes=coloured(names),
+        classes=colored(names),
         imagery=ImagerySpec(bands=RGB, values=values, pixel_size=pixel_size),
         mean=(120 * scale,) * 3,
-        deviation=(1,) * 3,
+        std=(1,) * 3,
         size_multiple=1,
         image_size=32,
         input_size=16,
         outputs=names,
         parameters=0,
     )
-    colours = np.array(list(COLOURS.values()), float)
+    colors = np.array(list(COLORS.values()), float)
     constants = {
-        "weights": 2 * colours.T / scale / _SOFTNESS,
-        "bias": -np.square(colours).sum(1) / _SOFTNESS,
+        "weights": 2 * colors.T / scale / _SOFTNESS,
+        "bias": -np.square(colors).sum(1) / _SOFTNESS,
     }
     nodes = [
         helper.make_node("GlobalAveragePool", ["image"], ["pooled"]),
@@ -68,12 +68,12 @@ def stub_classifier(path, names=tuple(COLOURS), pixel_size=(0.5, 0.5), scale=1, 
 
 def painted(names, side=32):
     """Bands by rows by columns: a square for each name in a list of rows."""
-    squares = np.array([[COLOURS[name] for name in row] for row in names], np.uint8)
+    squares = np.array([[COLORS[name] for name in row] for row in names], np.uint8)
     return squares.transpose(2, 0, 1).repeat(side, 1).repeat(side, 2)
 
 
-def write_picture(path, colour, size=(32, 32), mode="RGB"):
+def write_picture(path, color, size=(32, 32), mode="RGB"):
     path.parent.mkdir(parents=True, exist_ok=True)
-    image = Image.new("RGB", size, COLOURS.get(colour, colour))
+    image = Image.new("RGB", size, COLORS.get(color, color))
     (image.quantize() if mode == "P" else image.convert(mode)).save(path)
     return path

@@ -103,18 +103,18 @@ class Cameras:
     def synthetic(cls, size=768, lon=116.4, lat=39.9):
         """A path 12 degrees off north, seen from 15 degrees aside."""
 
-        def camera(metres, height_off, off_centre, lean):
-            scale, degrees = 4000 / metres, 4000 / 111_200
+        def camera(meters, height_off, off_center, lean):
+            scale, degrees = 4000 / meters, 4000 / 111_200
             cos, sin = np.cos(np.radians(12)), np.sin(np.radians(12))
             samp, line, one = np.zeros((3, 20))
             samp[[0, 1, 2, 3, 7, 9]] = lean * height_off / 2000, cos, -sin, lean, 0.002, 1e-4
             line[[1, 2, 4]], one[0] = (-sin, -cos, 0.001), 1
-            middle = size * 0.8 / metres / 2
+            middle = size * 0.8 / meters / 2
             return RPC(
                 height_off=height_off, height_scale=2000, lat_off=lat, lat_scale=degrees,
                 long_off=lon, long_scale=degrees / np.cos(np.radians(lat)),
-                line_off=middle - off_centre, line_scale=scale,
-                samp_off=middle + off_centre / 3, samp_scale=scale,
+                line_off=middle - off_center, line_scale=scale,
+                samp_off=middle + off_center / 3, samp_scale=scale,
                 line_num_coeff=list(line), line_den_coeff=list(one),
                 samp_num_coeff=list(samp), samp_den_coeff=list(one),
             )  # fmt: skip
@@ -236,19 +236,19 @@ def marker_package(folder, cameras, terrain, shift=(0, 0), count=4):
     """Round spots of several colours on plain ground. Returns their longitudes and latitudes."""
     lon, lat = cameras.lattice(count, terrain, inset=max(0.06, 130 / cameras.width))
     ground = np.array([210, 240, 190, 330], np.float32)
-    colours = np.random.default_rng(0).uniform(300, 600, (len(lon), 4)).astype(np.float32)
+    colors = np.random.default_rng(0).uniform(300, 600, (len(lon), 4)).astype(np.float32)
     in_pan = project(cameras.pan, lon, lat, terrain(lon, lat))
     in_mss = project(cameras.mss, lon, lat, terrain(lon, lat))
     in_mss = np.add(in_mss, np.broadcast_arrays(*_shift_at(shift, cameras, *in_mss), lon)[:2])
 
     def spots(window, places, sigma, strength):
         image = np.tile(ground, (*window.shape, 1))
-        for x, y, colour in zip(*places, colours, strict=True):
-            near = Window(int(x), int(y), 1, 1).grown(int(5 * sigma)).clipped(window)
+        for x, y, color in zip(*places, colors, strict=True):
+            near = Window(int(x), int(y), 1, 1).pad(int(5 * sigma)).intersection(window)
             if near.width and near.height:
                 rows, columns = np.mgrid[near.top : near.bottom, near.left : near.right]
                 spot = np.exp(-((columns - x) ** 2 + (rows - y) ** 2) / (2 * sigma**2))
-                image[near.within(window)] += strength * spot[..., None] * colour
+                image[near.slices_in(window)] += strength * spot[..., None] * color
         return image
 
     sigma = np.hypot(3, MSS_BLUR)
@@ -266,7 +266,7 @@ def marker_errors(scene, lon, lat):
     places = Transformer.from_crs(4326, scene.grid.crs, always_xy=True).transform(lon, lat)
     errors = []
     for x, y in zip(*~scene.grid.transform @ places, strict=True):
-        near = Window(int(x), int(y), 1, 1).grown(22)
+        near = Window(int(x), int(y), 1, 1).pad(22)
         pixels, valid = scene.read_padded(near)
         pixels = pixels.astype(float) - np.median(pixels[:, valid], axis=1)[:, None, None]
         pixels *= valid

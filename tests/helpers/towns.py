@@ -9,9 +9,9 @@ from rasterio.crs import CRS
 from shapely import affinity
 
 from rsnas.card import Thresholds
-from rsnas.config import FootprintStyle
+from rsnas.config import PolygonOptions
 from rsnas.imagery.grid import Grid
-from rsnas.polygonize.buildings import BuildingTracer
+from rsnas.polygonize.buildings import BuildingPolygonizer
 from rsnas.vector.features import Footprints
 
 UTM = CRS.from_epsg(32645)
@@ -50,14 +50,14 @@ def noise(seed, shape, scale):
 
 
 def trace(grid, building, outline=None, valid=None, block=4096, **style):
-    tracer = BuildingTracer(grid, Thresholds(), FootprintStyle(**style))
+    polygonizer = BuildingPolygonizer(grid, Thresholds(), PolygonOptions(**style))
     valid = np.ones(building.shape, bool) if valid is None else valid
     parts = []
     for window in grid.window.blocks(block):
-        place = window.within(grid.window)
+        place = window.slices_in(grid.window)
         outlines = None if outline is None else outline[place]
-        parts.append(tracer.add(window, building[place], outlines, valid[place]))
-    return in_order(Footprints.joined([*parts, tracer.finish()]))
+        parts.append(polygonizer.add(window, building[place], outlines, valid[place]))
+    return in_order(Footprints.concat([*parts, polygonizer.finish()]))
 
 
 def in_order(footprints):

@@ -21,9 +21,9 @@ from tests.helpers.builders import north_up, write_raster
         (4326, Affine(1e-5, 0, 179.99995, 0, 1e-5, 0), 1.11),  # south up, on the antimeridian
     ],
 )
-def test_pixel_sizes_are_ground_metres(epsg, transform, metres):
+def test_pixel_sizes_are_ground_meters(epsg, transform, meters):
     assert Grid(10, 10, transform, CRS.from_epsg(epsg)).pixel_size == pytest.approx(
-        (metres,) * 2, 0.005
+        (meters,) * 2, 0.005
     )
 
 
@@ -55,7 +55,7 @@ def test_resampling_keeps_positions_and_nodata_in_any_window(ramp, width, height
     scene = ResampledScene(ramp, ramp.grid.resized(width, height))
     for window in Window(3, 0, width - 6, height).blocks(size):
         pixels, valid = scene.read(window)
-        rows, columns = np.mgrid[window.within(scene.grid.window)] + 0.5
+        rows, columns = np.mgrid[window.slices_in(scene.grid.window)] + 0.5
         assert abs(pixels[0] - columns * 200 / width)[valid].max(initial=0) < 0.1
         assert (valid == (rows * 120 / height > 30))[abs(rows * 120 / height - 30) > 0.3].all()
 

@@ -24,10 +24,10 @@ def test_windows_cover_both_grids_once_with_aligned_context(card, w, h, fitted_w
     fitted = native.resized(fitted_w, fitted_h)
     on_native, on_fitted = np.zeros((h, w), int), np.zeros((fitted_h, fitted_w), int)
     for window, core, context, _ in Region(native, fitted).pieces(card, size):
-        on_native[window.within(native.window)] += 1
-        on_fitted[core.within(fitted.window)] += 1
-        needed = core.grown(32).clipped(fitted.window)
-        assert needed.clipped(context) == needed
+        on_native[window.slices_in(native.window)] += 1
+        on_fitted[core.slices_in(fitted.window)] += 1
+        needed = core.pad(32).intersection(fitted.window)
+        assert needed.intersection(context) == needed
         assert context.left % 16 == context.top % 16 == 0
     assert (on_native == 1).all()
     assert (on_fitted == 1).all()
@@ -38,7 +38,7 @@ def windowed(model, native, fitted, size):
     region = Region(native.grid, fitted.grid)
     pieces = region.pieces(model.card, size)
     for prediction in predict_windows(model, native, fitted, region, pieces, threads=2):
-        mask[prediction.native.within(native.grid.window)] = prediction.mask
+        mask[prediction.native.slices_in(native.grid.window)] = prediction.mask
     return mask
 
 

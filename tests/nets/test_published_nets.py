@@ -25,9 +25,9 @@ def test_nas_hris_has_the_published_size():
 def test_drop_path_grows_with_training_and_spares_inference():
     net, image = build_cell_net(NAS_HRIS, 3, 2), torch.randn(4, 3, 8, 8)
     net.drop_path = 0.2
-    net.advance(0)
+    net.set_progress(0)
     assert torch.equal(net(image), net(image))
-    net.advance(1)
+    net.set_progress(1)
     assert not torch.equal(net(image), net(image))
     assert torch.equal(net.eval()(image), net(image))
 

@@ -9,13 +9,13 @@ from hypothesis import strategies as st
 from shapely import box
 
 from rsnas.card import Thresholds
-from rsnas.config import FootprintStyle
+from rsnas.config import PolygonOptions
 from rsnas.errors import UsageError
 from rsnas.imagery.grid import Grid
 from rsnas.polygonize import buildings as stream
 from rsnas.polygonize import components as groups
-from rsnas.polygonize.buildings import BuildingTracer
-from rsnas.polygonize.instances import split_buildings
+from rsnas.polygonize.buildings import BuildingPolygonizer
+from rsnas.polygonize.instances import separate_instances
 from tests.helpers.towns import (
     assert_same,
     assert_sound,
@@ -41,7 +41,7 @@ def test_raw_polygons_are_those_that_gdal_traces(seed, scale, block):
     grid = Grid(70, 50)
     building, outline = noise(seed, (50, 70), scale), noise(seed + 1, (50, 70), 2)
     polygons = trace(grid, building, outline, block=block, shape="raw", min_area=0).geometry
-    labels = np.ascontiguousarray(split_buildings(building, outline, Thresholds()))
+    labels = np.ascontiguousarray(separate_instances(building, outline, Thresholds()))
     expected = [shapely.geometry.shape(s) for s, _ in rasterio.features.shapes(labels, labels > 0)]
 
     def canonical(shapes):
@@ -91,7 +91,7 @@ def test_a_single_pixel_can_be_kept(shape):
     assert footprints.area == pytest.approx([1 / 16], rel=0.15)
 
 
-def test_small_buildings_and_holes_go_by_square_metres():
+def test_small_buildings_and_holes_go_by_square_meters():
     building = blocks_of(np.s_[2:9, 2:11], np.s_[20:28, 2:10], np.s_[20:60, 20:60])
     building[25:32, 25:34] = building[40:48, 40:48] = 0
     footprints = trace(utm_grid(64, 64), building, shape="raw", min_area=4)
@@ -158,10 +158,10 @@ def test_memory_does_not_grow_with_the_scene(monkeypatch):
 
     def peak(columns):
         grid = utm_grid(256 * columns, 512)
-        tracer = BuildingTracer(grid, Thresholds(), FootprintStyle())
+        polygonizer = BuildingPolygonizer(grid, Thresholds(), PolygonOptions())
         tracemalloc.start()
-        count = sum(len(tracer.add(w, building, None, valid)) for w in grid.window.blocks(256))
-        count += len(tracer.finish())
+        count = sum(len(polygonizer.add(w, building, None, valid)) for w in grid.window.blocks(256))
+        count += len(polygonizer.finish())
         most = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert count == (4 * columns + 1) * 9
@@ -175,4 +175,4 @@ def test_memory_does_not_grow_with_the_scene(monkeypatch):
 )
 def test_a_senseless_style_is_refused(options):
     with pytest.raises(UsageError, match="--" + next(iter(options)).replace("_", "-")):
-        FootprintStyle(**options)
+        PolygonOptions(**options)

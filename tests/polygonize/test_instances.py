@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from scipy import ndimage
 
 from rsnas.card import Thresholds
-from rsnas.polygonize.instances import split_buildings
+from rsnas.polygonize.instances import separate_instances
 from tests.helpers.towns import noise
 
 
@@ -17,12 +17,12 @@ def pair_of_houses(wall=30, strength=200):
 
 def count(building, outline, pixel_area=None, building_threshold=0.5, outline_threshold=0.5):
     thresholds = Thresholds(building=building_threshold, outline=outline_threshold)
-    labels = split_buildings(building, outline, thresholds, pixel_area)
+    labels = separate_instances(building, outline, thresholds, pixel_area)
     return len(np.unique(labels[labels > 0]))
 
 
 def test_houses_part_in_the_middle_of_their_outline():
-    labels = split_buildings(*pair_of_houses(), Thresholds())
+    labels = separate_instances(*pair_of_houses(), Thresholds())
     assert labels[2:32].tolist() == [[0] * 4 + [1] * 26 + [2] * 26 + [0] * 4] * 30
 
 
@@ -55,13 +55,13 @@ def test_a_tiny_seed_is_no_building():
 
 def test_groups_without_a_seed_stay_apart():
     building = np.array([[255, 0], [0, 255]], np.uint8)
-    labels = split_buildings(building, building, Thresholds())
+    labels = separate_instances(building, building, Thresholds())
     assert 0 < labels[0, 0] != labels[1, 1] > 0
 
 
 @given(st.integers(0, 10**6), st.floats(0.5, 5))
 def test_area_is_kept_and_every_building_is_connected(seed, scale):
     building, outline = noise(seed, (40, 60), scale), noise(seed + 1, (40, 60), 2)
-    labels = split_buildings(building, outline, Thresholds())
+    labels = separate_instances(building, outline, Thresholds())
     np.testing.assert_array_equal(labels > 0, building >= 128)
     assert all(ndimage.label(labels == label)[1] == 1 for label in np.unique(labels[labels > 0]))

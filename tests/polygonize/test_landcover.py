@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import ndimage
 
-from rsnas.config import FootprintStyle
-from rsnas.polygonize.landcover import CoverTracer
+from rsnas.config import PolygonOptions
+from rsnas.polygonize.landcover import LandCoverPolygonizer
 from rsnas.vector.features import Footprints
 from tests.helpers.towns import assert_same, assert_sound, in_order, noise, utm_grid
 
@@ -16,15 +16,17 @@ seeds, scales = st.integers(0, 10**6), st.floats(0.4, 5)
 
 def cover(classes, block=4096, confidence=None, background=None, **style):
     grid = utm_grid(*classes.shape[::-1])
-    tracer = CoverTracer(grid, FootprintStyle(**style), background)
+    polygonizer = LandCoverPolygonizer(grid, PolygonOptions(**style), background)
     confidence = np.full_like(classes, 255) if confidence is None else confidence
     parts = [
-        tracer.add(
-            window, classes[window.within(grid.window)], confidence[window.within(grid.window)]
+        polygonizer.add(
+            window,
+            classes[window.slices_in(grid.window)],
+            confidence[window.slices_in(grid.window)],
         )
         for window in grid.window.blocks(block)
     ]
-    return in_order(Footprints.joined([*parts, tracer.finish()]))
+    return in_order(Footprints.concat([*parts, polygonizer.finish()]))
 
 
 def patchwork(seed, scale):

@@ -179,13 +179,13 @@ def test_angles_are_right_on_the_ground_in_degrees():
     # At this latitude a degree of longitude is half as long as one of latitude.
     local = "+proj=tmerc +lat_0=60 +lon_0=10 +ellps=WGS84"
     to_degrees = Transformer.from_crs(local, "EPSG:4326", always_xy=True).transform
-    to_metres = Transformer.from_crs("EPSG:4326", local, always_xy=True).transform
+    to_meters = Transformer.from_crs("EPSG:4326", local, always_xy=True).transform
     grid = Grid(256, 256, Affine(3e-6, 0, 9.9996, 0, -3e-6, 60.0004), CRS.from_epsg(4326))
     house = shapely.affinity.rotate(box(-8, -5, 8, 5), 28)
     footprints = trace(
         grid, *predict([shapely.transform(house, to_degrees, interleaved=False)], grid)
     )
-    assert_square(shapely.transform(footprints.geometry[0], to_metres, interleaved=False), house, 4)
+    assert_square(shapely.transform(footprints.geometry[0], to_meters, interleaved=False), house, 4)
     assert footprints.area == pytest.approx([160], rel=0.02)
 
 

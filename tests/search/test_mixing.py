@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from rsnas.nets.cell_nets import CellShape
-from rsnas.nets.genotype import EDGES, OPERATIONS, Link
+from rsnas.nets.genotype import EDGES, OPERATIONS, EdgeOp
 from rsnas.nets.registry import NAS_HRIS
 from rsnas.search.arch_params import Choices, Gates
 from rsnas.search.spaces import METHODS
@@ -66,7 +66,7 @@ def test_validation_runs_the_expectation_and_the_bypass_is_its_sum(gates):
     a, b = sigmoid(2), sigmoid(-1)
     chance = math.exp(a) / (math.exp(a) + math.exp(b))
     mix = gates.eval().mix("reduction")
-    assert mix.operations[Link(4, 3, NAMES[0])].item() == pytest.approx(chance * a)
+    assert mix.operations[EdgeOp(4, 3, NAMES[0])].item() == pytest.approx(chance * a)
     assert mix.bypasses[4, 3].item() == pytest.approx(chance * a + (1 - chance) * b)
 
 
@@ -104,4 +104,4 @@ def test_the_baseline_keeps_the_two_likeliest_edges_and_never_none(weighs_edges,
     choices.edge_logits.data[0, EDGES.index((5, 4))] = 1
     kept = sorted(link for link in choices.links()["normal"] if link.node == 5)
     names = {0: "sep_conv_3x3", 3: "dil_conv_3x3", 4: "avg_pool_3x3"}
-    assert kept == [Link(5, source, names[source]) for source in sources]
+    assert kept == [EdgeOp(5, source, names[source]) for source in sources]

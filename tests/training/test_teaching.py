@@ -9,7 +9,14 @@ from torch.nn import functional as F
 from rsnas.datasets.segmentation import Example
 from rsnas.export.onnx import measure_halo
 from rsnas.imagery.scene import Patch
-from rsnas.training.data import NO_IMAGERY, UNLABELLED, Crops, CropSampler, Stored, store_examples
+from rsnas.training.data import (
+    NO_IMAGERY,
+    UNLABELLED,
+    CachedExample,
+    Crops,
+    CropSampler,
+    store_examples,
+)
 from rsnas.training.losses import (
     building_loss,
     building_targets,
@@ -21,7 +28,7 @@ from rsnas.training.recipes import FLIPS, Augmentation, Conditions, wear
 from rsnas.utils.threads import map_ahead
 
 
-def test_outlines_part_neighbours_but_do_not_follow_the_edge_of_the_labels():
+def test_outlines_part_neighbors_but_do_not_follow_the_edge_of_the_labels():
     row = np.array([0] * 4 + [1] * 8 + [2] * 8 + [UNLABELLED] * 4, np.uint16)
     building, outline, weight = building_targets(np.tile(row, (1, 12, 1)))[0, :, 6]
     assert np.flatnonzero(building).tolist() == list(range(4, 20))
@@ -88,8 +95,8 @@ def test_a_large_dataset_wears_later():
 def test_augmented_labels_stay_on_their_pixels(conditions, agreement):
     target = (np.indices((96, 128)) // 16).sum(axis=0).astype(np.uint16) % 2
     plane = target.astype(np.uint8) * 200
-    example = Stored(plane[..., None], target, target.size, plane[None])
-    geometry_only = Augmentation(band_mixing=0, contrast=0, brightness=0, colour=0, blurred_share=0)
+    example = CachedExample(plane[..., None], target, target.size, plane[None])
+    geometry_only = Augmentation(band_mixing=0, contrast=0, brightness=0, color=0, blurred_share=0)
     augmentation = replace(geometry_only, conditions=conditions)
     sampler = CropSampler([example], ((100,), (1,)), 64, augmentation)
     images, targets, answers, _ = sampler.draw(32, 0, 999)
@@ -100,7 +107,7 @@ def test_augmented_labels_stay_on_their_pixels(conditions, agreement):
 
 
 def crops_under(conditions, pixels):
-    example = Stored(pixels, np.zeros(pixels.shape[:2], np.uint16), pixels[..., 0].size)
+    example = CachedExample(pixels, np.zeros(pixels.shape[:2], np.uint16), pixels[..., 0].size)
     statistics = ((100,) * pixels.shape[2], (50,) * pixels.shape[2])
     sampler = CropSampler([example], statistics, 32, replace(FLIPS, conditions=conditions))
     return sampler.draw(200, 0, 0).images
@@ -148,7 +155,7 @@ def test_the_halo_is_the_reach_of_the_net():
 def test_loader_threads_draw_the_batches_that_one_thread_does():
     """There are no loader processes, so nothing rests on how a platform starts them."""
     pixels = np.random.default_rng(0).integers(0, 255, (96, 96, 3), np.uint8)
-    example = Stored(pixels, np.ones((96, 96), np.uint16), 96**2)
+    example = CachedExample(pixels, np.ones((96, 96), np.uint16), 96**2)
     draw = partial(CropSampler([example], ((0,) * 3, (1,) * 3), 32, Augmentation()).draw, 4, 7)
     for ahead, alone in zip(map_ahead(draw, range(9), 2), map(draw, range(9)), strict=True):
         np.testing.assert_array_equal(ahead.images, alone.images)

@@ -179,8 +179,8 @@ class Reflectance(SceneView):
         return gain, offset, f"table for {nearest}"
 
     def _find_sun(self, xml: Path, metadata: Metadata) -> tuple[float, float]:
-        centre = self.grid.transform @ (self.grid.width / 2, self.grid.height / 2)
-        place = Transformer.from_crs(self.grid.crs, DEGREES, always_xy=True).transform(*centre)
+        center = self.grid.transform @ (self.grid.width / 2, self.grid.height / 2)
+        place = Transformer.from_crs(self.grid.crs, DEGREES, always_xy=True).transform(*center)
         computed, distance = sun_at(metadata.time, *place)
         zenith = metadata.solar_zenith
         # Some readers take this field for an elevation, and early products may hold one.

@@ -41,12 +41,12 @@ class Field(NamedTuple):
 
     @classmethod
     def tabulate(cls, image: Window, function: Callable[[Points], Points]) -> "Field":
-        nodes = nodes_around(image.grown(_MARGIN), _STEP)
+        nodes = nodes_around(image.pad(_MARGIN), _STEP)
         return cls(nodes, function(node_positions(nodes, _STEP)))
 
     def over(self, window: Window) -> Positions:
         """The value at each pixel of a window within the margin."""
-        part = self.values[nodes_around(window, _STEP).within(self.nodes)]
+        part = self.values[nodes_around(window, _STEP).slices_in(self.nodes)]
         return interpolate(part, window, _STEP)
 
     def at(self, pixels: Points) -> Points:
@@ -120,12 +120,12 @@ _MIN_CORRELATION = 0.5  # at the best whole-pixel shift
 _MIN_EXPLAINED = 0.6  # share of the variance of PAN, at the refined shift
 _MAX_UNCERTAINTY = 0.03
 _MAX_DISAGREEMENT = 0.5  # with the median of the nearest patches
-_NEIGHBOURS = 21
+_NEIGHBORS = 21
 _STEPS = 8
 
 
 class Match(NamedTuple):
-    centre: Points
+    center: Points
     shift: Points  # of the MSS content from where the RPCs put it
     mss: NDArray[np.float32]  # rows, columns, bands
     pan: NDArray[np.float32]  # rows, columns, BLURS: aligned and sampled like `mss`
@@ -137,8 +137,8 @@ def find_matches(mss: Scene, pan: Scene, in_pan: Field, ratio: float) -> list[Ma
     matches = [match for match in tried if match is not None]
     if len(matches) < 2:
         return matches
-    centres, shifts = _centres_and_shifts(matches)
-    _, nearest = KDTree(centres).query(centres, min(_NEIGHBOURS, len(matches)))
+    centers, shifts = _centers_and_shifts(matches)
+    _, nearest = KDTree(centers).query(centers, min(_NEIGHBORS, len(matches)))
     disagreement = np.linalg.norm(shifts - np.median(shifts[nearest], axis=1), axis=1)
     limit = max(_MAX_DISAGREEMENT, 3 * np.median(disagreement))
     return [matches[index] for index in np.flatnonzero(disagreement < limit)]
@@ -146,10 +146,10 @@ def find_matches(mss: Scene, pan: Scene, in_pan: Field, ratio: float) -> list[Ma
 
 def shift_field(matches: list[Match], image: Window) -> Field:
     """A smooth shift through the matches. Far from them it stays within what they measured."""
-    centres, shifts = _centres_and_shifts(matches)
+    centers, shifts = _centers_and_shifts(matches)
     size = max(image.shape)
     spline = RBFInterpolator(
-        centres / size, shifts, kernel="multiquadric", epsilon=3, degree=0, smoothing=0.02
+        centers / size, shifts, kernel="multiquadric", epsilon=3, degree=0, smoothing=0.02
     )
     # The outermost patches lie inside the image, so a trend goes on a little beyond them.
     slack = 0.15 * np.ptp(shifts, axis=0)
@@ -166,14 +166,14 @@ def texture(pixels: NDArray[np.float32]) -> NDArray[np.float32]:
     return pixels - cv2.GaussianBlur(pixels, (0, 0), _TEXTURE_SIGMA).reshape(pixels.shape)
 
 
-def _centres_and_shifts(matches: list[Match]) -> tuple[Points, Points]:
-    return np.array([m.centre for m in matches]), np.array([m.shift for m in matches])
+def _centers_and_shifts(matches: list[Match]) -> tuple[Points, Points]:
+    return np.array([m.center for m in matches]), np.array([m.shift for m in matches])
 
 
 def _textured_patches(mss: Scene) -> Iterator[Chip]:
     """In each cell of the image, the patch with the most widespread texture and no nodata."""
     # Near the edges, the PAN image may have ended.
-    image = mss.grid.window.grown(-min(MAX_SHIFT, min(mss.grid.window.shape) // 8))
+    image = mss.grid.window.pad(-min(MAX_SHIFT, min(mss.grid.window.shape) // 8))
     size = min(_PATCH_SIZE, *(side // 2 for side in image.shape))
     if size < _MIN_PATCH_SIZE:
         return
@@ -189,7 +189,7 @@ def _textured_patches(mss: Scene) -> Iterator[Chip]:
             _, best, _, (column, row) = cv2.minMaxLoc(scores)
             if best > 0.01:
                 patch = Window(left + column, top + row, size, size)
-                rows, columns = patch.within(cell)
+                rows, columns = patch.slices_in(cell)
                 pixels = np.moveaxis(bands[:, rows, columns], 0, -1).astype(np.float32, order="C")
                 yield Chip(patch, pixels, valid[rows, columns])
 
@@ -202,7 +202,7 @@ def _cells(start: int, length: int, patch_size: int) -> Iterator[tuple[int, int]
 
 
 def _match(patch: Chip, pan: Scene, in_pan: Field, ratio: float) -> Match | None:
-    searched = patch.window.grown(MAX_SHIFT)
+    searched = patch.window.pad(MAX_SHIFT)
     around = in_pan.over(searched)
     sharp = read_chip(pan, extent(around), blur_reach(max(BLURS) * ratio))
     soft = blurred(sharp, USUAL_BLUR * ratio)
@@ -214,7 +214,7 @@ def _match(patch: Chip, pan: Scene, in_pan: Field, ratio: float) -> Match | None
     if correlation < _MIN_CORRELATION:
         return None
 
-    positions = around[patch.window.within(searched)]
+    positions = around[patch.window.slices_in(searched)]
     axes = (np.array([around[0, -1], around[-1, 0]]) - around[0, 0]) / (searched.width - 1)
 
     def moved(shift: Points) -> Positions:
@@ -229,8 +229,8 @@ def _match(patch: Chip, pan: Scene, in_pan: Field, ratio: float) -> Match | None
     views = [blurred(sharp, blur * ratio).sample(moved(shift), cv2.INTER_LINEAR) for blur in BLURS]
     # The shift belongs where the texture is.
     row, column = ndimage.center_of_mass((wanted**2).sum(axis=2))
-    centre = np.add(patch.window[:2], (column, row)) + 0.5
-    return Match(centre, shift, patch.pixels, np.concatenate(views, axis=2))
+    center = np.add(patch.window[:2], (column, row)) + 0.5
+    return Match(center, shift, patch.pixels, np.concatenate(views, axis=2))
 
 
 def _refine(

@@ -11,7 +11,7 @@ from typing import Any
 
 import rasterio
 
-from rsnas.config import SceneOptions
+from rsnas.config import OrthoOptions
 from rsnas.errors import RsnasError
 from rsnas.imagery.gaofen.archive import unpack
 from rsnas.imagery.gaofen.calibration import Reflectance
@@ -81,7 +81,7 @@ _NOMINAL_SIZES: dict[str, dict[Camera, float]] = {
 }
 
 
-def open_package(path: Path, options: SceneOptions) -> Scene:
+def open_package(path: Path, options: OrthoOptions) -> Scene:
     with ExitStack() as opening:
         resources = opening.enter_context(ExitStack())
         if is_archive(path):
@@ -150,7 +150,7 @@ def _package_named_by(path: Path) -> Package:
     return Package(name.package, {name.camera: image_files(path)})
 
 
-def _assemble(package: Package, options: SceneOptions, resources: ExitStack) -> Scene:
+def _assemble(package: Package, options: OrthoOptions, resources: ExitStack) -> Scene:
     opened = {
         camera: open_camera(files, camera, resources)
         for camera, files in sorted(package.images.items())

@@ -144,7 +144,7 @@ class Pair(NamedTuple):
 def align(mss: RawImage, pan: RawImage, terrain: Terrain) -> Pair:
     in_pan = positions_in_pan(mss, pan, terrain)
     image = mss.pixels.grid.window
-    overlap = extent(in_pan.values.astype(np.float32)).clipped(pan.pixels.grid.window)
+    overlap = extent(in_pan.values.astype(np.float32)).intersection(pan.pixels.grid.window)
     if not (overlap.width and overlap.height):
         raise RsnasError(
             f"{pan.pixels.path}: shows other ground than {mss.pixels.path.name}; "

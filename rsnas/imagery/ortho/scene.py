@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from pyproj import CRS, Geod, Transformer
 from pyproj.exceptions import ProjError
 
-from rsnas.config import SceneOptions
+from rsnas.config import OrthoOptions
 from rsnas.errors import RsnasError, UsageError
 from rsnas.imagery.grid import Grid, Window
 from rsnas.imagery.ortho.sensors import (
@@ -83,11 +83,11 @@ def map_grid(
 
     raster_crs = rasterio.crs.CRS.from_user_input(crs)
     probe = 1e-5 if crs.is_geographic else 1.0
-    at_centre = Affine.translation(*places[middle, middle]) @ Affine.scale(probe, -probe)
-    probe_metres = Grid(1, 1, at_centre, raster_crs).pixel_size
-    if probe_metres is None:
+    at_center = Affine.translation(*places[middle, middle]) @ Affine.scale(probe, -probe)
+    probe_meters = Grid(1, 1, at_center, raster_crs).pixel_size
+    if probe_meters is None:
         raise unfit
-    steps = pixel_size * probe / np.array(probe_metres)
+    steps = pixel_size * probe / np.array(probe_meters)
     left, bottom = np.floor(places.min(axis=(0, 1)) / steps)
     right, top = np.ceil(places.max(axis=(0, 1)) / steps)
     width, height = int(right - left), int(top - bottom)
@@ -152,7 +152,7 @@ class OrthoScene(Scene):
         for block in window.blocks(_BLOCK_SIZE):
             rendering = self.render(block)
             if rendering is not None:
-                rows, columns = block.within(window)
+                rows, columns = block.slices_in(window)
                 self._store(rendering, patch.pixels[:, rows, columns])
                 patch.valid[rows, columns] = rendering.valid
         return patch
@@ -200,14 +200,14 @@ def project(
     return Projection(map_grid(path, image.model, window, terrain, crs, size), terrain, size)
 
 
-def place_by_rpcs(raster: RasterScene, source: Path, options: SceneOptions) -> Scene:
+def place_by_rpcs(raster: RasterScene, source: Path, options: OrthoOptions) -> Scene:
     """`source` is the file that holds the RPCs. The result owns the raster."""
     model = RpcModel(raster.dataset, source)
     terrain = terrain_under(model, raster.grid.window, options, model.height_offset)
     return _placed(RawImage(raster, model), terrain, options, {"placed_by": "RPCs"} | terrain.notes)
 
 
-def place_by_control_points(raster: RasterScene, options: SceneOptions) -> Scene:
+def place_by_control_points(raster: RasterScene, options: OrthoOptions) -> Scene:
     """The result owns the raster."""
     model = GcpModel(raster.dataset, raster.path)
     notes = {
@@ -219,7 +219,7 @@ def place_by_control_points(raster: RasterScene, options: SceneOptions) -> Scene
 
 
 def _placed(
-    image: RawImage, terrain: Terrain, options: SceneOptions, notes: dict[str, Any]
+    image: RawImage, terrain: Terrain, options: OrthoOptions, notes: dict[str, Any]
 ) -> Scene:
     projection, resources = project(image, terrain, options.crs), ExitStack()
     scene = OrthoScene(image, projection, image.pixels.values().bits, resources)

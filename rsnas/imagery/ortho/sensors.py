@@ -16,7 +16,7 @@ from rasterio.io import DatasetReader
 from rasterio.transform import GCPTransformer, RPCTransformer
 
 from rsnas.errors import RsnasError
-from rsnas.imagery.grid import transformer
+from rsnas.imagery.grid import crs_transformer
 
 # The last axis is (x, y): longitude and latitude, or column and row from the image's corner.
 Points = NDArray[np.float64]
@@ -33,8 +33,8 @@ class SensorModel(Protocol):
     def to_ground(self, pixels: Points, heights: ArrayLike) -> Points: ...
 
 
-def reproject(transformer: Transformer, points: Points) -> Points:
-    return np.stack(transformer.transform(points[..., 0], points[..., 1]), axis=-1)
+def reproject(crs_transformer: Transformer, points: Points) -> Points:
+    return np.stack(crs_transformer.transform(points[..., 0], points[..., 1]), axis=-1)
 
 
 def apply_affine(transform: Affine, points: Points) -> Points:
@@ -49,8 +49,8 @@ def near_meridian(ground: Points, longitude: float) -> Points:
 
 
 class _GdalModel:
-    def __init__(self, transformer: Any) -> None:
-        self._transformer = transformer
+    def __init__(self, crs_transformer: Any) -> None:
+        self._transformer = crs_transformer
         self._lock = threading.Lock()
 
     def to_image(self, ground: Points, heights: ArrayLike) -> Points:
@@ -95,8 +95,8 @@ class GcpModel:
     def __init__(self, dataset: DatasetReader, source: Path) -> None:
         points, crs = dataset.gcps
         crs = CRS.from_user_input(crs).to_2d()
-        self._from_degrees = transformer(DEGREES, crs, source)
-        self._to_degrees = transformer(crs, DEGREES, source)
+        self._from_degrees = crs_transformer(DEGREES, crs, source)
+        self._to_degrees = crs_transformer(crs, DEGREES, source)
         pixels = np.array([(point.col, point.row) for point in points])
         places = np.array([(point.x, point.y) for point in points])
         self._meridian = None

@@ -16,9 +16,9 @@ from rasterio.fill import fillnodata
 from rasterio.io import DatasetReader
 from scipy import ndimage
 
-from rsnas.config import HEIGHT_RANGE, MAX_GEOID_OFFSET, SceneOptions
+from rsnas.config import HEIGHT_RANGE, MAX_GEOID_OFFSET, OrthoOptions
 from rsnas.errors import RsnasError
-from rsnas.imagery.grid import Window, transformer
+from rsnas.imagery.grid import Window, crs_transformer
 from rsnas.imagery.ortho.sensors import (
     DEGREES,
     Points,
@@ -27,7 +27,7 @@ from rsnas.imagery.ortho.sensors import (
     near_meridian,
     reproject,
 )
-from rsnas.imagery.raster import grid_of, open_raster, reading
+from rsnas.imagery.raster import grid_of, open_raster, translate_read_errors
 
 # A finer raster is averaged down to this many cells a side, so that memory stays bounded.
 MAX_SIDE = 4096
@@ -43,13 +43,13 @@ class Surface:
     def __init__(self, path: Path, around: Points, max_side: int = MAX_SIDE) -> None:
         """Read the cells within the bounds of `around`, which are longitudes and latitudes."""
         self.path = path
-        with open_raster(path) as dataset, reading(path):
+        with open_raster(path) as dataset, translate_read_errors(path):
             self._grid = grid = grid_of(dataset)
             if grid.crs is None or grid.pixel_size is None:
                 raise RsnasError(f"{path}: is not georeferenced; give a raster with a CRS")
             crs = CRS.from_user_input(grid.crs)
             self.is_above_geoid: bool = crs.is_vertical
-            self._from_degrees = transformer(DEGREES, crs.to_2d(), path)
+            self._from_degrees = crs_transformer(DEGREES, crs.to_2d(), path)
             self._meridian = None
             if crs.is_geographic:
                 self._meridian = (grid.transform @ (grid.width / 2, grid.height / 2))[0]
@@ -57,7 +57,7 @@ class Surface:
             shrink = math.ceil(max(window.shape) / max_side)
             height, width = (math.ceil(side / shrink) for side in window.shape)
             self._grid = grid.cropped(window).resized(width, height)
-            heights = _read_metres(dataset, window, (height, width))
+            heights = _read_meters(dataset, window, (height, width))
         self.cell_size = min(self._grid.pixel_size or grid.pixel_size)
         self._voids = self._gaps = np.isnan(heights)
         if self._voids.all():
@@ -103,13 +103,13 @@ class Surface:
             raise self.not_covering()
         (left, top), (right, bottom) = cells.min(axis=0), cells.max(axis=0)
         window = Window.between(int(left), int(top), int(right), int(bottom))
-        window = window.grown(3).clipped(self._grid.window)
+        window = window.pad(3).intersection(self._grid.window)
         if not (window.width and window.height):
             raise self.not_covering()
         return window
 
 
-def _read_metres(
+def _read_meters(
     dataset: DatasetReader, window: Window, shape: tuple[int, int]
 ) -> NDArray[np.float32]:
     """Heights, with NaN in the voids."""
@@ -178,7 +178,7 @@ def spread_over(image: Window, count: int) -> Points:
 
 
 def terrain_under(
-    model: SensorModel, image: Window, options: SceneOptions, default_height: float
+    model: SensorModel, image: Window, options: OrthoOptions, default_height: float
 ) -> Terrain:
     """The terrain that the options ask for, checked to cover the image."""
     outline = spread_over(image, 5)

@@ -45,7 +45,7 @@ def interpolate(values: NDArray[Any], window: Window, step: int) -> NDArray[np.f
     """Values at `nodes_around(window, step)`, as values at the window's pixels."""
     covered = Window(*(side * step for side in nodes_around(window, step)))
     dense: Any = cv2.resize(values.astype(np.float32, copy=False), (covered.width, covered.height))
-    return np.ascontiguousarray(dense[window.within(covered)])
+    return np.ascontiguousarray(dense[window.slices_in(covered)])
 
 
 # Rows, columns and (x, y): positions in a raw image, with pixel centres at whole numbers.
@@ -104,11 +104,11 @@ def read_chip(image: Scene, window: Window, reach: int) -> Chip:
     Nodata near valid pixels takes their values, so that no filter draws a dark fringe.
     """
     # Further from the image nothing is valid, so the chip's own edge can stand for the rest.
-    limit = image.grid.window.grown(reach)
-    chip = _read(image, window.grown(reach).clipped(limit))
+    limit = image.grid.window.pad(reach)
+    chip = _read(image, window.pad(reach).intersection(limit))
     if chip.valid.any() and not chip.valid.all():
         # With all the pixels that the fill draws on, so that windows agree where they meet.
-        chip = _read(image, chip.window.grown(reach).clipped(limit))
+        chip = _read(image, chip.window.pad(reach).intersection(limit))
         _fill_outwards(chip.pixels, chip.valid, reach)
     return chip
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from rsnas.polygonize.contours import Arcs
-from rsnas.polygonize.instances import merge_neighbours
+from rsnas.polygonize.instances import merge_neighbors
 from rsnas.polygonize.ragged import (
     Flags,
     Floats,
@@ -25,7 +25,7 @@ from rsnas.polygonize.ragged import (
     stretches,
     successors,
 )
-from rsnas.polygonize.regularize.line_fit import Walls, centre, misfit, scatter, unit
+from rsnas.polygonize.regularize.line_fit import Walls, center, misfit, scatter, unit
 
 REACH = 3.0  # times the tolerance: how far a corner may lie from the traced outline
 _TINY_STEP = 0.5  # times the tolerance
@@ -111,10 +111,10 @@ def align_walls(walls: Walls, joints: Joints, price: Floats, is_rigid: Flags) ->
         own[kept] = misfit(moments[:, kept], direction[kept])
         price[kept] = np.minimum(price[kept], price[gone])
 
-    of_wall = merge_neighbours(len(walls), one[is_loose], two[is_loose], cost, absorb)
+    of_wall = merge_neighbors(len(walls), one[is_loose], two[is_loose], cost, absorb)
     is_free = direction == 0
     direction[is_free] = np.sqrt(unit(scatter(moments[:, is_free])[1]))
-    return Lines(of_wall, centre(moments), direction, moments[0].real, is_free)
+    return Lines(of_wall, center(moments), direction, moments[0].real, is_free)
 
 
 def lay_out(
@@ -190,13 +190,13 @@ def walk_rings(arcs: Arcs, wall_arc: Ints, plan: Plan) -> tuple[Points, Ints]:
     kept = line != line[predecessors(stretches(ring))]
     line, start, ring = line[kept], start[kept], ring[kept]
 
-    edge, vertices = _add_neighbours_corners(
+    edge, vertices = _add_neighbors_corners(
         line, start, start[successors(stretches(ring))], plan.directions
     )
     return vertices, ring[edge]
 
 
-def _add_neighbours_corners(
+def _add_neighbors_corners(
     line: Ints, start: Points, end: Points, directions: Points
 ) -> tuple[Ints, Points]:
     """Each edge's start, and then every corner that lies along it.

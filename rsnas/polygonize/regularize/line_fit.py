@@ -48,7 +48,7 @@ def segment_moments(start: Points, end: Points, samples: NDArray[Any] | float = 
     )
 
 
-def centre(moments: Moments) -> Points:
+def center(moments: Moments) -> Points:
     return moments[1] / moments[0].real
 
 
@@ -57,7 +57,7 @@ def scatter(moments: Moments) -> tuple[Floats, Points]:
 
     The stretch points at twice the angle of the best line.
     """
-    middle = centre(moments)
+    middle = center(moments)
     return moments[3].real - (moments[1] * middle.conj()).real, moments[2] - moments[1] * middle
 
 

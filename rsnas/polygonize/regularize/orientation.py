@@ -3,7 +3,7 @@
 import numpy as np
 
 from rsnas.polygonize.contours import Arcs
-from rsnas.polygonize.instances import merge_neighbours
+from rsnas.polygonize.instances import merge_neighbors
 from rsnas.polygonize.ragged import Flags, Floats, Ints, Points, sums
 from rsnas.polygonize.regularize.line_fit import SLANT_PRICE, Walls, misfit, scatter, unit
 
@@ -47,8 +47,8 @@ def main_directions(
         pull[kept] += pull[gone]
 
     shared = arcs.other > 0
-    frame = merge_neighbours(count, arcs.label[shared], arcs.other[shared], cost, absorb)
-    right, left = frame[arcs.label], frame[arcs.neighbour]
+    frame = merge_neighbors(count, arcs.label[shared], arcs.other[shared], cost, absorb)
+    right, left = frame[arcs.label], frame[arcs.neighbor]
     stiffer = np.where(np.abs(pull[left]) > np.abs(pull[right]), left, right)
     return stiffer, np.exp(0.25j * np.angle(pull))
 

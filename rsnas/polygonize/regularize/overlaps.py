@@ -12,14 +12,14 @@ from numpy.typing import NDArray
 
 from rsnas.imagery.grid import Grid, Window
 from rsnas.polygonize.ragged import Flags, Floats, Ints
-from rsnas.vector.features import Footprints, measured_footprints
+from rsnas.vector.features import Footprints, measure_footprints
 
 _CLEARANCE = 0.05  # pixels left between two buildings
 _INSET = 0.001  # pixels by which a new vertex stays inside a wall that may be shared
 _SPRAWLING = 200  # vertices
 
 
-class Spacer:
+class OverlapResolver:
     """Holds each building until nothing that is still to come can reach it."""
 
     def __init__(self, grid: Grid, reach: int) -> None:
@@ -33,7 +33,7 @@ class Spacer:
     def add(self, footprints: Footprints, apart: tuple[Ints, Ints]) -> None:
         """`apart` lists pairs of rows, the lower first, that are known not to overlap."""
         held = len(self._waiting)
-        self._waiting = Footprints.joined([self._waiting, footprints])
+        self._waiting = Footprints.concat([self._waiting, footprints])
         boxes = shapely.bounds(self._grid.to_pixels(footprints.geometry))
         self._boxes = np.concatenate([self._boxes, boxes + self._reach * np.array([-1, -1, 1, 1])])
 
@@ -60,7 +60,7 @@ class Spacer:
         for row, polygon in enumerate(polygons):
             if intruders := self._intruders.pop(id(polygon), None):
                 polygons[row] = self._trimmed(polygon, intruders)
-        return measured_footprints(
+        return measure_footprints(
             self._grid, polygons, ready.class_index, ready.confidence, ready.cut
         )
 
@@ -70,8 +70,8 @@ class Spacer:
         # Only the near part of an intruder is grown, for it may sprawl over the whole scene.
         around = polygon.envelope.buffer(self._pixel, join_style="mitre")
         near = shapely.intersection(sorted(intruders, key=lambda other: other.bounds), around)
-        grown = shapely.buffer(near, _CLEARANCE * self._pixel, join_style="mitre")
-        rest = polygon.difference(shapely.union_all(grown))
+        pad = shapely.buffer(near, _CLEARANCE * self._pixel, join_style="mitre")
+        rest = polygon.difference(shapely.union_all(pad))
         rest = max(shapely.get_parts(rest), key=lambda part: part.area)
         if rest.is_empty:
             return rest

@@ -17,9 +17,15 @@ import shapely
 from affine import Affine
 from numpy.typing import NDArray
 
-from rsnas.config import FootprintStyle
+from rsnas.config import PolygonOptions
 from rsnas.imagery.grid import Grid
-from rsnas.polygonize.contours import UNSEEN, Arcs, Traced, build_polygons, cut_into_arcs
+from rsnas.polygonize.contours import (
+    OUTSIDE,
+    Arcs,
+    BuildingContours,
+    build_polygons,
+    split_into_arcs,
+)
 from rsnas.polygonize.ragged import Flags, Floats, Ints, Points, ranges, stretches, successors, sums
 from rsnas.polygonize.regularize.junctions import (
     REACH,
@@ -36,17 +42,17 @@ from rsnas.polygonize.regularize.line_fit import (
     round_walls,
 )
 from rsnas.polygonize.regularize.orientation import main_directions, settle_directions
-from rsnas.polygonize.simplify import salient_points
+from rsnas.polygonize.simplify import douglas_peucker
 
 
 class Plane:
     def __init__(self, grid: Grid) -> None:
-        steps = grid.ground_steps
-        self.metres = math.sqrt(abs(steps.determinant))  # per unit
+        steps = grid.metric_transform
+        self.meters = math.sqrt(abs(steps.determinant))  # per unit
         across, down = complex(steps.a, steps.d), complex(steps.b, steps.e)
         # Rows stay level and nothing is mirrored, so rings keep their sense of rotation.
         slant = down / across
-        self._across = abs(across) / self.metres
+        self._across = abs(across) / self.meters
         self._down = complex(slant.real, abs(slant.imag)) * self._across
         self._to_pixels = ~Affine(self._across, self._down.real, 0, 0, self._down.imag, 0)
         self._grid = grid
@@ -93,11 +99,11 @@ class WallSet:
     ) -> None:
         """`areas` is by label."""
         self._arcs, self._points = arcs, points
-        is_break = salient_points(points, arcs.bounds, max(_PIECE_DEPTH * tolerance, 1.0))
+        is_break = douglas_peucker(points, arcs.bounds, max(_PIECE_DEPTH * tolerance, 1.0))
         self._pieces = cut_into_pieces(arcs, points, is_break)
         self._treatment = np.full(len(arcs), first)
         full_price = _WALL_PRICE * tolerance**3
-        smaller = np.minimum(areas[arcs.label], areas[arcs.neighbour])
+        smaller = np.minimum(areas[arcs.label], areas[arcs.neighbor])
         self._price = np.minimum(full_price, _SMALL_BUILDING_PRICE * smaller * tolerance)
         self._price[arcs.other > 0] *= _SHARED_WALL_PRICE
         self._main = np.zeros(len(arcs), complex)
@@ -123,7 +129,7 @@ class WallSet:
 
     def treat(self, treatments: Ints) -> None:
         """Give each arc the more cautious treatment of its two buildings, which are by label."""
-        wanted = np.maximum(treatments[self._arcs.label], treatments[self._arcs.neighbour])
+        wanted = np.maximum(treatments[self._arcs.label], treatments[self._arcs.neighbor])
         changed = wanted != self._treatment
         self._treatment = wanted
         self.is_pinned[changed] = wanted[changed] >= Treatment.THINNED
@@ -132,7 +138,7 @@ class WallSet:
 
     def _is_fitted(self) -> Flags:
         # Where the imagery ends is known exactly, and has nothing to do with the building.
-        return (self._treatment < Treatment.THINNED) & (self._arcs.other != UNSEEN)
+        return (self._treatment < Treatment.THINNED) & (self._arcs.other != OUTSIDE)
 
     def _fit(self, chosen: Flags) -> Walls:
         pieces = self._pieces[(chosen & self._is_fitted())[self._pieces.arc]]
@@ -151,7 +157,7 @@ class WallSet:
 
 
 def _in_order(parts: list[Walls]) -> Walls:
-    walls = Walls.joined(parts)
+    walls = Walls.concat(parts)
     return walls[np.argsort(walls.arc, kind="stable")]
 
 
@@ -163,14 +169,14 @@ _MAX_AREA_ASTRAY = 0.3
 _MAX_ROUNDS = 16
 
 
-class Squarer:
-    def __init__(self, grid: Grid, style: FootprintStyle) -> None:
+class Regularizer:
+    def __init__(self, grid: Grid, style: PolygonOptions) -> None:
         self._plane = Plane(grid)
         self._first = Treatment.SQUARE if style.shape == "square" else Treatment.STRAIGHT
         self._tolerance = (
-            style.tolerance / self._plane.metres
+            style.tolerance / self._plane.meters
             if style.tolerance
-            else max(DEFAULT_TOLERANCE / self._plane.metres, MIN_DEFAULT_TOLERANCE)
+            else max(DEFAULT_TOLERANCE / self._plane.meters, MIN_DEFAULT_TOLERANCE)
         )
 
     @property
@@ -178,7 +184,7 @@ class Squarer:
         """How many pixels a polygon can stick out of the box around its traced outline."""
         return self._plane.in_pixels(REACH * self._tolerance)
 
-    def polygons(self, traced: Traced) -> NDArray[np.object_]:
+    def polygons(self, traced: BuildingContours) -> NDArray[np.object_]:
         """A polygon per building, in map coordinates. Those that share a wall do not overlap."""
         return _Drawing(traced, self._plane, self._tolerance, self._first).complete()
 
@@ -186,11 +192,13 @@ class Squarer:
 class _Drawing:
     """One batch of buildings. Arrays are by label, so their first row is unused."""
 
-    def __init__(self, traced: Traced, plane: Plane, tolerance: float, first: Treatment) -> None:
+    def __init__(
+        self, traced: BuildingContours, plane: Plane, tolerance: float, first: Treatment
+    ) -> None:
         self._plane, self._tolerance = plane, tolerance
         rings = traced.rings
         self._ring_label = rings.label
-        self._neighbours = np.add(traced.neighbours, 1)
+        self._neighbors = np.add(traced.neighbors, 1)
         self._group = np.append(-1, traced.group)
         self._count = len(self._group)
         self._areas = sums(rings.label, rings.areas, self._count)
@@ -198,7 +206,7 @@ class _Drawing:
         np.minimum.at(origins, self._group[rings.label], rings.points[rings.bounds[:-1]])
         self._origins = origins[self._group]
 
-        self._arcs = arcs = cut_into_arcs(rings)
+        self._arcs = arcs = split_into_arcs(rings)
         points = plane.from_pixels(arcs.points, self._origins[arcs.label[arcs.arc]])
         self._walls = WallSet(arcs, points, self._areas, tolerance, first)
         self._treatments = np.full(self._count, first)
@@ -257,7 +265,7 @@ class _Drawing:
         joints = find_joints(arcs, walls.arc, self._group)
         other, is_pinned = arcs.other[walls.arc], self._walls.is_pinned[walls.arc]
         price = self._walls.price[walls.arc]
-        lines = align_walls(walls, joints, price, is_pinned | (other == UNSEEN))
+        lines = align_walls(walls, joints, price, is_pinned | (other == OUTSIDE))
         plan = lay_out(walls, joints, lines, other != 0, is_pinned, self._tolerance)
 
         # A mean distance is about 0.8 of the root mean square.
@@ -268,7 +276,7 @@ class _Drawing:
 
     def _overlapping(self, is_new: Flags, is_faulty: Flags) -> Ints:
         """From each pair of neighbours that overlap, the bolder, or else the smaller."""
-        pairs = self._neighbours
+        pairs = self._neighbors
         one, two = pairs[:, is_new[pairs].any(axis=0) & ~is_faulty[pairs].any(axis=0)]
         overlap = shapely.relate_pattern(self._polygons[one], self._polygons[two], "T********")
         one, two = one[overlap], two[overlap]

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from rsnas.config import SceneOptions
+from rsnas.config import OrthoOptions
 from rsnas.imagery.open import open_scene
 from tests.helpers import gaofen_standins as standins
 from tests.helpers.gaofen_standins import (
@@ -19,7 +19,7 @@ from tests.helpers.gaofen_standins import (
 def worst_error(folder, cameras, shift=(0, 0), count=4, **options):
     markers = marker_package(folder / "package", cameras, hills, shift, count)
     dem = write_dem(folder / "dem.tif", cameras, hills)
-    with open_scene(folder / "package", SceneOptions(dem=dem, **options)) as scene:
+    with open_scene(folder / "package", OrthoOptions(dem=dem, **options)) as scene:
         return marker_errors(scene, *markers).max(), scene
 
 
@@ -80,7 +80,7 @@ def test_anywhere_on_earth(tmp_path, lon, lat, epsg):
 
 def test_one_height_serves_both_images(tmp_path):
     markers = marker_package(tmp_path, Cameras.synthetic(), flat(1500))
-    with open_scene(tmp_path, SceneOptions(height=1500)) as scene:
+    with open_scene(tmp_path, OrthoOptions(height=1500)) as scene:
         assert marker_errors(scene, *markers).max() < 0.2
         assert scene.notes["shift_pan_px"] == pytest.approx((0, 0), abs=0.1)
         assert (scene.notes["height_m"], scene.notes["height_source"]) == (1500, "--height")
@@ -99,7 +99,7 @@ def test_the_default_height_is_the_offset_that_is_not_zero(data, tmp_path):
 )
 def test_one_tiff_alone(tmp_path, camera, bands, size):
     markers = marker_package(tmp_path, Cameras.synthetic(), flat(300))
-    with open_scene(next(tmp_path.glob(f"*{camera}1.tiff")), SceneOptions(height=300)) as scene:
+    with open_scene(next(tmp_path.glob(f"*{camera}1.tiff")), OrthoOptions(height=300)) as scene:
         assert scene.bands == bands
         assert scene.grid.pixel_size == pytest.approx((size, size))
         assert marker_errors(scene, *markers).max() * size / 0.8 < 0.5

@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 
-from rsnas.config import SceneOptions
+from rsnas.config import OrthoOptions
 from rsnas.errors import RsnasError
 from rsnas.imagery.gaofen.calibration import read_metadata, sun_at
 from rsnas.imagery.open import open_scene
@@ -20,7 +20,7 @@ def calibrate(package, xml, named="", gains=None):
     """The radiance of one count in each band, by undoing the formula; and the notes."""
     for file in package.glob("*.xml"):
         file.write_text(xml)
-    options = SceneOptions(reflectance=True, gains=gains)
+    options = OrthoOptions(reflectance=True, gains=gains)
     with open_scene(package / named) as plain, open_scene(package / named, options) as scene:
         counts, valid = plain.read(plain.grid.window)
         reflectance = scene.read(scene.grid.window).pixels
@@ -83,7 +83,7 @@ def test_only_reflectance_needs_the_xml(package):
     (package / f"{NAME}-MSS1.xml").unlink()
     open_scene(package).close()
     with pytest.raises(RsnasError, match=r"MSS1\.xml: is missing"):
-        open_scene(package, SceneOptions(reflectance=True))
+        open_scene(package, OrthoOptions(reflectance=True))
 
 
 def test_the_computed_sun_matches_real_metadata(data):

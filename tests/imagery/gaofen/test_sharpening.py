@@ -8,7 +8,7 @@ import pytest
 import rasterio
 from scipy import ndimage
 
-from rsnas.config import SceneOptions
+from rsnas.config import OrthoOptions
 from rsnas.imagery.open import open_scene
 from tests.helpers import gaofen_standins as standins
 from tests.helpers.gaofen_standins import (
@@ -22,7 +22,7 @@ from tests.helpers.gaofen_standins import (
 
 
 def read_whole(path, **options):
-    with open_scene(path, SceneOptions(**options)) as scene:
+    with open_scene(path, OrthoOptions(**options)) as scene:
         return *scene.read(scene.grid.window), scene
 
 
@@ -65,7 +65,7 @@ def test_real_ground_on_real_rpcs(data, tmp_path, image):
 
 
 @pytest.mark.parametrize("noise", [0, 3])
-def test_open_sea_keeps_the_rpc_alignment_and_its_colour(tmp_path, noise):
+def test_open_sea_keeps_the_rpc_alignment_and_its_color(tmp_path, noise):
     sea = np.tile(np.float32([220, 170, 110, 45]), (64, 64, 1))
     imagery_package(tmp_path, Cameras.synthetic(512), flat(64), sea, noise=noise)
     pixels, valid, scene = read_whole(tmp_path)
@@ -82,8 +82,8 @@ def test_open_sea_keeps_the_rpc_alignment_and_its_colour(tmp_path, noise):
 
 
 def test_identical_bands_are_aligned_but_get_default_weights(tmp_path):
-    grey = np.repeat(standins.invented_ground(256)[..., :1], 4, axis=2)
-    imagery_package(tmp_path, Cameras.synthetic(512), flat(64), grey, (4, 3), noise=0)
+    gray = np.repeat(standins.invented_ground(256)[..., :1], 4, axis=2)
+    imagery_package(tmp_path, Cameras.synthetic(512), flat(64), gray, (4, 3), noise=0)
     pixels, _, scene = read_whole(tmp_path)
     assert scene.notes["shift_pan_px"] == pytest.approx((4, 3), abs=0.1)
     assert scene.notes["fallbacks"] == ["the bands are identical: sharpened with default weights"]
@@ -123,11 +123,11 @@ def test_windows_on_threads_agree_with_one_read(tmp_path):
     cameras = Cameras.synthetic(512)
     dem = standins.write_dem(tmp_path / "dem.tif", cameras, hills)
     folder = imagery_package(tmp_path / "package", cameras, hills, standins.invented_ground(256))
-    with open_scene(folder, SceneOptions(dem=dem)) as scene, ThreadPoolExecutor(4) as pool:
+    with open_scene(folder, OrthoOptions(dem=dem)) as scene, ThreadPoolExecutor(4) as pool:
         whole = scene.read(scene.grid.window)
         windows = list(scene.grid.window.blocks(77))
         for window, part in zip(windows, pool.map(scene.read, windows), strict=True):
-            rows, columns = window.within(scene.grid.window)
+            rows, columns = window.slices_in(scene.grid.window)
             assert (part.valid == whole.valid[rows, columns]).all()
             assert np.abs(part.pixels.astype(int) - whole.pixels[:, rows, columns]).max() <= 1
 

@@ -5,7 +5,7 @@ import pytest
 import rasterio
 from skimage.measure import block_reduce
 
-from rsnas.card import BUILDING_CLASSES, IGNORED
+from rsnas.card import BUILDING_CLASSES, IGNORE_INDEX
 from rsnas.imagery.geotiff import cog_writer
 from rsnas.imagery.grid import Grid
 
@@ -34,6 +34,6 @@ def test_imagery_is_averaged_over_valid_pixels(tmp_path, dtype, nodata):
 
 
 def test_classes_are_never_mixed(tmp_path):
-    classes = np.random.default_rng(0).choice(np.uint8([0, 1, IGNORED]), (1, 301, 1301))
-    overview = first_overview(tmp_path / "a.tif", classes, IGNORED, BUILDING_CLASSES)
+    classes = np.random.default_rng(0).choice(np.uint8([0, 1, IGNORE_INDEX]), (1, 301, 1301))
+    overview = first_overview(tmp_path / "a.tif", classes, IGNORE_INDEX, BUILDING_CLASSES)
     assert np.array_equal(overview, classes[:, ::2, ::2])

@@ -10,7 +10,7 @@ from rasterio.control import GroundControlPoint
 from scipy import ndimage
 from skimage.registration import phase_cross_correlation
 
-from rsnas.config import SceneOptions
+from rsnas.config import OrthoOptions
 from rsnas.errors import RsnasError
 from rsnas.imagery.open import open_scene
 from tests.helpers import gaofen_standins as standins
@@ -47,7 +47,7 @@ def assert_like_gdalwarp(scene, folder, *arguments):
     inner = ndimage.binary_erosion(valid, iterations=4)
     assert np.corrcoef(ours[inner], theirs[inner])[0, 1] > 0.999
     for window in grid.window.blocks(256):
-        part = window.within(grid.window)
+        part = window.slices_in(grid.window)
         if inner[part].all():
             shift, *_ = phase_cross_correlation(theirs[part], ours[part], upsample_factor=50)
             assert np.abs(shift).max() < 0.1
@@ -56,7 +56,7 @@ def assert_like_gdalwarp(scene, folder, *arguments):
 @needs_gdalwarp
 def test_quickbird_on_its_dem(data, tmp_path):
     dem = data / "rasters/dem.tif"
-    with open_scene(data / "rasters/qb2_basic1b.tif", SceneOptions(dem=dem, geoid=0)) as scene:
+    with open_scene(data / "rasters/qb2_basic1b.tif", OrthoOptions(dem=dem, geoid=0)) as scene:
         assert scene.grid.crs.to_epsg() == 32735
         as_stored = ("-to", f"RPC_DEM={dem}", "-to", "RPC_DEM_APPLY_VDATUM_SHIFT=NO")
         assert_like_gdalwarp(scene, tmp_path, "-rpc", *as_stored)
@@ -64,7 +64,7 @@ def test_quickbird_on_its_dem(data, tmp_path):
 
 def test_the_geoid_brings_a_real_dem_to_surveyed_heights(data):
     image, dem = data / "rasters/qb2_basic1b.tif", data / "rasters/dem.tif"
-    with open_scene(image, SceneOptions(dem=dem)) as scene:
+    with open_scene(image, OrthoOptions(dem=dem)) as scene:
         geoid = scene.notes["geoid_m"]
     with rasterio.open(image) as raw, rasterio.open(dem) as heights:
         points = [point for point in raw.gcps[0] if 0 < point.col < raw.width]
@@ -136,7 +136,7 @@ def test_an_rpb_beside_any_image(tmp_path, monkeypatch):
     with open_scene(path) as scene:
         assert scene.grid.crs.to_epsg() == 32650
     with pytest.raises(RsnasError, match="calibration is not known"):
-        open_scene(path, SceneOptions(reflectance=True))
+        open_scene(path, OrthoOptions(reflectance=True))
     (tmp_path / "raw.RPB").write_text("")
     with pytest.raises(RsnasError, match=r"raw\.RPB: the RPCs are empty"):
         open_scene(path)

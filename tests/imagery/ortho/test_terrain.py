@@ -6,7 +6,7 @@ import rasterio
 from affine import Affine
 from pyproj import Transformer
 
-from rsnas.config import SceneOptions
+from rsnas.config import OrthoOptions
 from rsnas.errors import RsnasError, UsageError
 from rsnas.imagery.open import open_scene
 from rsnas.imagery.ortho.terrain import EGM96, Surface
@@ -23,7 +23,7 @@ def hilly(tmp_path_factory):
     markers = marker_package(folder, Cameras.synthetic(), hills)
 
     def check(**options):
-        with open_scene(next(folder.glob("*PAN1.tiff")), SceneOptions(**options)) as scene:
+        with open_scene(next(folder.glob("*PAN1.tiff")), OrthoOptions(**options)) as scene:
             return marker_errors(scene, *markers).max(), scene.notes
 
     return check
@@ -83,7 +83,7 @@ def test_a_dem_that_declares_the_geoid_is_corrected_unasked(hilly, tmp_path):
 
 def test_the_geoid_corrects_one_height_too(tmp_path):
     markers = marker_package(tmp_path, Cameras.synthetic(), flat(50 + BEIJING_GEOID))
-    with open_scene(tmp_path, SceneOptions(height=50, geoid="egm96")) as scene:
+    with open_scene(tmp_path, OrthoOptions(height=50, geoid="egm96")) as scene:
         assert marker_errors(scene, *markers).max() < 0.2
 
 
@@ -146,7 +146,7 @@ def test_a_fine_dem_is_averaged_down_in_place(tmp_path):
 )
 def test_contradictory_options(options):
     with pytest.raises(UsageError):
-        SceneOptions(**options)
+        OrthoOptions(**options)
 
 
 def test_a_crs_that_is_none_or_is_elsewhere(hilly):
