@@ -20,7 +20,7 @@ from rasterio.errors import NotGeoreferencedWarning
 from scipy import ndimage
 
 from benchmarks.common import RSNAS, data_folder, timed
-from rsnas.config import OrthoOptions
+from rsnas.config.groups import OrthoOptions
 from rsnas.imagery.geotiff import BLOCK_SIZE, IMAGERY_DEFLATE_LEVEL
 from rsnas.imagery.grid import Grid
 from rsnas.imagery.open import open_scene
@@ -53,7 +53,7 @@ def measure_geometry(data: Path, work: Path) -> dict[str, Any]:
         with open_scene(work / "markers", OrthoOptions(dem=dem)) as scene:
             results[name] = {
                 "worst_marker_px": round(standins.marker_errors(scene, *markers).max(), 3),
-                "measured_shift_px": scene.notes["shift_pan_px"],
+                "measured_shift_px": scene.notes.facts["shift_pan_px"],
             }
     return results
 

@@ -28,7 +28,7 @@ from numpy.typing import NDArray
 from rasterio.crs import CRS
 
 from rsnas.commands.segment import SegmentOptions, segment
-from rsnas.config import PolygonOptions
+from rsnas.config.groups import PolygonOptions
 from rsnas.evaluation.metrics import corner_counts, match_polygons, polis
 from rsnas.imagery.grid import Grid
 from rsnas.imagery.open import open_scene
@@ -219,8 +219,8 @@ def compare(grid: Grid, raw: Polygons, truth: Polygons, python: Path | None, wor
     raw = grid.to_map(shapely.transform(raw, np.round))
     ids = paint(raw, grid)
     methods = {
-        "rsnas square": run_rsnas(ids, grid, PolygonOptions("square")),
-        "rsnas simple": run_rsnas(ids, grid, PolygonOptions("simple")),
+        "rsnas square": run_rsnas(ids, grid, PolygonOptions(shape="square")),
+        "rsnas simple": run_rsnas(ids, grid, PolygonOptions(shape="simple")),
     }
     if python:
         methods |= run_peers(python, raw, ids, grid, work)

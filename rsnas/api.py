@@ -1,93 +1,313 @@
-"""The commands as functions, for scripts and notebooks. docs/python.md is the manual.
+"""The commands as functions, for scripts and notebooks.
 
-Each is a workflow that also takes text for its paths, checks its arguments, and runs to its end.
+Each function does the work of its command, writes the same files, prints nothing, and returns
+the records that the command prints. Its keywords are named as the command's flags.
+
+An input that cannot be used gives a `Failure` record. A model, dataset or output that cannot be
+used raises `RsnasError`, options that do not go together raise `UsageError`, and a value of the
+wrong type or range raises a `ValueError`. Only `search`, `train`, and `export` or `info` of a run
+or an architecture import torch.
 """
 
 import os
-from collections.abc import Callable, Iterable
-from functools import partial, wraps
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Unpack
 
-from pydantic import ConfigDict, validate_call
-
-from rsnas.batch.runner import Batching, Shard
-from rsnas.commands.classify import classify as _classify
-from rsnas.commands.classify_grid import Cells
-from rsnas.commands.classify_grid import classify_grid as _classify_grid
-from rsnas.commands.evaluate import Scoring
-from rsnas.commands.evaluate import evaluate as _evaluate
-from rsnas.commands.export import ExportOptions
-from rsnas.commands.export import export as _export
-from rsnas.commands.info import info as _info
-from rsnas.commands.prepare import Preparation
-from rsnas.commands.prepare import write_whole as _write_whole
-from rsnas.commands.segment import SegmentOptions
-from rsnas.commands.segment import segment as _segment
-from rsnas.commands.tile import Tiling
-from rsnas.commands.tile import tile as _tile
+from rsnas.config import commands as configs
+from rsnas.config import keywords
+from rsnas.config.keywords import PathLike
 from rsnas.errors import RsnasError, UsageError
-from rsnas.inference.classifier import ClassifyOptions
-from rsnas.nets.registry import Ablation
-from rsnas.records import Progress, Record, silent
-from rsnas.search.spaces import Plan
-from rsnas.training.learning import Learning, Student
-from rsnas.training.recipes import Adjustments
-from rsnas.utils.paths import as_input
+from rsnas.records import Failure, Progress, Record, silent
+from rsnas.results import (
+    ClassifierScores,
+    ClassifyResult,
+    DocumentInfo,
+    ExportResult,
+    FootprintScores,
+    GridResult,
+    PrepareResult,
+    SceneInfo,
+    SearchResult,
+    SegmentationScores,
+    SegmentResult,
+    SystemInfo,
+    TileResult,
+    TrainResult,
+)
+from rsnas.utils.paths import Source, as_source
 
 __all__ = [
-    "Ablation", "Adjustments", "Batching", "Cells", "ClassifyOptions", "ExportOptions",
-    "PolygonOptions", "LabelSpec", "Learning", "Plan", "Preparation", "Record", "RsnasError",
-    "OrthoOptions", "Scoring", "SegmentOptions", "Shard", "Student", "Tiling", "UsageError",
-    "classify", "classify_grid", "evaluate", "export", "info", "search", "segment", "tile", "train",
+    "ClassifierScores",
+    "ClassifyResult",
+    "DocumentInfo",
+    "ExportResult",
+    "Failure",
+    "FootprintScores",
+    "GridResult",
+    "PrepareResult",
+    "Record",
+    "RsnasError",
+    "SceneInfo",
+    "SearchResult",
+    "SegmentResult",
+    "SegmentationScores",
+    "SystemInfo",
+    "TileResult",
+    "TrainResult",
+    "UsageError",
+    "classify",
+    "classify_grid",
+    "evaluate",
+    "export",
+    "info",
+    "search",
+    "segment",
+    "tile",
+    "train",
     "write_whole",
-]  # fmt: skip
+]
 
-Result = TypeVar("Result")
-Name = str | Path
-
-
-def _checked(workflow: Callable[..., Result]) -> Callable[..., Result]:
-    return validate_call(config=ConfigDict(revalidate_instances="always"))(workflow)
+Inputs = PathLike | Iterable[PathLike]
 
 
-def _batch(workflow: Callable[..., Iterable[Record]]) -> Callable[..., list[Record]]:
-    @wraps(workflow)
-    def run(inputs: Name | Iterable[Name], *arguments: Any, **keywords: Any) -> list[Record]:
-        names = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
-        paths = (name if isinstance(name, Path) else as_input(os.fspath(name)) for name in names)
-        # Bound before the check, which would make a plain path of a URL.
-        return list(_checked(partial(workflow, paths))(*arguments, **keywords))
+def tile(
+    inputs: Inputs,
+    output: PathLike,
+    *,
+    progress: Progress = silent,
+    **options: Unpack[keywords.TileKeywords],
+) -> list[TileResult | Failure]:
+    """Cut scenes and their labels into a dataset of tiles, as `rsnas tile` does.
 
-    return run
+    Args:
+        inputs: One or more images, GF-2 packages, folders or URLs.
+        output: The folder of the dataset.
+        progress: Called with the name of the current activity and the fraction finished.
+        **options: The flags of `rsnas tile`, such as `labels` and `resolution`.
+
+    Returns:
+        A record for each scene.
+    """
+    from rsnas.commands.tile import tile
+
+    config = configs.TileConfig.model_validate({"output": output, **options})
+    return list(tile(_sources(inputs), config, progress))
 
 
-tile, write_whole, segment = _batch(_tile), _batch(_write_whole), _batch(_segment)
-classify, classify_grid = _batch(_classify), _batch(_classify_grid)
-evaluate, info, export = _batch(_evaluate), _batch(_info), _checked(_export)
+def write_whole(
+    inputs: Inputs,
+    output: PathLike,
+    *,
+    progress: Progress = silent,
+    **options: Unpack[keywords.PrepareKeywords],
+) -> list[PrepareResult | Failure]:
+    """Write each scene as one Cloud Optimized GeoTIFF, as `rsnas tile --whole` does.
+
+    Args:
+        inputs: One or more images, GF-2 packages, folders or URLs.
+        output: The folder to write `<stem>.tif` into.
+        progress: Called with the name of the current activity and the fraction finished.
+        **options: The flags of `rsnas tile --whole`, such as `dem` and `rgb8`.
+
+    Returns:
+        A record for each scene.
+    """
+    from rsnas.commands.prepare import prepare
+
+    config = configs.PrepareConfig.model_validate({"output": output, **options})
+    return list(prepare(_sources(inputs), config, progress))
 
 
 def search(
-    dataset: Name,
-    output: Name,
-    plan: Plan = Plan(),
-    learning: Learning = Learning(),
-    overwrite: bool = False,
+    dataset: PathLike,
+    output: PathLike,
+    *,
     progress: Progress = silent,
-) -> Record | None:
-    from rsnas.commands.search import search  # imports torch
+    **options: Unpack[keywords.SearchKeywords],
+) -> SearchResult | None:
+    """Search for a small, fast architecture that suits a dataset, as `rsnas search` does.
 
-    return _checked(search)(dataset, output, plan, learning, overwrite, progress)
+    Args:
+        dataset: The output of `tile`, or a folder with `images/` and `labels/`.
+        output: The folder to write `best.json` and the report into.
+        progress: Called with the name of the current activity and the fraction finished.
+        **options: The flags of `rsnas search`, such as `time` and `max_params`.
+
+    Returns:
+        The record of the chosen architecture. Under torchrun, only rank 0 gets it.
+    """
+    config = configs.SearchConfig.model_validate({"output": output, **options})
+    from rsnas.commands.search import search
+
+    return search(Path(dataset), config, progress)
 
 
 def train(
-    dataset: Name,
-    output: Name,
-    student: Student = Student(),
-    learning: Learning = Learning(),
-    overwrite: bool = False,
+    dataset: PathLike,
+    output: PathLike,
+    *,
     progress: Progress = silent,
-) -> Record | None:
-    from rsnas.commands.train import train  # imports torch
+    **options: Unpack[keywords.TrainKeywords],
+) -> TrainResult | None:
+    """Train a net and keep the checkpoint that validates best, as `rsnas train` does.
 
-    return _checked(train)(dataset, output, student, learning, overwrite, progress)
+    Args:
+        dataset: The output of `tile`, a folder with `images/` and `labels/`, or a folder with a
+            subfolder for each class.
+        output: The run folder.
+        progress: Called with the name of the current activity and the fraction finished.
+        **options: The flags of `rsnas train`, such as `arch`, `time` and `init`.
+
+    Returns:
+        The record of the run. Under torchrun, only rank 0 gets it.
+    """
+    config = configs.TrainConfig.model_validate({"output": output, **options})
+    from rsnas.commands.train import train
+
+    return train(Path(dataset), config, progress)
+
+
+def export(
+    source: PathLike, output: PathLike, **options: Unpack[keywords.ExportKeywords]
+) -> ExportResult:
+    """Write a trained net as one self-contained ONNX file, as `rsnas export` does.
+
+    Args:
+        source: A run folder, an ONNX model, or a bundled model's name.
+        output: The `.onnx` file to write.
+        **options: The flags of `rsnas export`, such as `precision`. `--for` is `for_`.
+
+    Returns:
+        The record of the model.
+    """
+    from rsnas.commands.export import export
+
+    config = configs.ExportConfig.model_validate({"output": output, **options})
+    return export(Path(source), config)
+
+
+def segment(
+    inputs: Inputs,
+    output: PathLike,
+    model: PathLike | None = None,
+    *,
+    progress: Progress = silent,
+    **options: Unpack[keywords.SegmentKeywords],
+) -> list[SegmentResult | Failure]:
+    """Turn scenes into masks and building footprints, as `rsnas segment` does.
+
+    Args:
+        inputs: One or more images, GF-2 packages, folders or URLs.
+        output: The folder to write `<stem>.mask.tif` and the polygons into.
+        model: An ONNX model from `export`, or a bundled model's name.
+        progress: Called with the name of the current activity and the fraction finished.
+        **options: The flags of `rsnas segment`, such as `aoi`, `format` and `preview`.
+
+    Returns:
+        A record for each scene.
+    """
+    from rsnas.commands.segment import segment
+
+    config = configs.SegmentConfig.model_validate({"output": output, "model": model, **options})
+    return list(segment(_sources(inputs), config, progress))
+
+
+def classify(
+    inputs: Inputs,
+    model: PathLike,
+    output: PathLike | None = None,
+    *,
+    progress: Progress = silent,
+    **options: Unpack[keywords.ClassifyKeywords],
+) -> list[ClassifyResult | Failure]:
+    """Give each image a class, as `rsnas classify` does.
+
+    Args:
+        inputs: One or more images, folders or URLs.
+        model: An ONNX classifier from `export`.
+        output: A `.csv` file that also gets the records.
+        progress: Called with the name of the current activity and the fraction finished.
+        **options: The flags of `rsnas classify`, such as `top` and `bands`.
+
+    Returns:
+        A record for each image.
+    """
+    from rsnas.commands.classify import classify
+
+    config = configs.ClassifyConfig.model_validate({"output": output, "model": model, **options})
+    return list(classify(_sources(inputs), config, progress))
+
+
+def classify_grid(
+    inputs: Inputs,
+    model: PathLike,
+    output: PathLike,
+    *,
+    progress: Progress = silent,
+    **options: Unpack[keywords.GridKeywords],
+) -> list[GridResult | Failure]:
+    """Classify large scenes cell by cell, as `rsnas classify --grid` does.
+
+    Args:
+        inputs: One or more images, GF-2 packages, folders or URLs.
+        model: An ONNX classifier from `export`.
+        output: The folder to write `<stem>.classes.tif` and the polygons into.
+        progress: Called with the name of the current activity and the fraction finished.
+        **options: The flags of `rsnas classify --grid`, such as `cell` and `format`.
+
+    Returns:
+        A record for each scene.
+    """
+    from rsnas.commands.classify_grid import classify_grid
+
+    config = configs.GridConfig.model_validate({"output": output, "model": model, **options})
+    return list(classify_grid(_sources(inputs), config, progress))
+
+
+def evaluate(
+    inputs: Inputs,
+    truth: PathLike,
+    *,
+    progress: Progress = silent,
+    **options: Unpack[keywords.EvaluateKeywords],
+) -> list[SegmentationScores | ClassifierScores | Failure]:
+    """Measure masks, polygons or models against the ground truth, as `rsnas evaluate` does.
+
+    Args:
+        inputs: One or more masks, polygon files, output folders of `segment`, or ONNX models.
+        truth: Vector or raster labels or, for a model, a dataset.
+        progress: Called with the name of the current activity and the fraction finished.
+        **options: The flags of `rsnas evaluate`, such as `split` and `map`.
+
+    Returns:
+        A record for each input. For building masks and polygons it is a `FootprintScores`.
+    """
+    from rsnas.commands.evaluate import evaluate
+
+    config = configs.EvaluateConfig.model_validate({"truth": truth, **options})
+    return list(evaluate(_sources(inputs), config, progress))
+
+
+def info(
+    inputs: Inputs = (), **options: Unpack[keywords.InfoKeywords]
+) -> list[SceneInfo | DocumentInfo | SystemInfo | Failure]:
+    """Describe scenes, datasets, runs, models or architectures, as `rsnas info` does.
+
+    Args:
+        inputs: One or more paths, URLs, or names of architectures or bundled models.
+        **options: The flags of `rsnas info`, such as `classes` and `system`.
+
+    Returns:
+        A record for each input.
+    """
+    from rsnas.commands.info import info
+
+    config = configs.InfoConfig.model_validate(options)
+    return list(info(_sources(inputs), config))
+
+
+def _sources(inputs: Inputs) -> Iterator[Source]:
+    names = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
+    for name in names:
+        yield as_source(name) if isinstance(name, str) else Path(name)

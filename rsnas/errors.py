@@ -6,7 +6,6 @@ The largest files that are read. Each is above what users bring; docs/limits.md 
 import errno
 import os
 from pathlib import Path
-from typing import Self
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -22,18 +21,17 @@ class UsageError(RsnasError):
 class WriteError(RsnasError):
     """The disk is at fault, not the input."""
 
-    @classmethod
-    def of(cls, path: Path, cause: str) -> Self:
-        return cls(f"{path}: cannot be written ({cause}); free some space, or change -o")
+    def __init__(self, path: Path, cause: str) -> None:
+        super().__init__(path, cause)
+        self.path = path
+        self.cause = cause
 
-    def at(self, path: Path) -> Self:
-        """The same, of the result rather than of some draft in a hidden folder."""
-        _, words, rest = str(self).partition(": cannot be written (")
-        return type(self)(f"{path}{words}{rest}") if words else self
+    def __str__(self) -> str:
+        return f"{self.path}: cannot be written ({self.cause}); free some space, or change -o"
 
 
 def as_write_error(error: OSError, path: Path) -> WriteError | None:
-    return WriteError.of(path, os.strerror(error.errno)) if error.errno in NO_ROOM else None
+    return WriteError(path, os.strerror(error.errno)) if error.errno in NO_ROOM else None
 
 
 def first_line(error: BaseException) -> str:

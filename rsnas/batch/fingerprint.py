@@ -12,7 +12,7 @@ from rsnas.errors import RsnasError
 from rsnas.imagery.gaofen import members
 from rsnas.imagery.open import is_scene
 from rsnas.imagery.raster import open_raster, translate_read_errors
-from rsnas.utils.paths import address_of, visible_entries
+from rsnas.utils.paths import Source, Url, visible_entries
 
 _NOT_RASTERS = (".onnx", ".gpkg", ".geojson", ".json", ".shp", ".fgb", ".parquet", ".gz", ".tgz")
 _VECTOR_SIDECARS = (".shx", ".dbf", ".prj", ".cpg", ".gpkg-wal")
@@ -22,11 +22,11 @@ _SAMPLES, _SAMPLE_BYTES = 16, 2**14
 _READ_FILES = 64
 
 
-def content_digest(paths: Iterable[Path]) -> str | None:
+def content_digest(paths: Iterable[Source]) -> str | None:
     """Of scenes, models, vector files or folders. None if a change could go unseen."""
     digest, files = hashlib.sha256(), list[Path]()
     for path in paths:
-        if not address_of(path):
+        if isinstance(path, Path):
             files += _source_files(path, set())
         elif layout := _remote_layout(path):
             digest.update(layout.encode())
@@ -84,7 +84,7 @@ def _gdal_files(path: Path) -> list[Path]:
     return []
 
 
-def _remote_layout(url: Path) -> str | None:
+def _remote_layout(url: Url) -> str | None:
     """Where the last block of a compressed GeoTIFF lies depends on the pixels of all the others."""
     with open_raster(url) as dataset, translate_read_errors(url):
         if not dataset.compression:

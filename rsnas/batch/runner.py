@@ -1,198 +1,204 @@
-"""Run one function over many inputs, with a record for each.
-
-Run a job over scenes: all of them or a shard, here or on a cluster, anew or resuming.
-"""
+"""Run a job over a batch of inputs: all of them or a shard, in this process or on Dask."""
 
 import hashlib
+import logging
 import os
-import re
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, fields, is_dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
-from rsnas import __version__
-from rsnas.batch.cache import ResultFolder
+from rsnas.batch.cache import OutputCache
+from rsnas.batch.dask import connect
 from rsnas.batch.fingerprint import content_digest
-from rsnas.config import OrthoOptions
-from rsnas.errors import RsnasError, UsageError
-from rsnas.records import Progress, Record, attempt, failed
-from rsnas.utils.atomic import OutputGuard
-from rsnas.utils.paths import stem
+from rsnas.config.groups import BatchOptions
+from rsnas.config.values import Shard
+from rsnas.errors import RsnasError
+from rsnas.records import Failure, Progress, Record, attempt
+from rsnas.utils.paths import Source, absolute, stem
+from rsnas.utils.threads import in_batches
+from rsnas.vector.writer import layer_files
 
+ConfigT = TypeVar("ConfigT", bound=BatchOptions)
+ResultT = TypeVar("ResultT", bound=Record)
 
-@dataclass(frozen=True)
-class Shard:
-    """One of `count` parts of a batch, counted from 1. The inputs' order does not matter."""
-
-    index: int
-    count: int
-
-    def __post_init__(self) -> None:
-        if not 1 <= self.index <= self.count:
-            raise _no_shard(f"{self.index}/{self.count}")
-
-    @classmethod
-    def parse(cls, text: str) -> Self:
-        match = re.fullmatch(r"(\d{1,9})/(\d{1,9})", text, re.ASCII)
-        if not match:
-            raise _no_shard(text)
-        return cls(int(match[1]), int(match[2]))
-
-    def of_stems(self, paths: Sequence[Path]) -> list[Path]:
-        """Dealt out in turn by name. Inputs of one stem stay together, where the clash is seen."""
-        names = [_output_name(path) for path in paths]
-        own = set(sorted(set(names))[self.index - 1 :: self.count])
-        return [path for path, name in zip(paths, names, strict=True) if name in own]
-
-    def of_stream(self, paths: Iterable[Path]) -> Iterator[Path]:
-        """By a hash of each path, for a list too long to hold."""
-        for path in paths:
-            number = int.from_bytes(hashlib.sha256(os.fsencode(path)).digest())
-            if number % self.count == self.index - 1:
-                yield path
-
-
-@dataclass(frozen=True)
-class Batching:
-    """How a batch is run. None of this changes a result."""
-
-    skip_existing: bool = False
-    scheduler: str | None = None  # the address of a Dask cluster
-    shard: Shard | None = None
-
-
-def name_clashes(paths: Sequence[Path]) -> list[RsnasError | None]:
-    """Outputs are named by stem, so of several inputs with one stem only the first may run."""
-    taken: dict[str, Path] = {}
-    clashes: list[RsnasError | None] = []
-    for path in paths:
-        if first := taken.get(name := _output_name(path)):
-            clashes.append(
-                RsnasError(
-                    f"{path}: its outputs would replace those of {first}, which has the same name; "
-                    "rename it, or run it with another -o"
-                )
-            )
-        else:
-            taken[name] = path
-            clashes.append(None)
-    return clashes
-
-
-def _no_shard(text: str) -> UsageError:
-    return UsageError(f"--shard {text}: give I/N with I from 1 to N, such as 1/8")
-
-
-def _output_name(path: Path) -> str:
-    """Some file systems ignore case."""
-    try:
-        return stem(path).casefold()
-    except OSError:  # an impossible name, which fails in its turn
-        return path.name
-
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-
-
-class Workers(Protocol):
-    def map(
-        self,
-        job: Callable[[Item, Progress], Result],
-        items: Iterable[Item],
-        lost: Callable[[Item, RsnasError], Result],
-    ) -> Iterator[Result]: ...
+_log = logging.getLogger(__name__)
 
 
 @dataclass
-class SceneJob:
-    """What is done to each scene. Its fields travel to workers; what it has cached does not."""
+class Job(Generic[ConfigT, ResultT]):
+    """The work on each input of a batch.
 
-    results: ResultFolder
+    Its fields are pickled for a cluster's workers. Its cached properties, such as a loaded model,
+    are not: each worker makes its own, once.
+    """
 
-    def __call__(self, path: Path, progress: Progress) -> Record:
+    config: ConfigT
+
+    # How many inputs a worker takes at a time.
+    INPUTS_PER_TASK: ClassVar[int] = 1
+
+    def process(self, source: Source, progress: Progress) -> ResultT:
+        """Process one input, and raise `RsnasError` if it cannot be used."""
         raise NotImplementedError
 
+    def run(self, sources: Iterable[Source], progress: Progress) -> Iterator[ResultT | Failure]:
+        """Yield a record for each input, in order."""
+        for source in sources:
+            yield attempt(partial(self.process, progress=progress), source)
 
-def result_folder(
-    output: Path, inputs: Iterable[Path], settings: Any, overwrite: bool, batching: Batching
-) -> ResultFolder:
-    """`settings` is all that a result depends on but its scene. Files count by their content."""
-    files: list[Path] = []
-    described = repr((__version__, _described(settings, files)))
-    content = content_digest(files)
-    results = ResultFolder(
-        output, OutputGuard(overwrite, [*inputs, *files]), "", batching.skip_existing
-    )
-    recipe = f"{described} {content or results.run}".encode(errors="backslashreplace")
-    return replace(results, recipe=hashlib.sha256(recipe).hexdigest())
+    def for_workers(self) -> Self:
+        """Return the job as a worker runs it, from another working directory."""
+        config = self.config.with_absolute_paths().model_copy(update={"scheduler": None})
+        return replace(self, config=config)
+
+    def local_device(self, device: str) -> str:
+        """Return where this process runs a model. A cluster's client only checks it, on the CPU."""
+        return "cpu" if self.config.scheduler else device
 
 
-def run_scenes(
-    job: SceneJob, paths: Sequence[Path], batching: Batching, progress: Progress
-) -> Iterator[Record]:
-    """A record for each scene, in order."""
-    paths = batching.shard.of_stems(paths) if batching.shard else paths
-    clashes = name_clashes(paths)
-    runnable = [path for path, clash in zip(paths, clashes, strict=True) if not clash]
-    sent = replace(job) if batching.scheduler else job
-    with workers(batching.scheduler, progress) as pool:
-        records = pool.map(partial(_recorded, sent), runnable, lost_scene)
-        for done, (path, clash) in enumerate(zip(paths, clashes, strict=True)):
-            if batching.scheduler:
-                progress(f"waiting for {path.name}", done / len(paths))
-            yield failed(path, clash) if clash else next(records)
-    if batching.scheduler:
-        job.results.sweep()
+@dataclass
+class SceneJob(Job[ConfigT, ResultT]):
+    """A job that writes files for each scene, which appear together or not at all.
+
+    A subclass gives `outputs` and `write`. This class stages the files, skips results that are up
+    to date, and times the work.
+    """
+
+    cache: OutputCache
+
+    RESULT: ClassVar[type[Any]]
+
+    def outputs(self, scene_stem: str) -> dict[str, str]:
+        """Return the names of a scene's files, by the record field of each. The main one leads."""
+        raise NotImplementedError
+
+    def write(self, source: Source, files: dict[str, Path], progress: Progress) -> ResultT:
+        """Write a scene's files to the given staging paths, and return its record."""
+        raise NotImplementedError
+
+    def parts(self, source: Source) -> Sequence[Source]:
+        """Return the inputs that a scene is made of."""
+        return [source]
+
+    def process(self, source: Source, progress: Progress) -> ResultT:
+        """Write a scene's files, unless they are up to date."""
+        started = time.monotonic()
+        outputs = self.outputs(stem(source))
+        parts = self.parts(source)
+
+        def write(staging: Path) -> list[Record]:
+            _log.info("%s: writing %s", source, ", ".join(outputs.values()))
+            files = {field: staging / name for field, name in outputs.items()}
+            return [self.write(source, files, progress)]
+
+        (record,) = self.cache.produce(
+            write,
+            self.RESULT,
+            names=[file.name for name in outputs.values() for file in layer_files(Path(name))],
+            source=source if source in parts else None,
+            content=content_digest(parts),
+        )
+        return replace(record, input=str(source), seconds=round(time.monotonic() - started, 2))
+
+    def for_workers(self) -> Self:
+        """Return the job as a worker runs it, from another working directory."""
+        cache = replace(self.cache, folder=self.cache.folder.absolute())
+        return replace(super().for_workers(), cache=cache)
+
+
+# Runs a job over inputs, and yields a record for each in order.
+Executor = Callable[[Job[Any, Any], Iterable[Source]], Iterator[Any]]
 
 
 @contextmanager
-def workers(scheduler: str | None, progress: Progress) -> Iterator[Workers]:
+def open_executor(scheduler: str | None, progress: Progress) -> Iterator[Executor]:
+    """Yield a function that runs jobs on the Dask cluster at `scheduler`, or in this process."""
     if scheduler is None:
-        yield _ThisProcess(progress)
+        yield lambda job, sources: job.run(sources, progress)
         return
-
-    from rsnas.batch.dask import connect
-
     with connect(scheduler) as cluster:
-        yield cluster
+
+        def run_on_cluster(job: Job[Any, Any], sources: Iterable[Source]) -> Iterator[Record]:
+            tasks = in_batches(sources, job.INPUTS_PER_TASK)
+            for task, records in cluster.map(job.for_workers().run, tasks):
+                yield from map(_as_given, records, task)
+
+        yield run_on_cluster
 
 
-def lost_scene(path: Path, error: RsnasError) -> Record:
-    return failed(path, RsnasError(f"{path}: {error}"))
+def _as_given(record: Record, source: Source) -> Record:
+    """Name the input as the user did, where a worker got its absolute path."""
+    if isinstance(record, Failure):
+        record = replace(record, error=record.error.replace(str(absolute(source)), str(source)))
+    return replace(record, input=str(source))
 
 
-@dataclass(frozen=True)
-class _ThisProcess:
-    progress: Progress
+def run_scenes(
+    job: SceneJob[Any, ResultT], sources: Sequence[Source], progress: Progress
+) -> Iterator[ResultT | Failure]:
+    """Yield a record for each scene of the job's shard, in order, as its files appear."""
+    scheduler = job.config.scheduler
+    if job.config.shard:
+        sources = shard_by_stem(sources, job.config.shard)
+    with open_executor(scheduler, progress) as execute:
+        records = refuse_name_clashes(sources, partial(execute, job))
+        for done, source in enumerate(sources):
+            if scheduler:
+                progress(f"waiting for {source.name}", done / len(sources))
+            record = next(records)
+            if not isinstance(record, Failure):
+                outputs = job.outputs(stem(source))
+                paths = {field: str(job.cache.folder / name) for field, name in outputs.items()}
+                record = replace(record, **paths)
+            yield record
+    if scheduler:
+        job.cache.remove_abandoned_staging()
 
-    def map(
-        self,
-        job: Callable[[Item, Progress], Result],
-        items: Iterable[Item],
-        lost: Callable[[Item, RsnasError], Result],
-    ) -> Iterator[Result]:
-        return (job(item, self.progress) for item in items)
+
+def refuse_name_clashes(
+    sources: Sequence[Source], run: Callable[[list[Source]], Iterator[ResultT | Failure]]
+) -> Iterator[ResultT | Failure]:
+    """Yield a record for each input. Of those whose outputs share a name, only the first is run."""
+    names = list(map(_output_name, sources))
+    first_index: dict[str, int] = {}
+    for index, name in enumerate(names):
+        first_index.setdefault(name, index)
+    records = run([sources[index] for index in first_index.values()])
+    for index, (source, name) in enumerate(zip(sources, names, strict=True)):
+        if first_index[name] == index:
+            yield next(records)
+            continue
+        clash = RsnasError(
+            f"{source}: its outputs would replace those of {sources[first_index[name]]}, which "
+            "has the same name; rename it, or run it with another -o"
+        )
+        yield Failure.of(source, clash)
 
 
-def _recorded(job: SceneJob, path: Path, progress: Progress) -> Record:
-    return attempt(path, lambda path: job(path, progress))
+def shard_by_stem(sources: Sequence[Source], shard: Shard) -> list[Source]:
+    """Return a shard's inputs, dealt out in turn by name, whatever their order.
+
+    Inputs with one stem fall in one shard, where their clash is seen.
+    """
+    names = list(map(_output_name, sources))
+    own = set(sorted(set(names))[shard.number - 1 :: shard.total])
+    return [source for source, name in zip(sources, names, strict=True) if name in own]
 
 
-def _described(value: Any, files: list[Path]) -> Any:
-    """The value without its paths, which are added to `files`."""
-    if isinstance(value, Path):
-        files.append(value)
-        return "a file"
-    if isinstance(value, OrthoOptions):
-        grid = value.geoid_source
-        if isinstance(grid, Path) and grid.exists():
-            return _described([grid, replace(value, geoid=0.0)], files)
-    if is_dataclass(value):
-        return {each.name: _described(getattr(value, each.name), files) for each in fields(value)}
-    if isinstance(value, list | tuple):
-        return [_described(entry, files) for entry in value]
-    return value
+def shard_by_hash(sources: Iterable[Source], shard: Shard) -> Iterator[Source]:
+    """Yield a shard's inputs by a hash of each path, for a list that is too long to hold."""
+    for source in sources:
+        digest = hashlib.sha256(os.fsencode(str(source))).digest()
+        if int.from_bytes(digest) % shard.total == shard.number - 1:
+            yield source
+
+
+def _output_name(source: Source) -> str:
+    try:
+        return stem(source).casefold()  # some file systems ignore case
+    except OSError:  # an impossible name, which fails in its turn
+        return source.name

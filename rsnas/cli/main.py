@@ -1,12 +1,34 @@
-"""The rsnas command. Commands import their workflow when run, so that help is instant."""
+"""The `rsnas` program: each command's argument and help. The options come from `rsnas.config`.
+
+A command imports its implementation only when it runs, so that `--help` is instant.
+"""
 
 import sys
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from rsnas import __version__
-from rsnas.cli import classify, evaluate, export, info, search, segment, tile, train
+import rsnas
+from rsnas.cli.inputs import read_inputs
+from rsnas.cli.options import Mode, Quiet, Verbose, add_command
+from rsnas.cli.output import reset_logging, set_verbosity
+from rsnas.config.commands import (
+    ClassifyConfig,
+    EvaluateConfig,
+    ExportConfig,
+    GridConfig,
+    InfoConfig,
+    PrepareConfig,
+    SearchConfig,
+    SegmentConfig,
+    TileConfig,
+    TrainConfig,
+)
+from rsnas.errors import UsageError
+from rsnas.nets.registry import NAMED
+from rsnas.records import Progress, Record
 from rsnas.utils.signals import install_signal_handlers, signal_exit_code
 
 app = typer.Typer(
@@ -17,41 +39,225 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for command in (
-    tile.tile,
-    search.search,
-    train.train,
-    export.export,
-    segment.segment,
-    classify.classify,
-    evaluate.evaluate,
-    info.info,
-):
-    app.command()(command)
+
+Scenes = Annotated[
+    list[str],
+    typer.Argument(
+        metavar="SCENE",
+        help="Images, GF-2 packages, folders, URLs of COGs, or - for a list on stdin.",
+    ),
+]
 
 
-def _print_version(is_asked: bool) -> None:
-    if is_asked:
-        print(f"rsnas {__version__}")
+def _print_version(is_requested: bool) -> None:
+    if is_requested:
+        print(f"rsnas {rsnas.__version__}")
         raise typer.Exit
 
 
 @app.callback()
-def _options(
+def _global_options(
+    verbose: Verbose = 0,
+    quiet: Quiet = False,
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    pass
+    reset_logging()
+    set_verbosity(verbose, quiet=quiet)
+
+
+@add_command(
+    app,
+    TileConfig,
+    Mode("whole", PrepareConfig, "Write each scene as one Cloud Optimized GeoTIFF, not as tiles."),
+)
+def tile(scenes: Scenes, config: PrepareConfig, progress: Progress) -> Iterable[Record]:
+    """Cut scenes and their labels into a dataset of tiles.
+
+    \b
+    Examples:
+      rsnas tile town.tif --labels footprints.geojson --resolution 0.3 -o tiles/
+      rsnas tile GF2_PMS1_L1A.tar.gz --dem dem.tif --whole -o ortho/
+    """
+    if isinstance(config, TileConfig):
+        from rsnas.commands.tile import tile
+
+        return tile(read_inputs(scenes), config, progress)
+    from rsnas.commands.prepare import prepare
+
+    return prepare(read_inputs(scenes), config, progress)
+
+
+@add_command(app, SearchConfig)
+def search(
+    dataset: Annotated[
+        Path, typer.Argument(help="The output of rsnas tile, or a folder with images/ and labels/.")
+    ],
+    config: SearchConfig,
+    progress: Progress,
+) -> Iterable[Record]:
+    """Search for a small, fast architecture that suits a dataset.
+
+    \b
+    Examples:
+      rsnas search tiles/ --time 10m --max-params 250k -o search/
+      rsnas search whu/ --space paper --recipe paper --resume -o search/
+    """
+    from rsnas.commands.search import search
+
+    result = search(dataset, config, progress)
+    return [result] if result else []
+
+
+@add_command(app, TrainConfig, epilog=f"Architectures: {', '.join(NAMED)}, timm:NAME.")
+def train(
+    dataset: Annotated[
+        Path,
+        typer.Argument(
+            help="The output of rsnas tile, a folder with images/ and labels/, or a folder with "
+            "a subfolder for each class."
+        ),
+    ],
+    config: TrainConfig,
+    progress: Progress,
+) -> Iterable[Record]:
+    """Train a net, and keep the checkpoint that validates best.
+
+    \b
+    Examples:
+      rsnas train tiles/ --arch search/best.json --time 10m -o run/
+      rsnas train tiles/ --init buildings --time 3m -o run/
+      rsnas train gid/ --classes gid5 --arch attention-denseaspp -o run/
+    """
+    from rsnas.commands.train import train
+
+    result = train(dataset, config, progress)
+    return [result] if result else []
+
+
+@add_command(app, ExportConfig)
+def export(
+    run: Annotated[
+        Path, typer.Argument(help="A run folder, an ONNX model, or a bundled model's name.")
+    ],
+    config: ExportConfig,
+    progress: Progress,
+) -> Iterable[Record]:
+    """Write a trained net as one self-contained ONNX file.
+
+    \b
+    Examples:
+      rsnas export run/ -o model.onnx
+      rsnas export buildings --for deepness -o qgis.onnx
+    """
+    from rsnas.commands.export import export
+
+    return [export(run, config)]
+
+
+@add_command(app, SegmentConfig)
+def segment(scenes: Scenes, config: SegmentConfig, progress: Progress) -> Iterable[Record]:
+    """Turn scenes into masks and building footprints.
+
+    \b
+    Examples:
+      rsnas segment town.tif -o out/
+      find scenes -name '*.tif' | rsnas segment - -m model.onnx -o out/ | jq .polygons
+    """
+    from rsnas.commands.segment import segment
+
+    return segment(read_inputs(scenes), config, progress)
+
+
+@add_command(
+    app,
+    ClassifyConfig,
+    Mode("grid", GridConfig, "Classify each scene cell by cell, into a raster and polygons."),
+)
+def classify(
+    scenes: Scenes, config: ClassifyConfig | GridConfig, progress: Progress
+) -> Iterable[Record]:
+    """Give a class to each image, or to each cell of a large scene.
+
+    \b
+    Examples:
+      rsnas classify images/ -m model.onnx -o labels.csv
+      rsnas classify scene.tif -m model.onnx --grid --cell 640 -o out/
+    """
+    if isinstance(config, GridConfig):
+        from rsnas.commands.classify_grid import classify_grid
+
+        return classify_grid(read_inputs(scenes), config, progress)
+    from rsnas.commands.classify import classify
+
+    return classify(read_inputs(scenes), config, progress)
+
+
+@add_command(app, EvaluateConfig)
+def evaluate(
+    predictions: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="PREDICTION",
+            help="Masks, polygon files, output folders of rsnas segment, ONNX models, or - for a "
+            "list on stdin.",
+        ),
+    ],
+    config: EvaluateConfig,
+    progress: Progress,
+) -> Iterable[Record]:
+    """Measure masks, polygons or a model against the ground truth.
+
+    \b
+    Examples:
+      rsnas evaluate out/town.gpkg --truth footprints.geojson --map errors.png
+      rsnas evaluate model.onnx --truth dataset/
+    """
+    from rsnas.commands.evaluate import evaluate
+
+    return evaluate(read_inputs(predictions), config, progress)
+
+
+@add_command(app, InfoConfig)
+def info(
+    inputs: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="INPUT",
+            help="Paths, URLs, names of architectures or bundled models, or - for a list on stdin.",
+        ),
+    ],
+    config: InfoConfig,
+    progress: Progress,
+) -> Iterable[Record]:
+    """Describe scenes, datasets, runs, models or architectures.
+
+    \b
+    Examples:
+      rsnas info town.tif tiles/ run/ model.onnx
+      rsnas info rbpc --classes 5
+    """
+    if not inputs and not config.system:
+        raise UsageError("give either inputs to describe, or --system")
+    from rsnas.commands.info import info
+
+    return info(read_inputs(inputs or []), config)
 
 
 def main() -> None:
+    """Run the program, and exit quietly with the shell's code after Ctrl-C or SIGTERM."""
     install_signal_handlers()
-    # A stop that lands in a library's import or finaliser comes out as some other error.
-    sys.unraisablehook = lambda fault: None if signal_exit_code() else sys.__unraisablehook__(fault)
+    # A signal that lands in a library's import or finalizer surfaces as some other error.
+    sys.unraisablehook = _report_unless_interrupted
     try:
         app(prog_name="rsnas")
     except BaseException:
         if signal_exit_code() is None:
             raise
         sys.exit(signal_exit_code())
+
+
+def _report_unless_interrupted(error: "sys.UnraisableHookArgs") -> None:
+    if signal_exit_code() is None:
+        sys.__unraisablehook__(error)

@@ -1,131 +1,209 @@
-"""Options that several commands share."""
+"""Build a Typer command from a config class, and the config from the parsed options."""
 
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Annotated
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin
 
-from typer import Argument, Option
+import typer
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+from typer.core import TyperCommand
 
-from rsnas import card
-from rsnas import config as style
-from rsnas.batch import runner as batch
-from rsnas.cli import parsing
-from rsnas.config import OrthoOptions
-from rsnas.utils.paths import as_input
+from rsnas.cli.output import report, set_verbosity
+from rsnas.config.base import Config, Flag, flag_name
+from rsnas.errors import UsageError
+from rsnas.records import Progress, Record
 
-Scenes = Annotated[
-    list[Path],
-    Argument(
-        parser=as_input,
-        metavar="SCENE...",
-        help="Images, GF-2 packages, folders, URLs of COGs, or - for a list on stdin.",
+# Takes the positional argument, the config and a progress callback.
+CommandFunction = Callable[[Any, Any, Progress], Iterable[Record]]
+
+Verbose = Annotated[
+    int,
+    typer.Option(
+        "-v",
+        "--verbose",
+        count=True,
+        show_default=False,
+        metavar="",
+        help="Log each step to stderr. Give it twice for debugging detail.",
     ),
 ]
-Dataset = Annotated[
-    Path, Argument(help="The output of rsnas tile, or a folder with images/ and labels/.")
-]
-OutputFolder = Annotated[Path, Option("-o", "--output", metavar="FOLDER", help="Where to write.")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace existing outputs.")]
-SkipExisting = Annotated[
-    bool,
-    Option("--skip-existing", help="Resume: skip results that are up to date, redo stale ones."),
-]
-Scheduler = Annotated[
-    str | None, Option(metavar="ADDRESS", help="Run on this Dask cluster, over shared storage.")
-]
-Shard = Annotated[
-    str | None, Option(metavar="I/N", help="Take only part I of N of the inputs, from 1/N to N/N.")
-]
-Threads = Annotated[int | None, Option(min=1, max=256, metavar="N", help="[default: one per core]")]
-VectorFormat = Annotated[style.VectorFormat, Option("-f", "--format", help="Of the polygons.")]
-Seed = Annotated[int, Option(min=0, max=2**32, metavar="N", help="Seed of every random choice.")]
-Device = Annotated[card.Device, Option(help="auto takes a GPU if one works.")]
-Time = Annotated[
-    float | None,
-    Option(parser=parsing.duration, metavar="TIME", help="Wall-clock budget.  [default: 10m]"),
-]
-Epochs = Annotated[
-    int | None, Option(min=1, metavar="N", help="A reproducible budget, in place of --time.")
-]
-
-Bands = Annotated[
-    str | None,
-    Option(
-        "--bands",
-        "--bidx",
-        metavar="LIST",
-        help="Bands to use, from 1 (3,2,1), or a name for each band (blue,green,red,nir).",
-    ),
-]
-DeclaredResolution = Annotated[
-    float | None,
-    Option(
-        parser=parsing.positive,
-        metavar="METRES",
-        help="The pixel size of images without georeferencing.",
-    ),
-]
-Aoi = Annotated[
-    Path | None, Option(metavar="FILE", help="Work only within the polygons of this vector file.")
-]
-
-Kind = Annotated[
-    card.Kind | None,
-    Option(help="Separate objects, or land cover.  [default: buildings for one unnamed class]"),
-]
-Classes = Annotated[
-    str | None,
-    Option(
-        metavar="LIST",
-        help="gid5, gid15, a CSV file, or names: a,b (from 0), a=1,b=2 or a=#ff0000,b=#00ff00.",
-    ),
-]
-LabelField = Annotated[
-    str | None, Option(metavar="NAME", help="The field of vector labels that holds the class.")
-]
-LabelledArea = Annotated[
-    Path | None,
-    Option(metavar="FILE", help="Polygons of the labelled ground.  [default: the labels' hull]"),
-]
-
-Dem = Annotated[Path | None, Option(metavar="FILE", help="Raw imagery: terrain heights.")]
-Height = Annotated[
-    float | None,
-    Option(metavar="METRES", help="Raw imagery: one terrain height, in place of --dem."),
-]
-Geoid = Annotated[
-    str | None,
-    Option(
-        metavar="egm96|METRES|FILE", help="Raw imagery: the geoid's height, added to the terrain's."
-    ),
-]
-Crs = Annotated[
-    str | None,
-    Option("--crs", metavar="CRS", help="Raw imagery: its map.  [default: local UTM zone]"),
-]
-Pansharpen = Annotated[bool, Option(help="GF-2: fuse the colour bands with the panchromatic.")]
-Reflectance = Annotated[
-    bool, Option("--reflectance", help="GF-2: top-of-atmosphere reflectance in place of counts.")
-]
-Gains = Annotated[
-    str | None, Option(metavar="LIST", help="GF-2: each band's gain, for --reflectance.")
+Quiet = Annotated[
+    bool, typer.Option("-q", "--quiet", help="Print no progress or warnings to stderr.")
 ]
 
 
-def batching(skip_existing: bool, scheduler: str | None, shard: str | None) -> batch.Batching:
-    return batch.Batching(
-        skip_existing, scheduler, None if shard is None else batch.Shard.parse(shard)
+class Mode(NamedTuple):
+    """A flag that switches a command to another config, as `--whole` does for `tile`."""
+
+    name: str
+    config: type[Config]
+    help: str
+
+
+class GroupedHelp(TyperCommand):
+    """A command whose help lists its options under their headings."""
+
+    def help_sections(self, ctx: Any) -> dict[str, list[tuple[str, str]]]:
+        """Return the spelling and the help of each parameter, by heading."""
+        sections: dict[str, Any] = defaultdict(list, {"Arguments": [], Config.HEADING: []})
+        parameters: list[Any] = self.get_params(ctx)
+        for parameter in parameters:
+            if parameter.param_type_name == "argument":
+                name = parameter.metavar or parameter.name.upper()
+                sections["Arguments"].append((name, parameter.help))
+            else:
+                heading = getattr(parameter, "rich_help_panel", None) or Config.HEADING
+                sections[heading].append(parameter.get_help_record(ctx))
+        return sections
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        """Write a section for each heading."""
+        for heading, rows in self.help_sections(ctx).items():
+            with formatter.section(heading):
+                formatter.write_dl(rows)
+
+
+def add_command(
+    app: typer.Typer, config: type[Config], mode: Mode | None = None, epilog: str | None = None
+) -> Callable[[CommandFunction], CommandFunction]:
+    """Return a decorator that adds a function to `app`, with a flag for each field of `config`.
+
+    The function's first parameter is the command's positional argument, which may be left out if
+    its type allows None. The function's docstring is the command's help.
+    """
+
+    def register(function: CommandFunction) -> CommandFunction:
+        argument = next(iter(inspect.signature(function).parameters.values()))
+        if NoneType in get_args(get_args(argument.annotation)[0]):
+            argument = argument.replace(default=None)
+
+        def run(verbose: int, quiet: bool, **options: Any) -> None:
+            set_verbosity(verbose, quiet=quiet)
+            positional = options.pop(argument.name)
+
+            def work(progress: Progress) -> Iterable[Record]:
+                return function(positional, _make_config(config, mode, options), progress)
+
+            subject = positional[0] if isinstance(positional, list) else positional
+            report(str(subject or "system"), work)
+
+        parameters = [argument, *_option_parameters(config, mode)]
+        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        app.command(function.__name__, cls=GroupedHelp, help=function.__doc__, epilog=epilog)(run)
+        return function
+
+    return register
+
+
+def option_help(field: FieldInfo) -> str:
+    """Return a field's help, followed by its default and its range."""
+    remarks = []
+    if default := _flag_of(field).auto or _describe_default(field):
+        remarks.append(f"default: {default}")
+    if limits := _describe_range(field):
+        remarks.append(limits)
+    return f"{field.description}  [{'; '.join(remarks)}]" if remarks else str(field.description)
+
+
+def _describe_default(field: FieldInfo) -> str:
+    if field.is_required() or field.default is None or field.default is False:
+        return ""
+    return "on" if field.default is True else str(field.default)
+
+
+def _describe_range(field: FieldInfo) -> str:
+    limits = {
+        name: getattr(entry, name)
+        for entry in field.metadata
+        for name in ("ge", "le")
+        if hasattr(entry, name)
+    }
+    return f"{limits['ge']} to {limits['le']}" if len(limits) == 2 else ""
+
+
+def _option_parameters(config: type[Config], mode: Mode | None) -> Iterator[inspect.Parameter]:
+    configs = [config, mode.config] if mode else [config]
+    if mode:
+        switch = typer.Option(flag_name(mode.name), help=mode.help)
+        yield _keyword(mode.name, Annotated[bool, switch], default=False)
+    seen = set()
+    for owner in (owner for each in configs for owner in each.__mro__):
+        if not issubclass(owner, Config):
+            continue
+        for name in inspect.get_annotations(owner):
+            if name in owner.model_fields and name not in seen:
+                seen.add(name)
+                field = owner.model_fields[name]
+                yield _parameter(name, field, owner.HEADING)
+    yield _keyword("verbose", Verbose, default=0)
+    yield _keyword("quiet", Quiet, default=False)
+
+
+def _parameter(name: str, field: FieldInfo, heading: str) -> inspect.Parameter:
+    """Describe a field to Typer. An option that is left out is None, and the config fills it."""
+    flag = _flag_of(field)
+    value_type = _typer_type(field.annotation)
+    spelling = flag_name(name)
+    if value_type is bool and field.default is not False:
+        spelling += "/" + flag_name(f"no_{name}")
+    option = typer.Option(
+        spelling,
+        *flag.aliases,
+        metavar=flag.metavar,
+        help=option_help(field),
+        show_default=False,
+        rich_help_panel=heading,
     )
+    if field.is_required():
+        return _keyword(name, Annotated[value_type, option])
+    return _keyword(name, Annotated[value_type | None, option], default=None)
 
 
-def scene_options(
-    dem: Path | None,
-    height: float | None,
-    geoid: str | None,
-    crs: str | None,
-    pansharpen: bool,
-    reflectance: bool = False,
-    gains: str | None = None,
-) -> OrthoOptions:
-    return OrthoOptions(
-        dem, height, geoid, crs, pansharpen, reflectance, parsing.numbers(gains, "--gains")
-    )
+def _keyword(
+    name: str, annotation: Any, default: Any = inspect.Parameter.empty
+) -> inspect.Parameter:
+    kind = inspect.Parameter.KEYWORD_ONLY
+    return inspect.Parameter(name, kind, annotation=annotation, default=default)
+
+
+def _flag_of(field: FieldInfo) -> Flag:
+    return next(entry for entry in field.metadata if isinstance(entry, Flag))
+
+
+def _typer_type(annotation: Any) -> Any:
+    """Typer handles switches, choices and paths. Any other value reaches the config as text."""
+    if get_origin(annotation) in (Union, UnionType):
+        members = [member for member in get_args(annotation) if member is not NoneType]
+        annotation = members[0] if len(members) == 1 else str
+    if annotation in (bool, Path) or get_origin(annotation) is Literal:
+        return annotation
+    return str
+
+
+def _make_config(config: type[Config], mode: Mode | None, options: dict[str, Any]) -> Config:
+    """Validate the options. A mistake becomes a `UsageError` that names its flag."""
+    given = {name: value for name, value in options.items() if value is not None}
+    context = ""
+    if mode and given.pop(mode.name):
+        config = mode.config
+        context = f"with {flag_name(mode.name)}"
+    elif mode:
+        context = f"without {flag_name(mode.name)}"
+    try:
+        return config(**given)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        name = str(fault["loc"][0])
+        if fault["type"] == "extra_forbidden":
+            message = f"{flag_name(name)} does not apply {context}; drop it"
+        elif fault["type"] == "missing":
+            message = f"{flag_name(name)} is required {context}"
+        else:
+            cause = fault["msg"].removeprefix("Value error, ").replace("Input should", "must")
+            message = f"{flag_name(name)} {given[name]}: {cause}"
+        raise UsageError(message) from error

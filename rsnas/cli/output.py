@@ -1,157 +1,194 @@
-"""Keep stdout for records, and write lines whole, since other processes may share the pipe.
-
-Records on stdout, progress and messages on stderr, and the exit code.
-"""
+"""Records on stdout; progress, warnings and the log on stderr; and the exit code."""
 
 import json
+import logging
 import os
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager, redirect_stdout, suppress
-from pathlib import Path
 from typing import Any, TextIO
 
 import typer
+from rich import progress as bars
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
 from rsnas.errors import RsnasError, UsageError
-from rsnas.records import Progress as Callback
-from rsnas.records import Record, failed
+from rsnas.records import Failure, Progress, Record
+from rsnas.utils.paths import as_source
 from rsnas.utils.signals import raise_if_interrupted
 
+Work = Callable[[Progress], Iterable[Record]]
 
-@contextmanager
-def private_stdout() -> Iterator[TextIO]:
-    """Yield the only way to stdout. Whatever else is printed, by Python or C, goes to stderr."""
-    records: TextIO = sys.stdout
-    is_real = records is sys.__stdout__
-    if not records:  # closed by the shell
-        records = open(os.devnull, "w")  # noqa: PTH123, SIM115
-    elif is_real:
-        records.flush()
-        records = os.fdopen(os.dup(1), "w", encoding=records.encoding, errors="backslashreplace")
-        # For good, because C libraries empty their buffers only at exit.
-        with suppress(OSError):
-            os.dup2(2, 1)
-    try:
-        with redirect_stdout(sys.stderr):
-            yield records
-    finally:
-        if records is not sys.stdout:
-            with suppress(OSError):  # what a closed pipe left unwritten
-                records.close()
+_EXIT_FAILED = 1
+_EXIT_WRONG_USAGE = 2
+
+_log = logging.getLogger("rsnas")
 
 
-def say(message: str) -> None:
-    """Nobody reading stderr is no reason to stop."""
-    with suppress(OSError, AttributeError):
-        sys.stderr.write(f"rsnas: {message}\n")
-        sys.stderr.flush()
+class _StderrHandler(logging.Handler):
+    """Writes each line with one call, since other processes may share the pipe."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        # Nobody reading stderr is no reason to stop.
+        with suppress(OSError, AttributeError):
+            sys.stderr.write(f"rsnas: {self.format(record)}\n")
+            sys.stderr.flush()
 
 
-_FAILED, _WRONG_USAGE = 1, 2
+def reset_logging() -> None:
+    """Send the package's warnings and errors to stderr."""
+    _log.handlers = [_StderrHandler()]
+    _log.propagate = False
+    _log.setLevel(logging.WARNING)
 
 
-def report(subject: Path, work: Callable[[Callback], Iterable[Record]]) -> None:
-    """Run a workflow and print its records. A failure of the whole is recorded under `subject`."""
-    has_failed, warned = False, set[str]()
-    with private_stdout() as stdout, closing(_records(subject, work)) as records:
+def set_verbosity(verbose: int, *, quiet: bool) -> None:
+    """Apply -v and -q, which may stand before or after the command's name."""
+    if quiet:
+        _log.setLevel(logging.ERROR)
+    elif verbose:
+        _log.setLevel(logging.INFO if verbose == 1 else logging.DEBUG)
+
+
+def report(subject: str, work: Work) -> None:
+    """Run a command, print its records, and exit.
+
+    Args:
+        subject: The input that a failure of the whole command is recorded under.
+        work: Runs the command with a progress callback.
+    """
+    has_failed = False
+    shown_warnings: set[str] = set()
+    with _private_stdout() as stdout, closing(_records(subject, work)) as records:
         try:
             for record in records:
-                if record["status"] == "failed":
-                    raise_if_interrupted()  # the stop may be all that went wrong
+                if isinstance(record, Failure):
+                    raise_if_interrupted()  # the interruption may be all that went wrong
                     has_failed = True
-                _print(record, stdout, warned)
+                    _log.error("%s", record.error)
+                _print(record, stdout, shown_warnings)
                 raise_if_interrupted()
         except UsageError as error:
-            say(str(error))
-            raise typer.Exit(_WRONG_USAGE) from error
+            _log.error("%s", error)
+            raise typer.Exit(_EXIT_WRONG_USAGE) from error
         except OSError as error:
-            # A closed pipe only means that whoever read our records has had enough.
+            # A closed pipe only means that the reader has had enough.
             if not isinstance(error, BrokenPipeError):
-                say(f"stdout: cannot be written ({error.strerror}); send the records elsewhere")
-            raise typer.Exit(_FAILED) from error
-    raise typer.Exit(_FAILED if has_failed else 0)
+                _log.error(
+                    "stdout: cannot be written (%s); send the records elsewhere", error.strerror
+                )
+            raise typer.Exit(_EXIT_FAILED) from error
+    raise typer.Exit(_EXIT_FAILED if has_failed else 0)
 
 
-def _records(
-    subject: Path, work: Callable[[Callback], Iterable[Record]]
-) -> Generator[Record, None, None]:
+def _records(subject: str, work: Work) -> Generator[Record, None, None]:
     try:
-        with _progress_bar() as (progress, clear):
+        with _progress_bar() as (progress, hide):
             for record in work(progress):
-                clear()
+                hide()
                 yield record
     except UsageError:
         raise
     except (RsnasError, OSError) as error:
-        yield failed(subject, error)
+        yield Failure.of(as_source(subject), error)
 
 
 @contextmanager
-def _progress_bar() -> Iterator[tuple[Callback, Callable[[], None]]]:
-    """Yields the callback, and a function that takes the bar off the screen until its next call."""
-    if not (sys.stderr and sys.stderr.isatty()):
+def _private_stdout() -> Iterator[TextIO]:
+    """Yield the only way to stdout. Whatever else is printed, by Python or C, goes to stderr."""
+    stream: TextIO = sys.stdout
+    if not stream:  # closed by the shell
+        stream = open(os.devnull, "w")  # noqa: PTH123, SIM115
+    elif stream is sys.__stdout__:
+        stream.flush()
+        stream = os.fdopen(os.dup(1), "w", encoding=stream.encoding, errors="backslashreplace")
+        # This is never undone, because C libraries flush their buffers only at exit.
+        with suppress(OSError):
+            os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield stream
+    finally:
+        if stream is not sys.stdout:
+            with suppress(OSError):  # a closed pipe may have left text unwritten
+                stream.close()
+
+
+@contextmanager
+def _progress_bar() -> Iterator[tuple[Progress, Callable[[], None]]]:
+    """Yield a progress callback, and a function that hides the bar until the next report."""
+    is_quiet = not _log.isEnabledFor(logging.WARNING)
+    if is_quiet or not (sys.stderr and sys.stderr.isatty()):
         yield lambda activity, fraction: raise_if_interrupted(), lambda: None
         return
-    columns = (TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn())
-    bar = Progress(*columns, TimeElapsedColumn(), console=Console(stderr=True), transient=True)
+    bar = bars.Progress(
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(),
+        bars.TaskProgressColumn(),
+        bars.TimeElapsedColumn(),
+        console=Console(stderr=True),
+        transient=True,
+    )
     task = bar.add_task("", total=1)
 
     def show(activity: str, fraction: float) -> None:
         raise_if_interrupted()
-        # Just short of complete, at which the clock would stop.
+        # The bar stays just short of complete, at which its clock would stop.
         bar.update(task, description=activity, completed=min(fraction, 0.999))
         bar.start()
 
-    def clear() -> None:
+    def hide() -> None:
         if bar.live.is_started:
             bar.stop()
 
     try:
-        yield show, clear
+        yield show, hide
     finally:
-        clear()
+        hide()
 
 
-def _print(record: Record, stdout: TextIO, warned: set[str]) -> None:
-    is_terminal = stdout.isatty()
-    if "error" in record:
-        say(record["error"])
-    # A table shows the warning itself, and a batch would repeat it for every file.
-    if (warning := record.get("warning")) and warning not in warned and not is_terminal:
-        say(f"{record['input']}: {warning}")
-        warned.add(warning)
-    record = _rounded(record)
-    if not is_terminal:
-        stdout.write(json.dumps(record) + "\n")
-        stdout.flush()
-    elif record["status"] != "failed":
-        table = Table("", "", show_header=False, box=None, title=Text(record["input"], "bold"))
-        table.title_justify = "left"
-        for name, value in list(_rows(record))[1:]:
+def _print(record: Record, stdout: TextIO, shown_warnings: set[str]) -> None:
+    """Print a table on a terminal, and otherwise a line of JSON with the warnings on stderr."""
+    if stdout.isatty():
+        if not isinstance(record, Failure):
+            Console(file=stdout).print(_table(record))
+        return
+    for warning in record.warnings:
+        # A batch would otherwise repeat a warning for every file.
+        if warning not in shown_warnings:
+            _log.warning("%s: %s", record.input, warning)
+            shown_warnings.add(warning)
+    stdout.write(json.dumps(_round_floats(record)) + "\n")
+    stdout.flush()
+
+
+def _table(record: Record) -> Table:
+    title = Text(record.input, "bold")
+    table = Table("", "", show_header=False, box=None, title=title, title_justify="left")
+    for name, value in _flatten(_round_floats(record)):
+        if name != "input":
             table.add_row(Text(name, "dim"), Text(value, overflow="fold"))
-        Console(file=stdout).print(table)
+    return table
 
 
-def _rows(record: Record, prefix: str = "") -> Iterator[tuple[str, str]]:
-    for name, value in record.items():
+def _flatten(fields: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for name, value in fields.items():
         if isinstance(value, dict):
-            yield from _rows(value, f"{prefix}{name}.")
+            yield from _flatten(value, f"{prefix}{name}.")
+        elif isinstance(value, str):
+            yield prefix + name, value
         else:
-            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-            yield prefix + name, text
+            yield prefix + name, json.dumps(value, ensure_ascii=False)
 
 
-def _rounded(value: Any, key: str = "") -> Any:
-    """Six significant digits for small numbers, two decimals for large; coordinates keep all."""
+def _round_floats(value: Any, key: str = "") -> Any:
+    """Keep six significant digits of small numbers, two decimals of large, and all of bounds."""
     if isinstance(value, dict):
-        return {name: _rounded(item, name) for name, item in value.items()}
+        return {name: _round_floats(item, name) for name, item in value.items()}
     if isinstance(value, list | tuple) and key != "bounds":
-        return [_rounded(item) for item in value]
+        return [_round_floats(item) for item in value]
     if isinstance(value, float):
         return round(value, 2) if abs(value) >= 1e4 else float(f"{value:.6g}")
     return value

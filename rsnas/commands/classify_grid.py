@@ -1,165 +1,171 @@
-"""Classify large scenes cell by cell, into a class raster and polygons."""
+"""`rsnas classify --grid`: large scenes cell by cell, into a class raster and polygons."""
 
-import time
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
 import shapely
-from pydantic import PositiveFloat
+from numpy.typing import NDArray
 
-from rsnas.batch.fingerprint import content_digest
-from rsnas.batch.runner import Batching, SceneJob, result_folder, run_scenes
+from rsnas.batch.cache import OutputCache
+from rsnas.batch.runner import SceneJob, run_scenes
 from rsnas.card import IGNORE_INDEX
-from rsnas.config import FORMATS, OrthoOptions, PolygonOptions, VectorFormat
+from rsnas.config.commands import GridConfig
+from rsnas.config.groups import PolygonOptions
+from rsnas.config.values import VECTOR_FORMAT_SUFFIXES
 from rsnas.errors import RsnasError
 from rsnas.imagery.chips import match_colors
 from rsnas.imagery.geotiff import cog_writer
-from rsnas.imagery.open import CLASSES_ENDING, find_scenes, open_input
-from rsnas.imagery.preprocess import MAX_ENLARGEMENT, match_value_range
+from rsnas.imagery.open import CLASSES_ENDING, iter_scenes, open_scene
+from rsnas.imagery.preprocess import MAX_ENLARGEMENT, declared_pixel_size, match_value_range
 from rsnas.imagery.raster import limit_gdal_cache
 from rsnas.imagery.scene import Scene
-from rsnas.inference.classifier import Classifier, ClassifyOptions
+from rsnas.inference.classifier import Classifier
 from rsnas.inference.grid import BLOCK_PIXELS, CellGrid, classify_block
 from rsnas.inference.model import Model
-from rsnas.inference.outputs import crs_warning
+from rsnas.inference.outputs import crs_notes
 from rsnas.polygonize.landcover import LandCoverPolygonizer
-from rsnas.records import Progress, Record, silent
-from rsnas.utils.paths import stem
+from rsnas.records import Failure, Progress
+from rsnas.results import GridResult
+from rsnas.utils.paths import Source
 from rsnas.utils.threads import available_cores, map_ahead
 from rsnas.vector.features import Footprints, measure_footprints
-from rsnas.vector.writer import layer_files, layer_writer
+from rsnas.vector.writer import layer_writer
 
-
-@dataclass(frozen=True)
-class Cells:
-    meters: PositiveFloat | None = None  # None: the ground that a training image covered
-    resolution: PositiveFloat | None = None  # of images without georeferencing
-    vector_format: VectorFormat = "gpkg"
+_MAX_CACHED_ROWS = 4096
 
 
 def classify_grid(
-    inputs: Iterable[Path],
-    model: Path,
-    output: Path,
-    cells: Cells = Cells(),
-    options: ClassifyOptions = ClassifyOptions(),
-    overwrite: bool = False,
-    progress: Progress = silent,
-    batching: Batching = Batching(),
-) -> Iterator[Record]:
-    """Yield a record as each scene's `<stem>.classes.tif` and polygons appear in `output`."""
-    loaded = Classifier(Model(model, "cpu" if batching.scheduler else options.device))
-    paths = list(find_scenes(inputs, output))
-    settings = ("classify", model, cells, options.bands)
-    job = _Gridding(
-        result_folder(output, paths, settings, overwrite, batching), model, cells, options
-    )
-    job.loaded = loaded
-    return run_scenes(job, paths, batching, progress)
+    inputs: Iterable[Source], config: GridConfig, progress: Progress
+) -> Iterator[GridResult | Failure]:
+    """Classify the cells of each scene, and yield its record as its files appear."""
+    sources = list(iter_scenes(inputs, config.output))
+    job = ClassifyGridJob(config, OutputCache.for_config(config, sources))
+    job.classifier  # noqa: B018 (a bad model ends the command before any scene is read)
+    return run_scenes(job, sources, progress)
 
 
 @dataclass
-class _Gridding(SceneJob):
-    model: Path
-    cells: Cells
-    options: ClassifyOptions
+class ClassifyGridJob(SceneJob[GridConfig, GridResult]):
+    """Divides a scene into square cells, and gives each a class."""
+
+    RESULT = GridResult
 
     @cached_property
-    def loaded(self) -> Classifier:
-        return Classifier(Model(self.model, self.options.device))
+    def classifier(self) -> Classifier:
+        """The classifier, which is loaded once for all scenes."""
+        return Classifier(Model(self.config.model, self.local_device(self.config.device)))
 
-    def __call__(self, path: Path, progress: Progress) -> Record:
-        started, spec = time.monotonic(), self.loaded.card.imagery
-        raster = self.results.path / f"{stem(path)}{CLASSES_ENDING}"
-        vectors = raster.with_suffix(FORMATS[self.cells.vector_format])
+    def outputs(self, scene_stem: str) -> dict[str, str]:
+        """Return the names of the class raster and its polygons."""
+        raster = Path(scene_stem + CLASSES_ENDING)
+        vectors = raster.with_suffix(VECTOR_FORMAT_SUFFIXES[self.config.format])
+        return {"raster": raster.name, "vectors": vectors.name}
 
-        def make(draft: Path) -> Record:
-            with open_input(path, OrthoOptions(scratch=draft)) as source:
-                grid, record = self._cell_grid(source)
-                with limit_gdal_cache(source, min(int(2 * max(BLOCK_PIXELS, *grid.sides)), 4096)):
-                    scene = match_colors(source, spec.bands, self.options.bands)
-                    scene = match_value_range(scene, spec.values)
-                    files = draft / raster.name, draft / vectors.name
-                    record |= self._write(scene, grid, *files, progress)
-            return record | scene.notes | source.notes | self.loaded.notes
+    def write(self, source: Source, files: dict[str, Path], progress: Progress) -> GridResult:
+        """Classify a scene's cells, and write them."""
+        card = self.classifier.card
+        with open_scene(source, scratch=files["raster"].parent) as original:
+            cells, cell_meters = self._cell_grid(original)
+            cached_rows = min(int(2 * max(BLOCK_PIXELS, *cells.sides)), _MAX_CACHED_ROWS)
+            with limit_gdal_cache(original, cached_rows):
+                scene = match_colors(original, card.imagery.bands, self.config.bands)
+                scene = match_value_range(scene, card.imagery.values)
+                polygons, counts, pixels = self._classify_cells(scene, cells, files, progress)
 
-        names = [file.name for file in (raster, *layer_files(vectors))]
-        record = self.results.produce(path, content_digest([path]), names, make)
-        seconds = round(time.monotonic() - started, 2)
-        return {"raster": str(raster), "vectors": str(vectors)} | record | {"seconds": seconds}
+        pixel_area = scene.grid.pixel_area
+        areas = dict(
+            zip(card.outputs, (pixels * (pixel_area or 1)).round(1).tolist(), strict=False)
+        )
+        return GridResult(
+            input=str(source),
+            raster=files["raster"].name,
+            vectors=files["vectors"].name,
+            columns=cells.grid.width,
+            rows=cells.grid.height,
+            cell_px=list(cells.sides),
+            cell_m=cell_meters,
+            polygons=polygons,
+            cells=dict(zip(card.outputs, counts.tolist(), strict=False)),
+            nodata_cells=int(counts[IGNORE_INDEX]),
+            area_m2=areas if pixel_area else None,
+            area_px=None if pixel_area else areas,
+            notes=crs_notes(scene.grid).merge(scene.notes, original.notes, self.classifier.notes),
+        )
 
-    def _cell_grid(self, scene: Scene) -> tuple[CellGrid, Record]:
-        declared, side = self.cells.resolution, self.loaded.image_size
-        own = scene.grid.pixel_size or ((declared, declared) if declared else None)
-        trained, meters = self.loaded.card.imagery.pixel_size, self.cells.meters
-        if meters and not own:
-            raise RsnasError(
-                f"{scene.path}: its pixel size is unknown, but --cell is in metres; give "
-                "--resolution"
-            )
-        if own and trained and not meters:
-            if min(own) > MAX_ENLARGEMENT * trained[1]:
+    def _cell_grid(self, scene: Scene) -> tuple[CellGrid, float | None]:
+        """Return a scene's cells, and their side in metres if its pixel size is known."""
+        image_size = self.classifier.image_size
+        trained = self.classifier.card.imagery.pixel_size
+        pixel_size = declared_pixel_size(scene, self.config.resolution)
+        meters = self.config.cell
+        if pixel_size is None:
+            if meters:
                 raise RsnasError(
-                    f"{scene.path}: its pixels of {min(own):.3g} m are far too coarse for a model "
-                    f"of {trained[1]:.3g} m; use finer imagery, or give --cell"
+                    f"{scene.path}: its pixel size is unknown, but --cell is in metres; give "
+                    "--resolution"
                 )
-            meters = side * float(np.clip(np.mean(own), *trained))
-        sides = [round(meters / size, 6) for size in own] if own and meters else [side, side]
-        if min(sides) < 1:
+            return CellGrid(scene.grid, image_size, image_size), None
+        if meters is None and trained is None:
+            meters = image_size * float(np.mean(pixel_size))
+            return CellGrid(scene.grid, image_size, image_size), meters
+        if meters is None:
+            assert trained
+            if min(pixel_size) > MAX_ENLARGEMENT * trained[1]:
+                raise RsnasError(
+                    f"{scene.path}: its pixels of {min(pixel_size):.3g} m are far too coarse for "
+                    f"a model of {trained[1]:.3g} m; use finer imagery, or give --cell"
+                )
+            meters = image_size * float(np.clip(np.mean(pixel_size), *trained))
+        width, height = (round(meters / side, 6) for side in pixel_size)
+        if min(width, height) < 1:
             raise RsnasError(
                 f"{scene.path}: a cell is smaller than one of its pixels; raise --cell"
             )
-        grid = CellGrid(scene.grid, *sides)
-        record: Record = {"columns": grid.grid.width, "rows": grid.grid.height, "cell_px": sides}
-        if own:
-            record["cell_m"] = meters or side * float(np.mean(own))
-        return grid, record | crs_warning(scene.grid)
+        return CellGrid(scene.grid, width, height), meters
 
-    def _write(
-        self, scene: Scene, cells: CellGrid, raster: Path, vectors: Path, progress: Progress
-    ) -> Record:
-        card, grid, blocks = self.loaded.card, cells.grid, cells.blocks()
-        threads = self.options.threads or available_cores()
-        polygonizer = LandCoverPolygonizer(grid, PolygonOptions("raw", min_area=0))
-        counts, pixels = np.zeros(256, np.int64), np.zeros(256)
-        with ExitStack() as stack:
-            write = stack.enter_context(
-                cog_writer(raster, grid, [None], np.uint8, IGNORE_INDEX, card.classes)
-            )
-            layer = stack.enter_context(layer_writer(vectors, grid, card.outputs))
-            work = partial(classify_block, self.loaded, scene, cells)
-            for done, block in enumerate(
-                stack.enter_context(closing(map_ahead(work, blocks, threads)))
-            ):
-                progress(f"classifying {scene.path.name}", done / len(blocks))
+    def _classify_cells(
+        self, scene: Scene, cells: CellGrid, files: dict[str, Path], progress: Progress
+    ) -> tuple[int, NDArray[np.int64], NDArray[np.float64]]:
+        """Return the number of polygons, and the cells and the scene's pixels of each class."""
+        card = self.classifier.card
+        threads = self.config.threads or available_cores()
+        polygonizer = LandCoverPolygonizer(cells.grid, PolygonOptions(shape="raw", min_area=0))
+        counts = np.zeros(256, np.int64)
+        pixels = np.zeros(256)
+        windows = cells.blocks()
+        blocks = map_ahead(partial(classify_block, self.classifier, scene, cells), windows, threads)
+        with (
+            cog_writer(
+                files["raster"], cells.grid, [None], np.uint8, IGNORE_INDEX, card.classes
+            ) as write,
+            layer_writer(files["vectors"], cells.grid, card.outputs) as layer,
+            closing(blocks),
+        ):
+            for done, block in enumerate(blocks):
+                progress(f"classifying {scene.path.name}", done / len(windows))
                 write(block.cells, block.classes)
-                layer.write(
-                    _clipped(polygonizer.add(block.cells, block.classes, block.confidence), cells)
-                )
+                regions = polygonizer.add(block.cells, block.classes, block.confidence)
+                layer.write(_clip_to_scene(regions, cells))
                 counts += np.bincount(block.classes.ravel(), minlength=256)
-                pixels += np.bincount(block.classes.ravel(), block.pixels.ravel(), 256)
-        area = scene.grid.pixel_area
-        return {
-            "polygons": layer.count,
-            "cells": dict(zip(card.outputs, counts.tolist(), strict=False)),
-            "nodata_cells": int(counts[IGNORE_INDEX]),
-            "area_m2" if area else "area_px": dict(
-                zip(card.outputs, (pixels * (area or 1)).round(1).tolist(), strict=False)
-            ),
-        }
+                pixels += np.bincount(block.classes.ravel(), block.pixels.ravel(), minlength=256)
+        return layer.count, counts, pixels
 
 
-def _clipped(regions: Footprints, cells: CellGrid) -> Footprints:
-    """The last cells overhang the scene, but its polygons should not."""
+def _clip_to_scene(regions: Footprints, cells: CellGrid) -> Footprints:
+    """The last cells of each row and column overhang the scene, but its polygons should not."""
     if not len(regions):
         return regions
     grid = cells.grid
-    corners = grid.to_pixels(regions.geometry)
-    polygons = shapely.transform(corners, lambda points: np.minimum(points.round(), cells.extent))
+    in_cells = grid.to_pixels(regions.geometry)
+    clipped = shapely.transform(in_cells, lambda points: np.minimum(points.round(), cells.extent))
     return measure_footprints(
-        grid, grid.to_map(polygons), regions.class_index, regions.confidence, regions.cut
+        grid,
+        grid.to_map(clipped),
+        class_index=regions.class_index,
+        confidence=regions.confidence,
+        cut=regions.cut,
     )

@@ -1,126 +1,141 @@
-"""Score masks, polygons or a model against the truth."""
+"""`rsnas evaluate`: masks, polygons or models against the ground truth."""
 
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-from pydantic import PositiveFloat
-
 from rsnas.batch.cache import stale_outputs
-from rsnas.card import IGNORE_INDEX, Device
-from rsnas.config import FORMATS
+from rsnas.config.commands import EvaluateConfig
+from rsnas.config.groups import LabelOptions
+from rsnas.config.values import VECTOR_FORMAT_SUFFIXES
 from rsnas.datasets.classes import LabelSpec
-from rsnas.datasets.segmentation import Split, is_dataset, open_dataset, scored_split, split_folders
 from rsnas.errors import RsnasError, UsageError
-from rsnas.evaluation.comparison import (
-    GroundTruth,
-    check_same_classes,
-    compare_with_truth,
-    describe_objects,
-)
-from rsnas.evaluation.evaluator import SegmentationMetrics, score_classifier
+from rsnas.evaluation.comparison import GroundTruth, compare_with_truth
+from rsnas.evaluation.evaluator import evaluate_classifier, evaluate_segmenter
 from rsnas.imagery.open import MASK_ENDING
 from rsnas.inference.classifier import Classifier
 from rsnas.inference.model import Model, resolve_model
-from rsnas.records import Progress, Record, run_batch, silent
-from rsnas.utils.atomic import OutputGuard
-from rsnas.utils.paths import require_file
+from rsnas.records import Failure, Progress, attempt
+from rsnas.results import ClassifierScores, FootprintScores, SegmentationScores
+from rsnas.utils.atomic import OutputGuard, staged_files
+from rsnas.utils.paths import Source, Url, require_file
 from rsnas.vector.writer import layer_files
 
-_MAP_SUFFIXES = (".png", *FORMATS.values())
-
-
-@dataclass(frozen=True)
-class Scoring:
-    labels: LabelSpec = field(default_factory=LabelSpec)
-    labelled_area: Path | None = None
-    split: Split | None = None  # of a dataset; None: test, else val, else all of it
-    resolution: PositiveFloat | None = None  # of a dataset without georeferencing
-    map: Path | None = None  # of hits, misses and false finds: a picture or a vector file
-    device: Device = "auto"
+Scores = SegmentationScores | ClassifierScores
 
 
 def evaluate(
-    inputs: Iterable[Path],
-    truth: Path,
-    scoring: Scoring = Scoring(),
-    overwrite: bool = False,
-    progress: Progress = silent,
-) -> Iterator[Record]:
-    """Masks and polygons are compared with labels, and ONNX models with a dataset."""
-    require_file(truth)
-    paths = [result for path in inputs for result in _results_in(path)]
-    if scoring.labelled_area and any(map(_is_model, paths)):
-        raise UsageError("--labelled-area is for masks and polygons, not for models")
-    if scoring.map:
-        if len(paths) != 1:
-            raise UsageError("--map shows one mask, polygon file or classifier; give exactly one")
-        if _is_model(paths[0]) and scoring.map.suffix.lower() != ".png":
-            raise UsageError(f"--map {scoring.map}: a classifier's is a picture; end it in .png")
-        if scoring.map.suffix.lower() not in _MAP_SUFFIXES:
-            raise UsageError(f"--map {scoring.map}: end its name in {', '.join(_MAP_SUFFIXES)}")
-        guard = OutputGuard(overwrite, filter(None, [*paths, truth, scoring.labelled_area]))
-        for file in layer_files(scoring.map):
-            guard.check(file)
-    labels = GroundTruth(truth, scoring.labels, scoring.labelled_area, paths)
-
-    def evaluate_one(path: Path) -> Record:
-        require_file(path)
-        if path.is_dir():
-            raise RsnasError(f"{path}: holds no output of rsnas segment; name the files to score")
-        if not _is_model(path):
-            return compare_with_truth(path, labels, scoring.map, progress)
-        model = Model(path, scoring.device)
-        if model.card.task == "classification":
-            if scoring.labels != LabelSpec():
-                raise UsageError(
-                    "a classifier's classes are the truth's folders; drop the options for labels"
-                )
-            classifier, split = Classifier(model), scoring.split
-            return score_classifier(classifier, truth, split, scoring.map, progress) | model.notes
-        if scoring.map:
-            raise UsageError("--map shows no segmentation model; give it the output of segment")
-        return _score_model(model, truth, scoring, progress) | model.notes
-
-    return run_batch(paths, evaluate_one)
+    inputs: Iterable[Source], config: EvaluateConfig, progress: Progress
+) -> Iterator[Scores | Failure]:
+    """Compare masks and polygons with labels, and run ONNX models over a dataset."""
+    label_spec = LabelSpec.parse(config.kind, config.classes, config.label_field)
+    require_file(config.truth)
+    sources = [prediction for source in inputs for prediction in _predictions_in(source)]
+    _check_options(sources, config)
+    paths = [source for source in sources if isinstance(source, Path)]
+    truth = GroundTruth(config.truth, label_spec, config.labelled_area, paths)
+    guard = OutputGuard(
+        config.overwrite, filter(None, [*paths, config.truth, config.labelled_area])
+    )
+    if config.map:
+        _check_map(config.map, guard)
+    evaluate_one = partial(_evaluate, truth=truth, config=config, guard=guard, progress=progress)
+    return (attempt(evaluate_one, source) for source in sources)
 
 
-def _results_in(path: Path) -> list[Path]:
-    """In a folder, each scene's polygons or, without them, its mask."""
-    if not os.path.isdir(path):  # noqa: PTH112 (never raises)
-        return [path if os.path.exists(path) else resolve_model(path)]  # noqa: PTH110
-    found = []
-    for mask in sorted(path.glob(f"*{MASK_ENDING}")):
-        name, stale = mask.name.removesuffix(MASK_ENDING), stale_outputs(mask)
-        layers = (mask.with_name(name + suffix) for suffix in FORMATS.values())
+def _predictions_in(source: Source) -> list[Source]:
+    """A folder stands for each scene's polygons in it or, without polygons, the scene's mask."""
+    if isinstance(source, Url):
+        return [source]
+    # Unlike those of Path, these tests never raise.
+    if not os.path.isdir(source):  # noqa: PTH112
+        return [source if os.path.exists(source) else resolve_model(source)]  # noqa: PTH110
+    found: list[Source] = []
+    for mask in sorted(source.glob(f"*{MASK_ENDING}")):
+        scene_stem = mask.name.removesuffix(MASK_ENDING)
+        stale = stale_outputs(mask)
+        layers = (mask.with_name(scene_stem + end) for end in VECTOR_FORMAT_SUFFIXES.values())
         found.append(next((file for file in layers if file.exists() and file not in stale), mask))
-    return found or [path]
+    return found or [source]
 
 
-def _is_model(path: Path) -> bool:
-    return path.suffix.lower() == ".onnx"
+def _is_model(source: Source) -> bool:
+    return Path(source.name).suffix.lower() == ".onnx"
 
 
-def _score_model(model: Model, truth: Path, scoring: Scoring, progress: Progress) -> Record:
-    card = model.card
-    if not is_dataset(truth):
-        raise RsnasError(
-            f"{truth}: a model is scored on a dataset, with images/ and labels/; to use these "
-            "labels, run rsnas segment and evaluate its output"
+def _check_options(sources: list[Source], config: EvaluateConfig) -> None:
+    if any(map(_is_model, sources)):
+        config.refuse(["labelled_area", "label_field"], "to a model, which takes a dataset")
+    if not all(map(_is_model, sources)):
+        config.refuse(["split", "resolution", "device"], "to masks or polygons, only to models")
+    if config.map is None:
+        return
+    if len(sources) != 1:
+        raise UsageError("--map shows one mask, polygon file or classifier; give exactly one")
+    if _is_model(sources[0]) and config.map.suffix.lower() != ".png":
+        raise UsageError(f"--map {config.map}: a confusion matrix is an image; end it in .png")
+
+
+def _evaluate(
+    source: Source,
+    *,
+    truth: GroundTruth,
+    config: EvaluateConfig,
+    guard: OutputGuard,
+    progress: Progress,
+) -> Scores:
+    path = require_file(source)
+    if path.is_dir():
+        raise RsnasError(f"{path}: holds no output of rsnas segment; name the files to evaluate")
+    with _staged_map(config.map, guard) as map_file:
+        if _is_model(path):
+            scores = _evaluate_model(path, truth, config, map_file=map_file, progress=progress)
+        else:
+            scores = compare_with_truth(path, truth, map_file, progress)
+    if config.map and isinstance(scores, FootprintScores | ClassifierScores):
+        scores = replace(scores, map=str(config.map))
+    return scores
+
+
+def _evaluate_model(
+    path: Path,
+    truth: GroundTruth,
+    config: EvaluateConfig,
+    *,
+    map_file: Path | None,
+    progress: Progress,
+) -> Scores:
+    model = Model(path, config.device)
+    if model.card.task == "classification":
+        unused = [*LabelOptions.model_fields, "resolution"]
+        config.refuse(unused, "to a classifier, whose classes are the ground truth's folders")
+        return evaluate_classifier(
+            Classifier(model), truth.path, config.split, plot=map_file, progress=progress
         )
-    split, split_name = scored_split(truth, split_folders(truth), scoring.split)
-    labels = scoring.labels
-    if card.kind == "cover":
-        labels = replace(labels, kind="cover", classes=labels.classes or card.classes)
-    dataset = open_dataset(truth, labels, [split], scoring.resolution)
-    check_same_classes(truth, dataset.encoding, model.path, card)
-    metrics, pairs = SegmentationMetrics(card), dataset.splits[split]
-    for done, pair in enumerate(pairs):
-        progress(f"scoring {model.path.name}", done / len(pairs))
-        for example in dataset.read(pair, card.imagery):
-            numbers = example.instance_ids() if card.kind == "buildings" else example.labels
-            metrics.add(numbers, example.labels != IGNORE_INDEX, model.predict([example.patch])[0])
-    record = {"split": split_name, "images": len(pairs)}
-    objects = {"objects": describe_objects(metrics.objects)} if card.kind == "buildings" else {}
-    return record | metrics.pixel_scores() | objects
+    config.refuse(["map"], "to a segmentation model, only to the output of rsnas segment")
+    return evaluate_segmenter(
+        model,
+        truth.path,
+        truth.options,
+        split=config.split,
+        resolution=config.resolution,
+        progress=progress,
+    )
+
+
+def _check_map(path: Path, guard: OutputGuard) -> None:
+    for file in layer_files(path):
+        guard.check(file)
+
+
+@contextmanager
+def _staged_map(path: Path | None, guard: OutputGuard) -> Iterator[Path | None]:
+    if path is None:
+        yield None
+        return
+    names = [file.name for file in layer_files(path)]
+    with staged_files(path.parent, names, partial(_check_map, path, guard)) as staging:
+        yield staging / path.name

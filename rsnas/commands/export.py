@@ -1,67 +1,62 @@
-"""A run or a model to one self-contained ONNX file, for rsnas or for another tool."""
+"""`rsnas export`: a run or a model to one self-contained ONNX file."""
 
 import json
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any
 
-from rsnas.card import Precision
-from rsnas.errors import RsnasError, UsageError
+from rsnas.config.commands import ExportConfig
+from rsnas.errors import RsnasError
 from rsnas.export.deepness import for_deepness
 from rsnas.export.stac import stac_item
 from rsnas.inference.model import open_model, resolve_model
-from rsnas.records import Record, succeeded
+from rsnas.records import Notes
+from rsnas.results import ExportResult
 from rsnas.utils.atomic import OutputGuard, staged_files
 
 
-@dataclass(frozen=True)
-class ExportOptions:
-    precision: Precision = "fp32"
-    description: str = ""
-    tool: Literal["rsnas", "deepness"] = "rsnas"
-    stac: bool = False  # also write <stem>.stac.json
-    compact: bool = False  # store the kernels in 16 bits
-
-    def __post_init__(self) -> None:
-        if self.compact and self.precision != "fp32":
-            raise UsageError(f"--precision {self.precision} is compact already; drop --compact")
-        if self.tool == "deepness" and (self.stac or self.precision != "fp32"):
-            raise UsageError("--for deepness takes neither --stac nor --precision")
-
-
-def export(
-    source: Path, output: Path, options: ExportOptions = ExportOptions(), overwrite: bool = False
-) -> Record:
-    """`source` is a run, an exported model, or "buildings" for the bundled one."""
-    if output.suffix.lower() != ".onnx":
-        raise UsageError(f"-o {output}: name the file to write, ending in .onnx")
-    path, item = resolve_model(source), output.with_suffix(".stac.json")
-    outputs = [output, item] if options.stac else [output]
-    guard = OutputGuard(overwrite, [path])
+def export(source: Path, config: ExportConfig) -> ExportResult:
+    """Export a run folder, or rewrite an exported or bundled model for another tool."""
+    path = resolve_model(source)
+    output = config.output
+    stac_file = output.with_suffix(".stac.json")
+    outputs = [output, stac_file] if config.stac else [output]
+    guard = OutputGuard(config.overwrite, [path])
 
     def check() -> None:
         for file in outputs:
             guard.check(file)
 
     check()
-    record: Record = {}
-    if path.suffix.lower() != ".onnx":
+    notes = Notes()
+    measurements: dict[str, Any] = {}
+    if path.suffix.lower() == ".onnx":
+        config.refuse(["precision", "compact", "description"], "to a model, only to its run folder")
+        graph, card, _ = open_model(path)
+    else:
         from rsnas.export.onnx import convert  # imports torch
 
-        graph, card, record = convert(path, options.precision, options.compact, options.description)
-    elif options.precision != "fp32" or options.compact or options.description:
-        raise UsageError("--precision, --compact and --description need the run, not its model")
-    else:
-        graph, card, _ = open_model(path)
-    if options.tool == "deepness":
+        graph, card, measurements = convert(path, config, notes)
+    if config.for_ == "deepness":
         if card.task != "segmentation" or card.precision != "fp32":
-            raise RsnasError(f"{source}: Deepness takes fp32 models that segment; export one")
+            raise RsnasError(f"{source}: Deepness takes fp32 segmentation models; export one")
         graph = for_deepness(graph, card)
-    with staged_files(output.parent, [file.name for file in outputs], check) as folder:
-        (folder / output.name).write_bytes(graph)
-        if options.stac:
-            (folder / item.name).write_text(json.dumps(stac_item(output, card), indent=2) + "\n")
-            record["stac"] = str(item)
-    sizes = {"input_size"} if card.input_size else {"size_multiple", "halo"}
-    described = card.model_dump(include={"parameters", "precision", *sizes})
-    return succeeded(source, {"output": str(output), "bytes": len(graph)} | described | record)
+
+    with staged_files(output.parent, [file.name for file in outputs], check) as staging:
+        (staging / output.name).write_bytes(graph)
+        if config.stac:
+            item = json.dumps(stac_item(output, card), indent=2)
+            (staging / stac_file.name).write_text(item + "\n")
+    is_segmenter = card.task == "segmentation"
+    return ExportResult(
+        input=str(source),
+        output=str(output),
+        bytes=len(graph),
+        size_multiple=card.size_multiple if is_segmenter else None,
+        halo=card.halo if is_segmenter else None,
+        input_size=card.input_size,
+        precision=card.precision,
+        parameters=card.parameters,
+        stac=str(stac_file) if config.stac else None,
+        notes=notes,
+        **measurements,
+    )

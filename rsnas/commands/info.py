@@ -1,7 +1,4 @@
-"""What a bug report needs to say of the installation. It names no path, user or host.
-
-Describe a scene, dataset, run, model or architecture.
-"""
+"""`rsnas info`: describe a scene, dataset, run, model or architecture, or this installation."""
 
 import os
 import platform
@@ -17,8 +14,9 @@ import pyproj
 import rasterio
 import shapely
 
-from rsnas import __version__
-from rsnas.config import OrthoOptions
+import rsnas
+from rsnas.config.commands import InfoConfig
+from rsnas.config.groups import OrthoOptions
 from rsnas.datasets.classes import LabelSpec
 from rsnas.datasets.image_folder import (
     class_split_folders,
@@ -33,138 +31,173 @@ from rsnas.datasets.segmentation import (
     open_dataset,
     split_folders,
 )
-from rsnas.imagery.open import find_scenes, is_scene, open_input
+from rsnas.errors import UsageError
+from rsnas.imagery.open import is_scene, iter_scenes, open_scene
 from rsnas.inference.model import Model, resolve_model
 from rsnas.inference.session import has_nvidia_gpu
 from rsnas.nets.registry import BEST_NAME, find_architecture, is_named
-from rsnas.records import Record, run_batch, succeeded
-from rsnas.utils.paths import subfolder
+from rsnas.records import Failure, Notes, attempt
+from rsnas.results import DocumentInfo, SceneInfo, SystemInfo
+from rsnas.utils.paths import Source, subfolder
 from rsnas.utils.threads import available_cores
 
-
-def describe_system() -> Record:
-    wanted = {re.split(r"[^\w-]", line)[0] for line in requires("rsnas") or ()}
-    installed = {package.name.lower(): package.version for package in distributions()}
-    packages = {name: installed[name] for name in sorted(wanted - {"rsnas"}) if name in installed}
-    record = {
-        "rsnas": __version__,
-        "python": platform.python_version(),
-        "platform": platform.platform(),
-        "cores": available_cores(),
-        "nvidia_gpu": has_nvidia_gpu(),
-        "gdal": rasterio.__gdal_version__,
-        "proj": pyproj.proj_version_str,
-        "geos": shapely.geos_version_string,
-        "packages": packages,
-    }
-    if {"onnxruntime", "onnxruntime-gpu"} <= packages.keys():
-        record["warning"] = "onnxruntime and onnxruntime-gpu clash; remove both, and install one"
-    return succeeded("system", record)
+Describer = Callable[[Path, InfoConfig], DocumentInfo]
 
 
 def info(
-    things: Iterable[Path], classes: int = 2, bands: int = 3, options: OrthoOptions = OrthoOptions()
-) -> Iterator[Record]:
-    """`classes` and `bands` size an architecture. "buildings" names the bundled model."""
-
-    def describer(path: Path) -> Callable[[Path], Record] | None:
-        suffix = path.suffix.lower()
-        if path.name == MANIFEST_NAME or is_dataset(path):
-            return _dataset
-        if _is_divided_class_folders(path):
-            return _class_folders
-        if is_named(path) or suffix == ".json" or (path / BEST_NAME).exists():
-            return partial(_architecture, classes=classes, bands=bands)
-        if suffix == ".onnx" or (resolve_model(path) != path and not is_scene(path)):
-            return _model
-        if suffix == ".safetensors" or any(path.glob("*.safetensors")):
-            return _run
-        return None
-
-    def describe(path: Path) -> Record:
-        return (describer(path) or partial(_scene, options=options))(path)
-
-    def expanded(thing: Path) -> Iterable[Path]:
-        with suppress(OSError):  # it fails in its turn
-            if not describer(thing):
-                return find_scenes([thing])
-        return [thing]
-
-    return run_batch((path for thing in things for path in expanded(thing)), describe)
+    inputs: Iterable[Source], config: InfoConfig
+) -> Iterator[SceneInfo | DocumentInfo | SystemInfo | Failure]:
+    """Yield a record for each input. A folder of scenes gives one for each scene in it."""
+    if config.system:
+        if any(inputs):
+            raise UsageError("--system describes this installation; drop the inputs")
+        yield _describe_system()
+        return
+    for argument in inputs:
+        for source in _expand(argument):
+            yield attempt(partial(_describe, config=config), source)
 
 
-def _scene(path: Path, options: OrthoOptions) -> Record:
-    with open_input(path, options) as scene:
-        grid = scene.grid
-        record = {
-            "type": "scene",
-            "width": grid.width,
-            "height": grid.height,
-            "bands": scene.bands,
-            "dtype": scene.dtype.name,
-            "crs": grid.crs.to_string() if grid.crs else None,
-            "bounds": grid.to_map(grid.window.box()).bounds,
-            "pixel_size": grid.pixel_size,
-            "values": scene.values().model_dump(),
-        }
-        return record | scene.notes
+def _expand(source: Source) -> Iterable[Source]:
+    with suppress(OSError):  # it fails in its turn
+        if isinstance(source, Path) and not _find_describer(source):
+            return iter_scenes([source])
+    return [source]
 
 
-def _dataset(path: Path) -> Record:
-    path = path if path.is_dir() else path.parent
-    if (path / MANIFEST_NAME).exists():
-        return {"type": "dataset"} | Manifest.load(path / MANIFEST_NAME).model_dump(mode="json")
-    splits = list(split_folders(path))
-    dataset = open_dataset(path, LabelSpec(), splits)
-    return {
-        "type": "dataset",
-        "kind": dataset.encoding.kind,
-        "classes": [label.model_dump() for label in dataset.encoding.classes],
-        "imagery": dataset.imagery.model_dump(),
-        "splits": {split: {"tiles": len(pairs)} for split, pairs in dataset.splits.items()},
-    }
+def _describe(source: Source, config: InfoConfig) -> SceneInfo | DocumentInfo:
+    describe = _find_describer(source) if isinstance(source, Path) else None
+    if describe is not _describe_architecture:
+        config.refuse(["classes", "bands"], f"to {source}, which is not an architecture")
+    if describe is None or not isinstance(source, Path):
+        return _describe_scene(source, config)
+    config.refuse(OrthoOptions.model_fields, f"to {source}, which is not raw imagery")
+    return describe(source, config)
 
 
-def _is_divided_class_folders(path: Path) -> bool:
+def _find_describer(path: Path) -> Describer | None:
+    """Return the function that describes a path; None for a scene."""
+    suffix = path.suffix.lower()
+    if path.name == MANIFEST_NAME or is_dataset(path):
+        return _describe_dataset
+    if _is_split_image_folder(path):
+        return _describe_image_folder
+    if is_named(path) or suffix == ".json" or (path / BEST_NAME).exists():
+        return _describe_architecture
+    if suffix == ".onnx" or (resolve_model(path) != path and not is_scene(path)):
+        return _describe_model
+    if suffix == ".safetensors" or any(path.glob("*.safetensors")):
+        return _describe_run
+    return None
+
+
+def _is_split_image_folder(path: Path) -> bool:
     """Without train/, folders of images may as well be scenes that are kept by year or place."""
     train = subfolder(path, "train") if os.path.isdir(path) else None  # noqa: PTH112 (never raises)
-    return bool(train and is_image_folder(path) and len(images_by_class(train)) > 1)
+    return train is not None and is_image_folder(path) and len(images_by_class(train)) > 1
 
 
-def _class_folders(path: Path) -> Record:
+def _describe_scene(source: Source, config: InfoConfig) -> SceneInfo:
+    with open_scene(source, config) as scene:
+        grid = scene.grid
+        return SceneInfo(
+            input=str(source),
+            width=grid.width,
+            height=grid.height,
+            bands=scene.bands,
+            dtype=scene.dtype.name,
+            crs=grid.crs.to_string() if grid.crs else None,
+            bounds=grid.to_map(grid.window.box()).bounds,
+            pixel_size=grid.pixel_size,
+            value_range=scene.values().model_dump(),
+            notes=scene.notes,
+        )
+
+
+def _describe_dataset(path: Path, config: InfoConfig) -> DocumentInfo:
+    folder = path if path.is_dir() else path.parent
+    if (folder / MANIFEST_NAME).exists():
+        document = Manifest.load(folder / MANIFEST_NAME).model_dump(mode="json")
+    else:
+        dataset = open_dataset(folder, LabelSpec(), list(split_folders(folder)))
+        document = {
+            "kind": dataset.encoding.kind,
+            "classes": [label.model_dump() for label in dataset.encoding.classes],
+            "imagery": dataset.imagery.model_dump(),
+            "splits": {split: {"tiles": len(pairs)} for split, pairs in dataset.splits.items()},
+        }
+    return DocumentInfo(input=str(path), type="dataset", document=document)
+
+
+def _describe_image_folder(path: Path, config: InfoConfig) -> DocumentInfo:
     dataset = open_image_folder(path, list(class_split_folders(path)))
     splits = {}
     for split, images in dataset.splits.items():
         counts = Counter(dataset.classes[index].name for _, index in images)
         splits[split] = {"images": len(images), "by_class": dict(counts)}
-    return {
-        "type": "dataset",
+    document = {
         "task": "classification",
         "classes": [label.model_dump() for label in dataset.classes],
         "imagery": dataset.imagery.model_dump(),
         "image_size": dataset.image_size,
         "splits": splits,
     }
+    return DocumentInfo(input=str(path), type="dataset", document=document)
 
 
-def _model(path: Path) -> Record:
-    path = resolve_model(path)
-    card = Model(path).card
-    return {"type": "model", "bytes": path.stat().st_size} | card.model_dump(mode="json")
+def _describe_model(path: Path, config: InfoConfig) -> DocumentInfo:
+    file = resolve_model(path)
+    card = Model(file).card
+    return DocumentInfo(
+        input=str(path),
+        type="model",
+        bytes=file.stat().st_size,
+        parameters=card.parameters,
+        document=card.model_dump(mode="json"),
+    )
 
 
-def _run(path: Path) -> Record:
-    from rsnas.training.checkpoint import load_checkpoint, metadata_key
+def _describe_run(path: Path, config: InfoConfig) -> DocumentInfo:
+    from rsnas.training.checkpoint import load_checkpoint, metadata_key  # imports torch
 
     _, architecture, card = load_checkpoint(path)
-    described = card.model_dump(mode="json", exclude={"halo", "window", "precision"})
-    key = metadata_key(architecture)
-    return {"type": "run"} | described | {key: architecture.model_dump(mode="json")}
+    # Only export measures or chooses these.
+    document = card.model_dump(mode="json", exclude={"halo", "window", "precision"})
+    document[metadata_key(architecture)] = architecture.model_dump(mode="json")
+    return DocumentInfo(input=str(path), type="run", parameters=card.parameters, document=document)
 
 
-def _architecture(path: Path, classes: int, bands: int) -> Record:
-    from rsnas.nets.factory import describe_costs
+def _describe_architecture(path: Path, config: InfoConfig) -> DocumentInfo:
+    from rsnas.nets.factory import describe_costs  # imports torch
 
     architecture = find_architecture(str(path))
-    costs = describe_costs(architecture, bands, classes)
-    return {"type": "architecture"} | costs | architecture.model_dump(mode="json")
+    costs = describe_costs(architecture, config.bands, config.classes)
+    return DocumentInfo(
+        input=str(path),
+        type="architecture",
+        parameters=costs["parameters"],
+        macs_per_pixel=costs["macs_per_pixel"],
+        document=architecture.model_dump(mode="json"),
+    )
+
+
+def _describe_system() -> SystemInfo:
+    required = {re.split(r"[^\w-]", line)[0] for line in requires("rsnas") or ()} - {"rsnas"}
+    installed = {package.name.lower(): package.version for package in distributions()}
+    packages = {name: installed[name] for name in sorted(required) if name in installed}
+    notes = Notes()
+    if {"onnxruntime", "onnxruntime-gpu"} <= packages.keys():
+        notes.warn("onnxruntime and onnxruntime-gpu clash; remove both, and install one")
+    return SystemInfo(
+        input="system",
+        rsnas=rsnas.__version__,
+        python=platform.python_version(),
+        platform=platform.platform(),
+        cores=available_cores(),
+        nvidia_gpu=has_nvidia_gpu(),
+        gdal=rasterio.__gdal_version__,
+        proj=pyproj.proj_version_str,
+        geos=shapely.geos_version_string,
+        packages=packages,
+        notes=notes,
+    )

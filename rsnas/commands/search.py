@@ -7,13 +7,17 @@ from contextlib import ExitStack
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from rsnas.card import ModelCard
+from rsnas.config.commands import SearchConfig
+from rsnas.datasets.classes import LabelSpec
 from rsnas.datasets.image_folder import is_image_folder
 from rsnas.datasets.segmentation import open_dataset
 from rsnas.errors import RsnasError
 from rsnas.nets.registry import BEST_NAME, STARTER
-from rsnas.records import Progress, Record, silent, succeeded
+from rsnas.records import Progress
+from rsnas.results import SearchResult
 from rsnas.search import plots
 from rsnas.search.candidates import (
     DEFAULT_SLOWDOWN,
@@ -29,8 +33,7 @@ from rsnas.search.selection import STABLE_ROUNDS, Contest, can_fit, ranked_survi
 from rsnas.search.spaces import Plan
 from rsnas.training import distributed
 from rsnas.training.device import choose_device, retain_freed_memory
-from rsnas.training.learning import Learning
-from rsnas.training.recipes import search_recipe
+from rsnas.training.recipes import search_recipe, with_overrides
 from rsnas.training.resume import ResumeState, may_replace, start_run
 from rsnas.training.tasks import Segmentation
 from rsnas.training.trainer import State
@@ -43,34 +46,34 @@ _RESULTS = (BEST_NAME, _REPORT, _ROUNDS, _CANDIDATES, _CELLS, _PRUNING, _FRONT)
 _SUPERNET_SHARE, _TIMING_SECONDS = 0.25, 20
 
 
-def search(
-    dataset: Path,
-    output: Path,
-    plan: Plan = Plan(),
-    learning: Learning = Learning(),
-    overwrite: bool = False,
-    progress: Progress = silent,
-) -> Record | None:
+def search(dataset: Path, config: SearchConfig, progress: Progress) -> SearchResult | None:
     """Under torchrun, only the first process returns a record."""
     started = time.monotonic()
-    is_replacing = may_replace(output, _RESULTS, overwrite, learning.resume)
+    output = config.output
+    plan = Plan(config.space, config.method, config.max_params, config.max_latency, config.gamma)
+    labels = LabelSpec.parse(config.kind, config.classes)
+    is_replacing = may_replace(output, _RESULTS, config.overwrite, config.resume)
     if is_image_folder(dataset):
         raise RsnasError(
             f"{dataset}: has a folder per class, but search finds nets that segment; train a "
             "classifier on it, or give a folder with images/ and labels/"
         )
-    device = choose_device(learning.device)
+    device = choose_device(config.device)
     with retain_freed_memory(), distributed.process_group(device), ExitStack() as writing:
         progress("reading labels", 0)
-        recipe = learning.adjustments.to(search_recipe(plan.layout, learning.recipe))
-        opened = open_dataset(dataset, learning.labels, resolution=learning.resolution)
+        recipe = with_overrides(search_recipe(plan.layout, config.recipe), config)
+        opened = open_dataset(dataset, labels, resolution=config.resolution)
         task = Segmentation(opened, recipe, output, progress)
-        run = start_run(learning, task, output, started, **asdict(plan))
+        run = start_run(config, task, output, started, **asdict(plan))
         if record := run.finished(dataset, output / BEST_NAME):
-            return record | {"output": str(output / BEST_NAME)} if distributed.is_rank0() else None
+            return (
+                SearchResult.from_state(record | {"output": str(output / BEST_NAME)})
+                if distributed.is_rank0()
+                else None
+            )
         if distributed.is_rank0():
             draft = writing.enter_context(atomic_folder(output, _RESULTS, is_replacing))
-        proposing = start_proposing(plan, task, device, learning.seed)
+        proposing = start_proposing(plan, task, device, config.seed)
         ranked = _run(proposing, run, progress)
         if not distributed.is_rank0():
             return None
@@ -86,7 +89,11 @@ def search(
         "seconds": round(run.budget.elapsed(), 1),
     }
     resumed = {"resumed": True} if run.state else {}
-    return run.finish(succeeded(dataset, fields | origin | _describe(ranked[0]) | counts | resumed))
+    result = SearchResult.from_state(
+        {"input": str(dataset), **fields, **origin, **_describe(ranked[0]), **counts, **resumed}
+    )
+    run.finish(result)
+    return result
 
 
 def _run(proposing: Proposing, run: ResumeState, progress: Progress) -> list[Candidate]:
@@ -134,7 +141,7 @@ def _limits(card: ModelCard, plan: Plan) -> Limits:
     return limits
 
 
-def _describe(candidate: Candidate) -> Record:
+def _describe(candidate: Candidate) -> dict[str, Any]:
     record = {
         "origin": candidate.genotype.origin,
         "parameters": candidate.parameters,

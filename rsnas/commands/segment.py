@@ -1,147 +1,159 @@
-"""Scenes to masks and polygons."""
+"""`rsnas segment`: scenes to masks and polygons."""
 
-import time
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing
-from dataclasses import dataclass, field, replace
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Self
 
-from pydantic import PositiveFloat, PositiveInt
-
-from rsnas.batch.fingerprint import content_digest
-from rsnas.batch.runner import Batching, SceneJob, result_folder, run_scenes
-from rsnas.card import Device
-from rsnas.config import FORMATS, OrthoOptions, PolygonOptions, VectorFormat
-from rsnas.errors import RsnasError, UsageError
+from rsnas.batch.cache import OutputCache
+from rsnas.batch.runner import SceneJob, run_scenes
+from rsnas.config.commands import SegmentConfig
+from rsnas.config.groups import PolygonOptions
+from rsnas.config.values import VECTOR_FORMAT_SUFFIXES
+from rsnas.errors import RsnasError
 from rsnas.imagery.mosaic import MosaicScene
 from rsnas.imagery.open import (
     MASK_ENDING,
     PREVIEW_ENDING,
     PROBABILITY_ENDING,
-    find_scenes,
-    open_input,
+    iter_scenes,
+    open_scene,
 )
-from rsnas.imagery.preprocess import BandChoice, preprocess_scene
+from rsnas.imagery.preprocess import declared_pixel_size, preprocess_scene
 from rsnas.imagery.raster import limit_gdal_cache
 from rsnas.imagery.scene import Scene
 from rsnas.inference.model import BUNDLED_MODEL, Model, resolve_model
-from rsnas.inference.outputs import write_outputs
+from rsnas.inference.outputs import crs_notes, write_outputs
 from rsnas.inference.sliding_window import WINDOW_SIZE, Region, predict_windows
-from rsnas.records import Progress, Record, silent
-from rsnas.utils.paths import stem
+from rsnas.records import Failure, Progress
+from rsnas.results import SegmentResult
+from rsnas.utils.paths import Source, absolute
 from rsnas.utils.threads import available_cores
 from rsnas.vector.reader import AreaOfInterest
-from rsnas.vector.writer import layer_files
 
-MOSAIC = Path("mosaic")
+_MOSAIC = Path("mosaic")
 
-
-@dataclass(frozen=True)
-class SegmentOptions:
-    scene: OrthoOptions = field(default_factory=OrthoOptions)
-    bands: BandChoice | None = None
-    resolution: PositiveFloat | None = None  # of images without georeferencing
-    area: Path | None = None
-    mosaic: bool = False
-    polygons: bool | None = None  # None: for building models only
-    vector_format: VectorFormat = "gpkg"
-    style: PolygonOptions = field(default_factory=PolygonOptions)
-    probabilities: bool = False
-    preview: bool = False
-    turns: bool = False
-    device: Device = "auto"
-    threads: PositiveInt | None = None
+_log = logging.getLogger(__name__)
 
 
 def segment(
-    inputs: Iterable[Path],
-    output: Path,
-    model: Path | None = None,
-    options: SegmentOptions = SegmentOptions(),
-    overwrite: bool = False,
-    progress: Progress = silent,
-    batching: Batching = Batching(),
-) -> Iterator[Record]:
-    """Yield a record as each scene's files appear in `output`. No model means the bundled one."""
-    if options.mosaic and batching.shard:
-        raise UsageError("--mosaic makes one result, which cannot be divided; drop --shard")
-    model = resolve_model(model) if model else BUNDLED_MODEL
-    loaded = Model(model, "cpu" if batching.scheduler else options.device, options.turns)
-    if loaded.card.task != "segmentation":
-        raise RsnasError(f"{model}: is a classifier, which draws no masks; run rsnas classify")
-    paths = list(find_scenes(inputs, output))
-    settings = ("segment", model, replace(options, device="auto", threads=None))
-    results = result_folder(output, paths, settings, overwrite, batching)
-    job = _Segmenting(results, model, options, tuple(paths) if options.mosaic else ())
-    job.loaded = loaded
-    return run_scenes(job, [MOSAIC] if options.mosaic and paths else paths, batching, progress)
+    inputs: Iterable[Source], config: SegmentConfig, progress: Progress
+) -> Iterator[SegmentResult | Failure]:
+    """Segment each scene, and yield its record as its files appear in `config.output`."""
+    model_path = resolve_model(config.model) if config.model else BUNDLED_MODEL
+    config = config.model_copy(update={"model": model_path})
+    sources = list(iter_scenes(inputs, config.output))
+    job = SegmentJob(
+        config,
+        OutputCache.for_config(config, sources),
+        mosaic_tiles=sources if config.mosaic else [],
+    )
+    job.check_model()
+    return run_scenes(job, [_MOSAIC] if job.mosaic_tiles else sources, progress)
 
 
 @dataclass
-class _Segmenting(SceneJob):
-    model: Path
-    options: SegmentOptions
-    sheets: tuple[Path, ...]  # of a mosaic
+class SegmentJob(SceneJob[SegmentConfig, SegmentResult]):
+    """Segments a scene or, if there are `mosaic_tiles`, the mosaic of them."""
+
+    mosaic_tiles: Sequence[Source]
+
+    RESULT = SegmentResult
 
     @cached_property
-    def loaded(self) -> Model:
-        return Model(self.model, self.options.device, self.options.turns)
+    def model(self) -> Model:
+        """The model, which is loaded once for all scenes."""
+        assert self.config.model
+        return Model(self.config.model, self.local_device(self.config.device), tta=self.config.tta)
 
     @cached_property
-    def area(self) -> AreaOfInterest | None:
-        return AreaOfInterest(self.options.area) if self.options.area else None
+    def aoi(self) -> AreaOfInterest | None:
+        """The area of interest, which is read once for all scenes."""
+        return AreaOfInterest(self.config.aoi) if self.config.aoi else None
 
-    def __call__(self, path: Path, progress: Progress) -> Record:
-        started, options = time.monotonic(), self.options
-        targets = _targets(self.results.path, stem(path), self.loaded, options)
+    @property
+    def writes_polygons(self) -> bool:
+        """Whether the mask is polygonized."""
+        if self.config.polygons is None:
+            return self.model.card.kind == "buildings"
+        return self.config.polygons
 
-        def make(draft: Path) -> Record:
-            staged_files = {key: draft / target.name for key, target in targets.items()}
-            opening = partial(open_input, options=replace(options.scene, scratch=draft))
-            with MosaicScene(path, self.sheets, opening) if self.sheets else opening(path) as scene:
-                record = _segment_scene(
-                    scene, self.area, self.loaded, staged_files, options, progress
-                )
-            return record | scene.notes
+    def check_model(self) -> None:
+        """Refuse a model that cannot segment, and options that it has no use for."""
+        if self.model.card.task != "segmentation":
+            raise RsnasError(
+                f"{self.model.path}: is a classifier, which makes no masks; run rsnas classify"
+            )
+        if not self.writes_polygons:
+            self.config.refuse(["format", *PolygonOptions.model_fields], "without --polygons")
+        elif self.model.card.kind == "cover":
+            self.config.refuse(["tolerance"], "to land cover")
 
-        names = [file.name for target in targets.values() for file in layer_files(target)]
-        content = content_digest(self.sheets or [path])
-        record = self.results.produce(None if self.sheets else path, content, names, make)
-        files = {key: str(target) for key, target in targets.items()}
-        return files | record | {"seconds": round(time.monotonic() - started, 2)}
+    def outputs(self, scene_stem: str) -> dict[str, str]:
+        """Return the names of the mask and of each optional file."""
+        endings = {"mask": MASK_ENDING}
+        if self.writes_polygons:
+            endings["vectors"] = VECTOR_FORMAT_SUFFIXES[self.config.format]
+        if self.config.probabilities:
+            endings["probabilities"] = PROBABILITY_ENDING
+        if self.config.preview:
+            endings["preview"] = PREVIEW_ENDING
+        return {field: scene_stem + ending for field, ending in endings.items()}
 
+    def parts(self, source: Source) -> Sequence[Source]:
+        """Return the tiles of a mosaic, or else the scene itself."""
+        return self.mosaic_tiles or [source]
 
-def _targets(folder: Path, name: str, model: Model, options: SegmentOptions) -> dict[str, Path]:
-    has_polygons = model.card.kind == "buildings" if options.polygons is None else options.polygons
-    wanted = {
-        "mask": (True, MASK_ENDING),
-        "vectors": (has_polygons, FORMATS[options.vector_format]),
-        "probabilities": (options.probabilities, PROBABILITY_ENDING),
-        "preview": (options.preview, PREVIEW_ENDING),
-    }
-    return {key: folder / f"{name}{end}" for key, (is_on, end) in wanted.items() if is_on}
+    def for_workers(self) -> Self:
+        """Return the job as a worker runs it, from another working directory."""
+        return replace(super().for_workers(), mosaic_tiles=list(map(absolute, self.mosaic_tiles)))
 
+    def write(self, source: Source, files: dict[str, Path], progress: Progress) -> SegmentResult:
+        """Open a scene and segment it."""
+        open_tile = partial(open_scene, options=self.config, scratch=files["mask"].parent)
+        if self.mosaic_tiles:
+            scene: Scene = MosaicScene(_MOSAIC, self.mosaic_tiles, open_tile)
+        else:
+            scene = open_tile(source)
+        with scene:
+            return self.segment_scene(scene, files, progress)
 
-def _segment_scene(
-    scene: Scene,
-    area: AreaOfInterest | None,
-    model: Model,
-    targets: dict[str, Path],
-    options: SegmentOptions,
-    progress: Progress,
-) -> Record:
-    threads, card = options.threads or available_cores(), model.card
-    with limit_gdal_cache(scene, WINDOW_SIZE):
-        fitted = preprocess_scene(scene, card.imagery, options.bands, options.resolution)
-    region = Region(scene.grid, fitted.grid, area.on(scene) if area else None)
-    size = region.native_size()
-    pieces = region.pieces(card, size)
-    with ExitStack() as stack:
-        stack.enter_context(limit_gdal_cache(scene, size + size // 2))
-        outputs = stack.enter_context(write_outputs(targets, region, card, options.style, threads))
-        predictions = predict_windows(model, scene, fitted, region, pieces, threads)
-        for done, prediction in enumerate(stack.enter_context(closing(predictions))):
-            progress(f"segmenting {scene.path.name}", done / len(pieces))
-            outputs.add(prediction)
-    return outputs.summary() | fitted.notes | model.notes
+    def segment_scene(
+        self, scene: Scene, files: dict[str, Path], progress: Progress
+    ) -> SegmentResult:
+        """Run the model over a scene in sliding windows, and stream the predictions to `files`."""
+        config = self.config
+        card = self.model.card
+        threads = config.threads or available_cores()
+        pixel_size = declared_pixel_size(scene, config.resolution)
+        with limit_gdal_cache(scene, WINDOW_SIZE):
+            model_input = preprocess_scene(scene, card.imagery, config.bands, config.resolution)
+        region = Region(scene.grid, model_input.grid, self.aoi.on(scene) if self.aoi else None)
+        window_size = region.native_size()
+        windows = region.pieces(card, window_size)
+        _log.info("%s: %d sliding windows on %d threads", scene.path, len(windows), threads)
+
+        predictions = predict_windows(self.model, scene, model_input, region, windows, threads)
+        with (
+            limit_gdal_cache(scene, window_size + window_size // 2),
+            write_outputs(files, region, card, config, threads) as outputs,
+            closing(predictions),
+        ):
+            for done, prediction in enumerate(predictions):
+                progress(f"segmenting {scene.path.name}", done / len(windows))
+                outputs.add(prediction)
+
+        has_pixel_area = scene.grid.pixel_area is not None
+        return SegmentResult(
+            input=str(scene.path),
+            mask=files["mask"].name,
+            polygons=outputs.polygon_count,
+            area_m2=outputs.class_areas() if has_pixel_area else None,
+            area_px=None if has_pixel_area else outputs.class_areas(),
+            nodata_share=outputs.nodata_fraction(),
+            pixel_size=pixel_size,
+            notes=crs_notes(scene.grid).merge(scene.notes, model_input.notes, self.model.notes),
+        )

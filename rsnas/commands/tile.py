@@ -1,22 +1,18 @@
-"""Cut each scene of a dataset into tiles, in a folder of its own, here or on a cluster.
-
-Scenes, with or without labels, to a folder of tiles.
-"""
+"""`rsnas tile`: scenes, with or without labels, to a dataset of tiles."""
 
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Annotated
 
-from pydantic import Field, NonNegativeInt
-
+from rsnas.batch.cache import OutputCache
 from rsnas.batch.fingerprint import content_digest
-from rsnas.batch.runner import Batching, Workers, lost_scene, name_clashes, result_folder, workers
+from rsnas.batch.runner import Executor, Job, open_executor, refuse_name_clashes
 from rsnas.card import ImagerySpec
-from rsnas.commands.prepare import Preparation
+from rsnas.config.commands import TileConfig
 from rsnas.datasets.classes import LabelSpec
 from rsnas.datasets.labels import AlignedLabels, LabelSource, open_labels, without_labels
 from rsnas.datasets.segmentation import MANIFEST_NAME, Manifest
@@ -30,250 +26,275 @@ from rsnas.datasets.tiling import (
     write_contact_sheet,
 )
 from rsnas.errors import RsnasError, UsageError, WriteError, as_write_error
-from rsnas.imagery.open import find_scenes
-from rsnas.imagery.preprocess import match_bands, merge_imagery_specs
+from rsnas.imagery.open import iter_scenes, open_scene
+from rsnas.imagery.preprocess import match_bands, merge_imagery_specs, prepare_scene
 from rsnas.imagery.raster import limit_gdal_cache
 from rsnas.imagery.scene import Scene
-from rsnas.records import Progress, Record, failed, silent, succeeded
+from rsnas.records import Failure, Notes, Progress, Record, attempt
+from rsnas.results import PixelSize, TileResult
 from rsnas.utils.atomic import removed_if_unused, scratch_folder
-from rsnas.vector.reader import Polygons, read_polygons
+from rsnas.utils.paths import Source
+from rsnas.vector.reader import AreaOfInterest, Polygons, read_polygons
 
+_CONTACT_SHEET_NAME = "contact-sheet.png"
+_DATASET_ENTRIES = (MANIFEST_NAME, _CONTACT_SHEET_NAME, "train", "val", "images")
 _UNLABELLED_TILE_SIZE = 512
-_CACHED_ROWS = 4096  # a row of tiles, even of imagery that is reduced several times
-
-
-@dataclass(frozen=True)
-class Cut:
-    folder: Path
-    tiles: list[Tile]
-    size: int
-    imagery: ImagerySpec
-
-
-@dataclass(frozen=True)
-class Cutter:
-    scratch: Path
-    preparation: Preparation
-    labels: LabelSource | None
-    area: Polygons | None
-    scene_count: int
-    size: int | None
-    bands: tuple[str | None, ...] | None = None
-
-    def __call__(self, path: Path, progress: Progress) -> tuple[Record, Cut | None]:
-        # A scene that fails half-way must leave none of its tiles in the dataset.
-        try:
-            folder = Path(tempfile.mkdtemp(dir=self.scratch))
-        except (FileNotFoundError, PermissionError) as error:
-            raise RsnasError(
-                f"{self.scratch}: {error.strerror}; workers need the output folder at the same path"
-            ) from error
-        try:
-            return self._cut(path, folder, progress)
-        except (UsageError, WriteError):
-            raise  # a dataset thinned by a full disk must not replace a whole one
-        except (RsnasError, OSError) as error:
-            if isinstance(error, OSError) and (no_room := as_write_error(error, path)):
-                raise no_room from error
-            shutil.rmtree(folder)
-            return failed(path, error), None
-
-    def _cut(self, path: Path, folder: Path, progress: Progress) -> tuple[Record, Cut]:
-        labels = self.labels
-        with ExitStack() as stack:
-            source = stack.enter_context(self.preparation.open(path))
-            stack.enter_context(limit_gdal_cache(source, _CACHED_ROWS))
-            scene = self.preparation.apply(source)
-            if self.bands:
-                scene = match_bands(scene, self.bands)
-            placed = None
-            if labels:
-                placed = stack.enter_context(labels.align(path, source.grid, scene.grid, self.area))
-            size, classes = self._size(scene, placed), labels.classes if labels else ()
-            tiles, left_out = cut_tiles(scene, placed, classes, size, folder, progress)
-            if not tiles:
-                raise RsnasError(
-                    f"{scene.path}: the labels of {labels.path} cover none of its imagery; "
-                    "check that both show the same place and that each has the right CRS"
-                    if labels
-                    else f"{scene.path}: every pixel is nodata; check the file and its nodata value"
-                )
-            sides = self.preparation.pixel_size(scene)
-            sizes = (min(sides), max(sides)) if sides else None
-            imagery = ImagerySpec(bands=scene.bands, values=scene.values(), pixel_size=sizes)
-        record = {"pixel_size": scene.grid.pixel_size, "bands": scene.bands} | scene.notes
-        if labels:
-            record |= {"kind": labels.kind, "unlabelled_share": left_out} | labels.notes
-        return succeeded(path, record), Cut(folder, tiles, size, imagery)
-
-    def _size(self, scene: Scene, placed: AlignedLabels | None) -> int:
-        if self.size or not placed:
-            return self.size or _UNLABELLED_TILE_SIZE
-        ground = scene.grid.window.box()
-        labelled = ground if placed.area is None else ground.intersection(placed.area)
-        return choose_tile_size(labelled.area * self.scene_count)
-
-
-def cut_scenes(
-    cutter: Cutter, paths: Sequence[Path], pool: Workers
-) -> Iterator[tuple[Path, Record, Cut | None]]:
-    """In order. The first scene that can be used sets the bands and tile size of the rest."""
-    clashes = name_clashes(paths)
-    cuts = _cut_all(cutter, [p for p, clash in zip(paths, clashes, strict=True) if not clash], pool)
-    for path, clash in zip(paths, clashes, strict=True):
-        record, cut = (failed(path, clash), None) if clash else next(cuts)
-        yield path, record, cut and replace(cut, folder=cutter.scratch / cut.folder.name)
-
-
-def _cut_all(
-    cutter: Cutter, paths: list[Path], pool: Workers
-) -> Iterator[tuple[Record, Cut | None]]:
-    def lost(path: Path, error: RsnasError) -> tuple[Record, Cut | None]:
-        return lost_scene(path, error), None
-
-    remaining = iter(paths)
-    for path in remaining:
-        ((record, cut),) = pool.map(cutter, [path], lost)
-        yield record, cut
-        if cut:
-            settled = replace(cutter, size=cut.size, bands=cut.imagery.bands)
-            yield from pool.map(settled, remaining, lost)
-
-
-CONTACT_SHEET = "contact-sheet.png"
-_OWNED = (MANIFEST_NAME, CONTACT_SHEET, "train", "val", "images")
-
-
-@dataclass(frozen=True)
-class Tiling:
-    labels: Path | None = None
-    label_options: LabelSpec = field(default_factory=LabelSpec)
-    labelled_area: Path | None = None
-    size: Annotated[int, Field(ge=32, le=8192)] | None = None
-    validation_share: Annotated[float, Field(gt=0, lt=1)] = 0.2
-    seed: NonNegativeInt = 0
+# This holds a row of tiles, even of imagery that is downsampled several times.
+_CACHED_ROWS = 4096
 
 
 def tile(
-    inputs: Iterable[Path],
-    output: Path,
-    tiling: Tiling = Tiling(),
-    preparation: Preparation = Preparation(),
-    overwrite: bool = False,
-    progress: Progress = silent,
-    batching: Batching = Batching(),
-) -> Iterator[Record]:
+    inputs: Iterable[Source], config: TileConfig, progress: Progress
+) -> Iterator[TileResult | Failure]:
     """Write one dataset from all the scenes that can be used, then yield a record for each."""
-    if tiling.labels is None and (tiling.labelled_area or tiling.label_options != LabelSpec()):
-        raise UsageError("--kind, --classes, --label-field and --labelled-area need --labels")
-    if batching.shard:
-        raise UsageError(
-            "a dataset has one split over all its scenes, so --shard needs --whole; tile the "
-            "shards' COGs afterwards, or use --scheduler"
-        )
-    paths = list(find_scenes(inputs, output))
-    if tiling.labels and tiling.labels.is_dir():
-        paths = without_labels(paths)
-    settings = ("tile", tiling, preparation, [path.name for path in paths])
-    results = result_folder(output, paths, settings, overwrite, batching)
-
-    def make(draft: Path) -> Record:
-        labels = open_labels(tiling.labels, tiling.label_options, paths) if tiling.labels else None
-        area = read_polygons(tiling.labelled_area) if tiling.labelled_area else None
-        tiler = _Tiler(draft, tiling, labels)
-        with scratch_folder(draft / "scenes") as pieces:
-            unpacking = preparation.unpacking_in(pieces)
-            cutter = Cutter(pieces, unpacking, labels, area, len(paths), tiling.size)
-            with workers(batching.scheduler, progress) as pool:
-                records = [tiler.add(*cut) for cut in cut_scenes(cutter, paths, pool)]
-        if not tiler.tiles:
-            raise _NothingTiledError(records)
-        tiler.finish()
-        summaries = list(map(tiler.summarised, records, paths))
-        return {"scenes": summaries, "failures": len(paths) - len(tiler.tiles)}
-
-    try:
-        with removed_if_unused(output):
-            result = results.produce(None, _content(paths), _OWNED, make)
-    except _NothingTiledError as nothing:
-        yield from nothing.args[0]
-        return
-    for path, record in zip(paths, result["scenes"], strict=True):
-        if record["status"] == "ok":
-            record = succeeded(path, {"output": str(output)}) | record
-            record["status"] = result.get("status", "ok")
-        yield {"input": str(path)} | record
-
-
-def _content(paths: list[Path]) -> str | None:
+    label_spec = LabelSpec.parse(config.kind, config.classes, config.label_field)
+    sources = list(iter_scenes(inputs, config.output))
+    if config.labels and config.labels.is_dir():
+        sources = without_labels(sources)
+    names = [source.name for source in sources]
+    cache = OutputCache.for_config(config, sources, extra=(label_spec, names))
+    content = None
     with suppress(RsnasError, OSError):  # the scene at fault fails in its turn
-        return content_digest(paths)
-    return None
+        content = content_digest(sources)
+
+    write = partial(_write_dataset, sources, config, label_spec, progress)
+    try:
+        with removed_if_unused(config.output):
+            records = cache.produce(
+                write, TileResult, names=_DATASET_ENTRIES, source=None, content=content
+            )
+    except _NothingTiledError as error:
+        records = error.args[0]
+    for source, record in zip(sources, records, strict=True):
+        if isinstance(record, TileResult):
+            record = replace(record, input=str(source), output=str(config.output))
+        yield record
 
 
 class _NothingTiledError(Exception):
-    """Abandons the draft, so that an earlier dataset stays. It holds the scenes' records."""
+    """Abandons the staging folder, so that an earlier dataset stays. It holds the failures."""
 
 
-class _Tiler:
-    """Gathers the tiles of all scenes into one dataset."""
+@dataclass(frozen=True, kw_only=True)
+class _TiledScene(Record):
+    """The tiles of one scene, in a folder of their own."""
 
-    def __init__(self, folder: Path, tiling: Tiling, labels: LabelSource | None) -> None:
-        self._folder, self._tiling, self._labels = folder, tiling, labels
-        self._classes = labels.classes if labels else ()
-        self._size = tiling.size
-        self._imagery: list[ImagerySpec] = []
-        self.tiles: dict[Path, list[Tile]] = {}
+    folder: Path
+    tiles: list[Tile]
+    tile_size: int
+    imagery: ImagerySpec
+    pixel_size: PixelSize | None
+    unlabelled_share: float
 
-    def add(self, path: Path, record: Record, cut: Cut | None) -> Record:
-        if cut:
-            for written in cut.folder.glob("*/*"):
-                (self._folder / written.parent.name).mkdir(exist_ok=True)
-                written.rename(self._folder / written.relative_to(cut.folder))
-            self.tiles[path] = [replace(tile, scene=path) for tile in cut.tiles]
-            self._imagery.append(cut.imagery)
-            self._size = cut.size
-        return record
 
-    def finish(self) -> None:
-        assert self._size
-        tiles = [tile for own in self.tiles.values() for tile in own]
-        if self._labels:
-            split_tiles(tiles, self._folder, self._tiling.validation_share, self._tiling.seed)
-            for part in PARTS:
-                shutil.rmtree(self._folder / part, ignore_errors=True)
-        write_contact_sheet(self._folder / CONTACT_SHEET, self._folder, tiles, self._classes)
-        self._splits = split_sizes(tiles, self._classes) if self._labels else {}
-        Manifest(
-            kind=self._labels.kind if self._labels else None,
-            classes=self._classes,
-            imagery=merge_imagery_specs(self._imagery),
-            tile_size=self._size,
-            scenes=tuple(path.name for path in self.tiles),
-            splits=self._splits,
-        ).save(self._folder / MANIFEST_NAME)
+@dataclass
+class TileJob(Job[TileConfig, _TiledScene]):
+    """Cuts a scene into tiles, in a new folder below `scratch`.
 
-    def summarised(self, record: Record, path: Path) -> Record:
-        """Without the paths, which a run that skips the dataset may spell otherwise."""
-        record = {key: value for key, value in record.items() if key != "input"}
-        if record["status"] != "ok":
-            return record
-        tiles = self.tiles[path]
-        record |= {"tile_size": self._size, "tiles": len(tiles)}
-        if not self._labels:
-            return record
-        sizes = split_sizes(tiles, self._classes)
-        record["tiles"] = sum(size.tiles for size in sizes.values())
-        record["tiles_dropped_for_overlap"] = len(tiles) - record["tiles"]
-        for split, size in sizes.items():
-            record[split] = size.model_dump(exclude={"pixels"}, exclude_none=True)
-        missing = [
-            f"no {name} in {split}"
-            for split, size in self._splits.items()
-            for name, pixels in size.pixels.items()
-            if not pixels
-        ]
-        if missing:
-            warnings = [record.get("warning"), f"{', '.join(missing)}; label more ground"]
-            record["warning"] = "; ".join(filter(None, warnings))
-        return record
+    The first scene that can be used sets `tile_size` and `bands` for the rest.
+    """
+
+    scratch: Path
+    labels: LabelSource | None
+    labelled_area: Polygons | None
+    scene_count: int
+    tile_size: int | None
+    bands: tuple[str | None, ...] | None = None
+
+    @cached_property
+    def aoi(self) -> AreaOfInterest | None:
+        """The area of interest, which is read once for all scenes."""
+        return AreaOfInterest(self.config.aoi) if self.config.aoi else None
+
+    def run(self, sources: Iterable[Source], progress: Progress) -> Iterator[_TiledScene | Failure]:
+        """Yield each scene's tiles.
+
+        A full disk ends the command, because a thinned dataset must not replace a whole one.
+        """
+        if not self.scratch.is_dir():
+            raise RsnasError(
+                f"{self.scratch}: no such folder; workers need the output folder at the same path"
+            )
+        process = partial(self.process, progress=progress)
+        for source in sources:
+            yield attempt(process, source, fatal=(UsageError, WriteError))
+
+    def process(self, source: Source, progress: Progress) -> _TiledScene:
+        """Cut one scene. If it fails half-way, none of its tiles is left."""
+        try:
+            with ExitStack() as on_failure:
+                folder = Path(tempfile.mkdtemp(dir=self.scratch))
+                on_failure.callback(shutil.rmtree, folder)
+                tiled = self._cut(source, folder, progress)
+                on_failure.pop_all()
+        except OSError as error:
+            raise as_write_error(error, self.scratch) or error from None
+        return tiled
+
+    def _cut(self, source: Source, folder: Path, progress: Progress) -> _TiledScene:
+        with ExitStack() as stack:
+            original = stack.enter_context(open_scene(source, self.config, scratch=self.scratch))
+            stack.enter_context(limit_gdal_cache(original, _CACHED_ROWS))
+            area = self.aoi.on(original) if self.aoi else None
+            scene = prepare_scene(original, self.config, area)
+            if self.bands:
+                scene = match_bands(scene, self.bands)
+            aligned = None
+            if self.labels:
+                alignment = self.labels.align(source, original.grid, scene.grid, self.labelled_area)
+                aligned = stack.enter_context(alignment)
+            size = self.tile_size or self._choose_tile_size(scene, aligned)
+            classes = self.labels.classes if self.labels else ()
+            tiles, unlabelled_share = cut_tiles(scene, aligned, classes, size, folder, progress)
+            if not tiles:
+                raise self._no_tiles_error(source)
+            return _TiledScene(
+                input=str(source),
+                folder=folder,
+                tiles=tiles,
+                tile_size=size,
+                imagery=self._describe_imagery(scene),
+                pixel_size=scene.grid.pixel_size,
+                unlabelled_share=unlabelled_share,
+                notes=scene.notes.merge(self.labels.notes if self.labels else Notes()),
+            )
+
+    def _choose_tile_size(self, scene: Scene, labels: AlignedLabels | None) -> int:
+        if labels is None:
+            return _UNLABELLED_TILE_SIZE
+        extent = scene.grid.window.box()
+        labelled = extent if labels.area is None else extent.intersection(labels.area)
+        return choose_tile_size(labelled.area * self.scene_count)
+
+    def _describe_imagery(self, scene: Scene) -> ImagerySpec:
+        resolution = self.config.resolution
+        sides = (resolution, resolution) if resolution else scene.grid.pixel_size
+        return ImagerySpec(
+            bands=scene.bands,
+            values=scene.values(),
+            pixel_size=(min(sides), max(sides)) if sides else None,
+        )
+
+    def _no_tiles_error(self, source: Source) -> RsnasError:
+        if self.labels:
+            return RsnasError(
+                f"{source}: the labels of {self.labels.path} cover none of its imagery; check "
+                "that both show the same place and that each has the right CRS"
+            )
+        return RsnasError(f"{source}: every pixel is nodata; check the file and its nodata value")
+
+
+def _write_dataset(
+    sources: Sequence[Source],
+    config: TileConfig,
+    label_spec: LabelSpec,
+    progress: Progress,
+    folder: Path,
+) -> list[TileResult | Failure]:
+    if config.scheduler:
+        config = config.with_absolute_paths()  # the opened labels travel to the workers too
+    labels = open_labels(config.labels, label_spec, sources) if config.labels else None
+    with (
+        scratch_folder(folder / "scenes") as scratch,
+        open_executor(config.scheduler, progress) as execute,
+    ):
+        job = TileJob(
+            config,
+            scratch=scratch.absolute(),
+            labels=labels,
+            labelled_area=read_polygons(config.labelled_area) if config.labelled_area else None,
+            scene_count=len(sources),
+            tile_size=config.size,
+        )
+        records = list(refuse_name_clashes(sources, partial(_cut_scenes, job, execute)))
+        scenes = [record for record in records if isinstance(record, _TiledScene)]
+        if not scenes:
+            raise _NothingTiledError(records)
+        for scene in scenes:
+            _move_tiles(scene.folder, folder)
+
+    manifest = _finish_dataset(folder, scenes, labels, config)
+    return [
+        _result(record, manifest) if isinstance(record, _TiledScene) else record
+        for record in records
+    ]
+
+
+def _cut_scenes(
+    job: TileJob, execute: Executor, sources: Iterable[Source]
+) -> Iterator[_TiledScene | Failure]:
+    """Cut scenes one by one until one succeeds, and then the rest with its size and bands."""
+    remaining = iter(sources)
+    for source in remaining:
+        (record,) = execute(job, [source])
+        yield record
+        if isinstance(record, _TiledScene):
+            job = replace(job, tile_size=record.tile_size, bands=record.imagery.bands)
+            yield from execute(job, remaining)
+
+
+def _move_tiles(source: Path, dataset: Path) -> None:
+    for file in source.glob("*/*"):
+        (dataset / file.parent.name).mkdir(exist_ok=True)
+        file.rename(dataset / file.relative_to(source))
+
+
+def _finish_dataset(
+    folder: Path, scenes: Sequence[_TiledScene], labels: LabelSource | None, config: TileConfig
+) -> Manifest:
+    """Split the tiles into training and validation, and write the contact sheet and manifest."""
+    tiles = [tile for scene in scenes for tile in scene.tiles]
+    classes = labels.classes if labels else ()
+    if labels:
+        split_tiles(tiles, folder, config.val_share, config.seed)
+        for part in PARTS:
+            shutil.rmtree(folder / part, ignore_errors=True)
+    write_contact_sheet(folder / _CONTACT_SHEET_NAME, folder, tiles, classes)
+    manifest = Manifest(
+        kind=labels.kind if labels else None,
+        classes=classes,
+        imagery=merge_imagery_specs([scene.imagery for scene in scenes]),
+        tile_size=scenes[0].tile_size,
+        scenes=tuple(scene.tiles[0].scene.name for scene in scenes),
+        splits=split_sizes(tiles, classes) if labels else {},
+    )
+    manifest.save(folder / MANIFEST_NAME)
+    return manifest
+
+
+def _result(scene: _TiledScene, manifest: Manifest) -> TileResult:
+    notes = scene.notes
+    missing = [
+        f"no {name} in {split}"
+        for split, size in manifest.splits.items()
+        for name, pixels in size.pixels.items()
+        if not pixels
+    ]
+    if missing:
+        notes.warn(f"{', '.join(missing)}; label a larger area")
+    result = TileResult(
+        input=scene.input,
+        output="",
+        pixel_size=scene.pixel_size,
+        bands=scene.imagery.bands,
+        tile_size=manifest.tile_size,
+        tiles=len(scene.tiles),
+        notes=notes,
+    )
+    if manifest.kind is None:
+        return result
+    sizes = split_sizes(scene.tiles, manifest.classes)
+    counts = {
+        split: size.model_dump(exclude={"pixels"}, exclude_none=True)
+        for split, size in sizes.items()
+    }
+    kept = sum(size.tiles for size in sizes.values())
+    return replace(
+        result,
+        kind=manifest.kind,
+        unlabelled_share=scene.unlabelled_share,
+        tiles=kept,
+        tiles_dropped_for_overlap=len(scene.tiles) - kept,
+        train=counts["train"],
+        val=counts["val"],
+    )

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from rsnas import __version__
+from rsnas.config.commands import TrainConfig
 from rsnas.datasets.classes import LabelSpec
 from rsnas.datasets.image_folder import is_image_folder, open_image_folder
 from rsnas.datasets.segmentation import open_dataset
@@ -16,16 +17,21 @@ from rsnas.inference.model import resolve_model
 from rsnas.nets.base import Net
 from rsnas.nets.cell_nets import CellNet
 from rsnas.nets.factory import build_for, check_suits
-from rsnas.nets.registry import DEFAULT_CLASSIFIER, DEFAULT_SEGMENTER, find_architecture
+from rsnas.nets.registry import (
+    DEFAULT_CLASSIFIER,
+    DEFAULT_SEGMENTER,
+    find_architecture,
+    with_ablations,
+)
 from rsnas.nets.spec import Architecture, ArchSpec
-from rsnas.records import Progress, Record, silent, succeeded
+from rsnas.records import Progress
+from rsnas.results import TrainResult
 from rsnas.training import distributed
 from rsnas.training.checkpoint import CHECKPOINT_NAME, Checkpoint, checkpoint_of
 from rsnas.training.device import choose_device, retain_freed_memory
 from rsnas.training.distillation import Teacher
 from rsnas.training.finetune import continued_net, load_trained, pretrained_net, refit_norms
-from rsnas.training.learning import Learning, Student
-from rsnas.training.recipes import for_fine_tuning, training_recipe
+from rsnas.training.recipes import for_fine_tuning, training_recipe, with_overrides
 from rsnas.training.resume import may_replace, start_run
 from rsnas.training.run_folder import RUN_FILES, fit_into
 from rsnas.training.tasks import Classification, Segmentation, Task
@@ -34,45 +40,45 @@ from rsnas.training.trainer import Trainer
 _REFITTED_BATCHES = 4
 
 
-def train(
-    dataset: Path,
-    output: Path,
-    student: Student = Student(),
-    learning: Learning = Learning(),
-    overwrite: bool = False,
-    progress: Progress = silent,
-) -> Record | None:
+def train(dataset: Path, config: TrainConfig, progress: Progress) -> TrainResult | None:
     """The run folder holds the best checkpoint so far, so a run that is stopped still exports.
 
     Under torchrun, only the first process returns a record.
     """
     started = time.monotonic()
-    may_replace(output, RUN_FILES, overwrite, learning.resume)
-    init, teacher = _model_file(student.init), _model_file(student.teacher)
+    output = config.output
+    may_replace(output, RUN_FILES, config.overwrite, config.resume)
+    init, teacher = _model_file(config.init), _model_file(config.teacher)
     if (output / CHECKPOINT_NAME).resolve() in [path.resolve() for path in (init, teacher) if path]:
         raise UsageError(f"-o {output}: this would replace the run to learn from; change -o")
     source, classifies = load_trained(init) if init else None, is_image_folder(dataset)
-    name = student.architecture or (DEFAULT_CLASSIFIER if classifies else DEFAULT_SEGMENTER)
-    architecture = source.architecture if source else student.ablation.to(find_architecture(name))
+    name = config.arch or (DEFAULT_CLASSIFIER if classifies else DEFAULT_SEGMENTER)
+    architecture = (
+        source.architecture if source else with_ablations(find_architecture(name), config)
+    )
     if source and (source.card.task == "classification") != classifies:
         raise UsageError(f"--init {init}: is for {source.card.task}, but this dataset is not")
     check_suits(architecture, classifies)
     has_backbone = isinstance(architecture, ArchSpec) and architecture.backbone is not None
-    is_pretrained = has_backbone and student.pretrained
-    device = choose_device(learning.device)
+    is_pretrained = has_backbone and config.pretrained
+    device = choose_device(config.device)
     with retain_freed_memory(), distributed.process_group(device):
         progress("reading labels", 0)
         task = _task(
-            dataset, classifies, output, architecture, is_pretrained, source, learning, progress
+            dataset, classifies, output, architecture, is_pretrained, source, config, progress
         )
         models = {"init": _digest(init), "teacher": _digest(teacher), "pretrained": is_pretrained}
         run = start_run(
-            learning, task, output, started, architecture=architecture.to_json(), **models
+            config, task, output, started, architecture=architecture.to_json(), **models
         )
         if record := run.finished(dataset, output / CHECKPOINT_NAME):
-            return record | {"output": str(output)} if distributed.is_rank0() else None
+            return (
+                TrainResult.from_state(record | {"output": str(output)})
+                if distributed.is_rank0()
+                else None
+            )
         net = _first_net(task, architecture, is_pretrained and not run.state, source)
-        trainer = Trainer(net, task, device, learning.seed)
+        trainer = Trainer(net, task, device, config.seed)
         if teacher and isinstance(task, Segmentation):
             task.learn_from(Teacher(teacher, task.card, device), output, progress)
         elif teacher:
@@ -81,12 +87,16 @@ def train(
             "rsnas": __version__,
             "dataset": dataset.resolve().name,
             "architecture": architecture.origin,
-            "seed": learning.seed,
+            "seed": config.seed,
             "recipe": asdict(task.recipe),
         } | {key: value for key, value in models.items() if value}
         card = task.card.model_copy(update={"provenance": provenance})
         fields = fit_into(trainer, Checkpoint(net, architecture, card), run, output, progress)
-        return fields and run.finish(succeeded(dataset, fields))
+        if fields is None:
+            return None
+        result = TrainResult(input=str(dataset), **fields)
+        run.finish(result)
+        return result
 
 
 def _model_file(model: Path | None) -> Path | None:
@@ -107,23 +117,24 @@ def _task(
     architecture: Architecture,
     is_pretrained: bool,
     source: Checkpoint | None,
-    learning: Learning,
+    config: TrainConfig,
     progress: Progress,
 ) -> Task:
     folders = None
+    labels = LabelSpec.parse(config.kind, config.classes)
     if classifies:
-        if learning.labels != LabelSpec():
+        if labels != LabelSpec():
             raise UsageError(f"{dataset}: its folders name the classes; drop --kind and --classes")
-        folders = open_image_folder(dataset, resolution=learning.resolution)
+        folders = open_image_folder(dataset, resolution=config.resolution)
     image_size = folders.image_size if folders else None
-    recipe = training_recipe(architecture, learning.recipe, image_size, is_pretrained)
+    recipe = training_recipe(architecture, config.recipe, image_size, is_pretrained)
     if source:
         size = source.card.input_size or recipe.crop_size
         recipe = replace(for_fine_tuning(recipe), crop_size=size)
-    recipe = learning.adjustments.to(recipe)
+    recipe = with_overrides(recipe, config)
     if folders:
         return Classification(folders, recipe, output, progress)
-    opened = open_dataset(dataset, learning.labels, resolution=learning.resolution)
+    opened = open_dataset(dataset, labels, resolution=config.resolution)
     return Segmentation(opened, recipe, output, progress)
 
 

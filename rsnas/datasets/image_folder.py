@@ -18,6 +18,7 @@ from rsnas.datasets.segmentation import HELD_OUT_SHARE, SPLIT_FOLDERS, is_datase
 from rsnas.errors import RsnasError
 from rsnas.imagery.chips import Bands, match_colors, open_image, read_image
 from rsnas.imagery.open import is_scene, scenes_in
+from rsnas.imagery.preprocess import declared_pixel_size
 from rsnas.imagery.scene import Patch, measure_values
 from rsnas.utils.paths import require_file, visible_entries
 
@@ -142,7 +143,7 @@ def _survey(images: list[Path], resolution: float | None) -> tuple[ImagerySpec, 
             thinned = sample[:, :: 1 + sample.shape[1] // _SAMPLED_PIXELS]
             samples.setdefault(kind, []).append(thinned.copy())
             sides.append(np.sqrt(scene.grid.width * scene.grid.height))
-            sizes += scene.grid.pixel_size or ((resolution,) if resolution else ())
+            sizes += declared_pixel_size(scene, resolution) or ()
     values = measure_values(np.concatenate(max(samples.values(), key=len), axis=1))
     pixel_size = (min(sizes), max(sizes)) if sizes else None
     spec = ImagerySpec(bands=bands, values=values, pixel_size=pixel_size)

@@ -14,6 +14,7 @@ from rsnas.card import LabelClass
 from rsnas.errors import RsnasError
 from rsnas.imagery.grid import Grid, Window
 from rsnas.imagery.raster import grid_of, open_raster, translate_read_errors
+from rsnas.utils.paths import Source
 
 # A code is a pixel's value, or this flag plus 0xRRGGBB for a colour that is not a grey.
 COLOR = 1 << 40
@@ -78,7 +79,7 @@ class LabelRaster:
         codes = self._read_own(middle.intersection(self.grid.window))
         return bool(np.count_nonzero(codes[:, 1:] != codes[:, :-1]) > codes.size / 4)
 
-    def placed_on(self, image: Grid, image_path: Path) -> Grid:
+    def placed_on(self, image: Grid, image_path: Source) -> Grid:
         """Where the labels lie: by their own CRS, or else pixel for pixel on the image."""
         if self.grid.crs and image.crs:
             return self.grid

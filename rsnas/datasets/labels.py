@@ -28,7 +28,8 @@ from rsnas.errors import RsnasError, UsageError
 from rsnas.imagery.grid import Grid, Window, transform_geometries
 from rsnas.imagery.open import scenes_in
 from rsnas.imagery.views import area_mask, rasterize_polygons
-from rsnas.utils.paths import require_file, stem
+from rsnas.records import Notes
+from rsnas.utils.paths import Source, require_file, stem
 from rsnas.vector.reader import Polygons, is_vector, read_polygons, vectors_in
 
 MARGIN_METERS = 15
@@ -66,23 +67,25 @@ class LabelFolder:
         for label in scenes_in(path) if labels is None else labels:
             self._by_stem[_folded(stem(label))].append(label)
 
-    def candidates(self, image: Path) -> list[Path]:
+    def candidates(self, image: Source) -> list[Path]:
         """The files that could equally be the image's label."""
         for name in (stem(image) + ending for ending in _LABEL_ENDINGS):
             named = self._by_stem.get(_folded(name), [])
             if found := [path for path in named if not _is_same_file(path, image)]:
                 found = [path for path in found if stem(path) == name] or found
                 # Nested folders may repeat names; the label then lies in the like-named folder.
-                return [path for path in found if path.parent.name == image.parent.name] or found
+                return [
+                    path for path in found if path.parent.name == Path(str(image)).parent.name
+                ] or found
         return []
 
-    def find(self, image: Path) -> Path | None:
+    def find(self, image: Source) -> Path | None:
         found = self.candidates(image)
         if len(found) > 1:
             raise RsnasError(f"{image}: both {found[0]} and {found[1]} label it; remove one")
         return found[0] if found else None
 
-    def require(self, image: Path) -> Path:
+    def require(self, image: Source) -> Path:
         label = self.find(image)
         if label is None:
             raise RsnasError(
@@ -92,9 +95,9 @@ class LabelFolder:
         return label
 
 
-def without_labels(images: list[Path]) -> list[Path]:
+def without_labels(images: list[Source]) -> list[Source]:
     """Leave out the label images that lie beside their scenes."""
-    keys = [(image.parent, _folded(stem(image))) for image in images]
+    keys = [(Path(str(image)).parent, _folded(stem(image))) for image in images]
     labels = {(folder, name + ending) for folder, name in keys for ending in _LABEL_ENDINGS[1:]}
     return [image for image, key in zip(images, keys, strict=True) if key not in labels]
 
@@ -104,8 +107,12 @@ def _folded(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
-def _is_same_file(one: Path, other: Path) -> bool:
-    return one.name == other.name and one.parent.resolve() == other.parent.resolve()
+def _is_same_file(one: Path, other: Source) -> bool:
+    return (
+        isinstance(other, Path)
+        and one.name == other.name
+        and one.parent.resolve() == other.parent.resolve()
+    )
 
 
 class Labels(NamedTuple):
@@ -136,11 +143,11 @@ class LabelSource(ABC):
     path: Path
     kind: Kind
     classes: tuple[LabelClass, ...]
-    notes: dict[str, Any]
+    notes: Notes
 
     @abstractmethod
     def align(
-        self, image: Path, native: Grid, grid: Grid, area: Polygons | None = None
+        self, image: Source, native: Grid, grid: Grid, area: Polygons | None = None
     ) -> AbstractContextManager[AlignedLabels]:
         """The labels on `grid`, a resampled or cropped form of the image's `native` grid.
 
@@ -148,7 +155,7 @@ class LabelSource(ABC):
         """
 
 
-def open_labels(path: Path, options: LabelSpec, images: Sequence[Path] = ()) -> LabelSource:
+def open_labels(path: Path, options: LabelSpec, images: Sequence[Source] = ()) -> LabelSource:
     """Open a vector file, a label image, or a folder of either, named like `images`."""
     require_file(path)
     if is_vector(path):
@@ -175,9 +182,9 @@ def _is_imagery(path: Path) -> bool:
 
 
 def _vector_folder(
-    folder: LabelFolder, options: LabelSpec, images: Sequence[Path]
+    folder: LabelFolder, options: LabelSpec, images: Sequence[Source]
 ) -> "VectorLabels":
-    def polygons_of(image: Path) -> Polygons:
+    def polygons_of(image: Source) -> Polygons:
         return read_polygons(folder.require(image), options.field, may_be_empty=True)
 
     def readable() -> Iterator[Polygons]:
@@ -198,11 +205,11 @@ class VectorLabels(LabelSource):
         self,
         path: Path,
         options: LabelSpec,
-        polygons_of: Callable[[Path], Polygons],
+        polygons_of: Callable[[Source], Polygons],
         every_file: Iterable[Polygons],
     ) -> None:
         """`every_file` is read only to find the classes of a field."""
-        self.path, self._polygons_of, self.notes = path, polygons_of, {}
+        self.path, self._polygons_of, self.notes = path, polygons_of, Notes()
         if options.field is None:
             self.kind = options.kind or "buildings"
             self.classes = options.classes or BUILDING_CLASSES
@@ -228,10 +235,10 @@ class VectorLabels(LabelSource):
 
     @contextmanager
     def align(
-        self, image: Path, native: Grid, grid: Grid, area: Polygons | None = None
+        self, image: Source, native: Grid, grid: Grid, area: Polygons | None = None
     ) -> Iterator[AlignedLabels]:
         file = self._polygons_of(image)
-        self.notes = {"labels_repaired": file.repaired, "labels_skipped": file.skipped}
+        self.notes = Notes({"labels_repaired": file.repaired, "labels_skipped": file.skipped})
         polygons, places = file.on_grid(grid)
         # A scene's own file with no feature in it says that the scene has no buildings.
         is_blank = not len(file.geometry) and not file.skipped
@@ -271,11 +278,13 @@ class RasterLabels(LabelSource):
     ) -> None:
         self.path, self._encoding, self._folder = path, encoding, folder
         self.kind, self.classes = encoding.kind, encoding.classes
-        self.notes = {"stray_label_pixels": encoding.stray_pixels} if encoding.stray_pixels else {}
+        self.notes = Notes()
+        if encoding.stray_pixels:
+            self.notes.add(stray_label_pixels=encoding.stray_pixels)
 
     @contextmanager
     def align(
-        self, image: Path, native: Grid, grid: Grid, area: Polygons | None = None
+        self, image: Source, native: Grid, grid: Grid, area: Polygons | None = None
     ) -> Iterator[AlignedLabels]:
         path = self._folder.require(image) if self._folder else self.path
         with LabelRaster(path, self._encoding.expected) as raster:

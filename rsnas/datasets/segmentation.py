@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rsnas.card import IGNORE_INDEX, Document, Frozen, ImagerySpec, Kind, LabelClass
+from rsnas.config.values import Split
 from rsnas.datasets.classes import LabelSpec
 from rsnas.datasets.label_encoding import LabelEncoding, scan_labels
 from rsnas.datasets.label_raster import LabelRaster
@@ -52,7 +53,6 @@ class Manifest(Document):
 EXAMPLE_SIZE = 1024
 HELD_OUT_SHARE = 0.1
 _SURVEYED_IMAGES = 64
-Split = Literal["train", "val", "test"]
 SPLIT_FOLDERS = {"train": ("train",), "val": ("val", "valid", "validation"), "test": ("test",)}
 
 
@@ -169,7 +169,11 @@ def open_dataset(
         encoding = LabelEncoding.of_indices(manifest.kind, manifest.classes).of_kind(
             options.kind, path
         )
-    if imagery.pixel_size is None and resolution:
+    if resolution:
+        if imagery.pixel_size:
+            raise RsnasError(
+                f"{path}: its pixel size is known, so --resolution does not apply; drop it"
+            )
         imagery = imagery.model_copy(update={"pixel_size": (resolution, resolution)})
     if "train" in pairs and "val" in splits and "val" not in pairs:
         pairs["train"], pairs["val"] = _hold_out(pairs["train"], path)

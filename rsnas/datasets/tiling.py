@@ -23,14 +23,14 @@ from rsnas.imagery.raster import RasterScene
 from rsnas.imagery.render import draw_labels, save_image, true_color
 from rsnas.imagery.scene import Scene
 from rsnas.records import Progress
-from rsnas.utils.paths import stem
+from rsnas.utils.paths import Source, stem
 
 PARTS = ("images", "labels", "instances")
 
 
 @dataclass
 class Tile:
-    scene: Path
+    scene: Source
     window: Window
     place: Place
     pixels: NDArray[np.int64]  # labelled, by class

@@ -20,7 +20,7 @@ from rasterio.crs import CRS
 from rasterio.features import shapes
 
 from rsnas.card import BUILDING_CLASSES, IGNORE_INDEX, Kind, LabelClass, Thresholds
-from rsnas.config import PolygonOptions
+from rsnas.config.groups import PolygonOptions
 from rsnas.datasets.classes import LabelSpec
 from rsnas.datasets.label_raster import LabelRaster
 from rsnas.datasets.labels import AlignedLabels, AlignedPolygons, Labels, open_labels
@@ -38,7 +38,8 @@ from rsnas.evaluation.plots import write_match_map
 from rsnas.imagery.grid import Grid, Window, transform_geometries
 from rsnas.imagery.open import MASK_ENDING
 from rsnas.polygonize.buildings import BuildingPolygonizer
-from rsnas.records import Progress, Record
+from rsnas.records import Notes, Progress
+from rsnas.results import FootprintScores, SegmentationScores
 from rsnas.vector.reader import Polygons, is_vector, read_polygons
 
 # For polygons that come without a mask, and so without a grid.
@@ -166,7 +167,7 @@ _MAX_BOUNDARY_PIXELS = 32
 
 def compare_with_truth(
     path: Path, truth: GroundTruth, map_path: Path | None, progress: Progress
-) -> Record:
+) -> SegmentationScores:
     with open_predicted(path, truth.path, truth.options) as predicted:
         grid, is_buildings = predicted.grid, predicted.kind == "buildings"
         if map_path and not is_buildings:
@@ -183,15 +184,20 @@ def compare_with_truth(
             f"{truth.path}: labels none of the ground of {path}; check that both show the same "
             "place and that each has the right CRS"
         )
-    record = {"extent": predicted.extent, "unlabelled_share": 1 - scored / survey.predicted_pixels}
-    record |= {"labels_skipped": labels.skipped} if labels.skipped else {}
+    record: dict[str, Any] = {
+        "input": str(path),
+        "extent": predicted.extent,
+        "unlabelled_share": 1 - scored / survey.predicted_pixels,
+    }
+    record["notes"] = Notes({"labels_skipped": labels.skipped} if labels.skipped else {})
     record |= survey.confusion.scores([label.name for label in predicted.classes])
     if not is_buildings:
-        return record
-    return record | {"boundary_iou": survey.boundary.iou} | _score_objects(survey, grid, map_path)
+        return SegmentationScores(**record)
+    record |= {"boundary_iou": survey.boundary.iou} | _score_objects(survey, grid, map_path)
+    return FootprintScores(**record)
 
 
-def describe_objects(counts: ObjectCounts) -> Record:
+def describe_objects(counts: ObjectCounts) -> dict[str, Any]:
     names = ("precision", "recall", "f1", "hits", "predicted", "truth")
     return {name: getattr(counts, name) for name in names}
 
@@ -259,7 +265,7 @@ class _Survey:
             self.unscored += [shapely.geometry.shape(shape) for shape, _ in traced]
 
 
-def _score_objects(survey: _Survey, grid: Grid, map_path: Path | None) -> Record:
+def _score_objects(survey: _Survey, grid: Grid, map_path: Path | None) -> dict[str, Any]:
     to_meters, unscored = grid.metric_transform, shapely.STRtree(survey.unscored)
 
     def on_scored_ground(polygons: NDArray[Any]) -> NDArray[Any]:
@@ -276,7 +282,7 @@ def _score_objects(survey: _Survey, grid: Grid, map_path: Path | None) -> Record
     )
     matches = match_polygons(true, found)
     true_hits, found_hits = true[matches.truth], found[matches.predicted]
-    record: Record = {"objects": describe_objects(matches.counts)}
+    record: dict[str, Any] = {"objects": describe_objects(matches.counts), "polis_m": None}
     distances = polis(true_hits, found_hits) if len(true_hits) else np.zeros(0)
     unit, scale = ("m", 1) if grid.to_meters else ("px", to_meters.a)
     record[f"polis_{unit}"] = ratio(distances.sum() / scale, len(distances))
@@ -285,5 +291,4 @@ def _score_objects(survey: _Survey, grid: Grid, map_path: Path | None) -> Record
     if map_path:
         groups = (found_hits, true[matches.missed], found[matches.false_finds])
         write_match_map(map_path, grid, [transform_geometries(g, ~to_meters) for g in groups])
-        record["map"] = str(map_path)
     return record

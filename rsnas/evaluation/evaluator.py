@@ -3,6 +3,7 @@
 Score a classifier on a folder per class.
 """
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,21 +11,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rsnas.card import IGNORE_INDEX, ModelCard
-from rsnas.config import PolygonOptions
+from rsnas.config.groups import PolygonOptions
+from rsnas.config.values import Split
+from rsnas.datasets.classes import LabelSpec
 from rsnas.datasets.image_folder import (
     class_split_folders,
     hold_out,
     images_by_class,
     is_image_folder,
 )
-from rsnas.datasets.segmentation import Split, scored_split
+from rsnas.datasets.segmentation import is_dataset, open_dataset, scored_split, split_folders
 from rsnas.errors import RsnasError
+from rsnas.evaluation.comparison import check_same_classes, describe_objects
 from rsnas.evaluation.metrics import Confusion, LabelScores, ObjectCounts, match_instances
 from rsnas.imagery.grid import ASSUMED_PIXEL_SIZE
-from rsnas.inference.classifier import Classifier, ClassifyOptions, predict_images
-from rsnas.inference.model import predict_classes
+from rsnas.inference.classifier import Classifier, predict_images
+from rsnas.inference.model import Model, predict_classes
 from rsnas.polygonize.instances import separate_instances
-from rsnas.records import Progress, Record
+from rsnas.records import Failure, Progress
+from rsnas.results import ClassifierScores, SegmentationScores
 
 
 class SegmentationMetrics:
@@ -62,9 +67,9 @@ class SegmentationMetrics:
         return {"building_iou": scores["iou"]["building"] or 0, "object_f1": self.objects.f1 or 0}
 
 
-def score_classifier(
-    model: Classifier, truth: Path, split: Split | None, picture: Path | None, progress: Progress
-) -> Record:
+def evaluate_classifier(
+    model: Classifier, truth: Path, split: Split | None, *, plot: Path | None, progress: Progress
+) -> ClassifierScores:
     """Folders are matched to the model's classes by name, so the truth may lack some."""
     split_name, found = _truth(truth, split)
     names = model.card.outputs
@@ -75,18 +80,24 @@ def score_classifier(
         )
     classes = {image: names.index(name) for name, images in found.items() for image in images}
     metrics = LabelScores(len(names))
-    for done, (image, probs, _) in enumerate(predict_images(model, classes, ClassifyOptions())):
-        progress(f"scoring {model.path.name}", done / len(classes))
-        if isinstance(probs, Exception):
-            raise probs  # a score of only the readable images would pass for the whole set's
-        metrics.add(classes[image], probs)
-    record = {"split": split_name, "images": len(classes)} | metrics.scores(names)
-    if picture:
+    predictions = predict_images(model, classes)
+    for done, (label, prediction) in enumerate(zip(classes.values(), predictions, strict=True)):
+        progress(f"evaluating {model.path.name}", done / len(classes))
+        if isinstance(prediction, Failure):
+            # Metrics of only the readable images would pass for the whole set's.
+            raise RsnasError(prediction.error)
+        metrics.add(label, prediction.probs)
+    if plot:
         from rsnas.evaluation.plots import draw_confusion  # matplotlib is slow to load
 
-        draw_confusion(picture, metrics.matrix, names)
-        record["map"] = str(picture)
-    return record
+        draw_confusion(plot, metrics.matrix, names)
+    return ClassifierScores(
+        input=str(model.path),
+        split=split_name,
+        images=len(classes),
+        notes=model.notes,
+        **metrics.scores(names),
+    )
 
 
 def _truth(path: Path, split: Split | None) -> tuple[str, dict[str, list[Path]]]:
@@ -105,3 +116,40 @@ def _truth(path: Path, split: Split | None) -> tuple[str, dict[str, list[Path]]]
     if not any(found.values()):
         raise RsnasError(f"{path}: has no images in {chosen}/; choose another --split")
     return name, found
+
+
+def evaluate_segmenter(
+    model: Model,
+    truth: Path,
+    labels: LabelSpec,
+    *,
+    split: Split | None,
+    resolution: float | None,
+    progress: Progress,
+) -> SegmentationScores:
+    card = model.card
+    if not is_dataset(truth):
+        raise RsnasError(
+            f"{truth}: a model is scored on a dataset, with images/ and labels/; to use these "
+            "labels, run rsnas segment and evaluate its output"
+        )
+    folder, split_name = scored_split(truth, split_folders(truth), split)
+    if card.kind == "cover":
+        labels = replace(labels, kind="cover", classes=labels.classes or card.classes)
+    dataset = open_dataset(truth, labels, [folder], resolution)
+    check_same_classes(truth, dataset.encoding, model.path, card)
+    metrics, pairs = SegmentationMetrics(card), dataset.splits[folder]
+    for done, pair in enumerate(pairs):
+        progress(f"scoring {model.path.name}", done / len(pairs))
+        for example in dataset.read(pair, card.imagery):
+            numbers = example.instance_ids() if card.kind == "buildings" else example.labels
+            metrics.add(numbers, example.labels != IGNORE_INDEX, model.predict([example.patch])[0])
+    objects = describe_objects(metrics.objects) if card.kind == "buildings" else None
+    return SegmentationScores(
+        input=str(model.path),
+        split=split_name,
+        images=len(pairs),
+        objects=objects,
+        notes=model.notes,
+        **metrics.pixel_scores(),
+    )

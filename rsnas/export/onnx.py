@@ -7,6 +7,7 @@ import io
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -14,7 +15,8 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from rsnas.card import MAX_DIFFERENCE, ONNX_CARD_KEY, ONNX_GENOTYPE_KEY, ModelCard, Precision
+from rsnas.card import MAX_DIFFERENCE, ONNX_CARD_KEY, ONNX_GENOTYPE_KEY, ModelCard
+from rsnas.config.commands import ExportConfig
 from rsnas.errors import RsnasError
 from rsnas.evaluation.evaluator import SegmentationMetrics
 from rsnas.inference.model import Forward, fill_and_pad, quantize
@@ -23,7 +25,7 @@ from rsnas.inference.session import INPUT_NAME, OUTPUT_NAME, Session
 from rsnas.nets.base import Net
 from rsnas.nets.genotype import Genotype
 from rsnas.nets.spec import Architecture
-from rsnas.records import Record
+from rsnas.records import Notes
 from rsnas.training.checkpoint import load_check_tiles, load_checkpoint
 from rsnas.training.data import UNLABELLED
 from rsnas.training.validation import Predictor
@@ -95,9 +97,10 @@ _NOTABLE_LOSS = 0.02
 
 
 def convert(
-    run: Path, precision: Precision, is_compact: bool, description: str
-) -> tuple[bytes, ModelCard, Record]:
+    run: Path, config: ExportConfig, notes: Notes
+) -> tuple[bytes, ModelCard, dict[str, Any]]:
     """Fails unless ONNX Runtime agrees with torch on the run's real tiles."""
+    precision, is_compact, description = config.precision, config.compact, config.description
     net, architecture, card = load_checkpoint(run)
     patches, targets = zip(*load_check_tiles(run), strict=True)
     if len(patches[0].pixels) != len(card.mean):
@@ -112,7 +115,7 @@ def convert(
             "nothing was written; train again, and report this if it recurs"
         )
     speed = "latency_ms_per_image" if card.input_size else "latency_ms_per_mpx"
-    record: Record = {"largest_difference": difference, speed: _latency(exact, card)}
+    record: dict[str, Any] = {"largest_difference": difference, speed: _latency(exact, card)}
     if is_compact or precision != "fp32":
         if is_compact:
             graph = pack_kernels(graph)
@@ -126,7 +129,7 @@ def convert(
         change = abs(narrow.run(images) - exact.run(images)).mean()
         record["mean_probability_change"] = float(change)
         if min(record["score_change"].values()) < -_NOTABLE_LOSS:
-            record["warning"] = "this form scores worse; evaluate it beside a plain export"
+            notes.warn("this form scores worse; evaluate it beside a plain export")
     reach = {} if card.input_size else _reach(net, exact, images, card)
     card = card.model_copy(update=reach | {"precision": precision, "description": description})
     return with_card(graph, card, architecture), card, record

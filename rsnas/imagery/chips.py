@@ -33,7 +33,8 @@ from rsnas.imagery.preprocess import BandChoice, choose_bands, match_bands, matc
 from rsnas.imagery.raster import RGB, limit_gdal_cache
 from rsnas.imagery.scene import Patch, Scene, SceneView
 from rsnas.imagery.views import AreaView, BandView, ResampledScene, StretchedScene
-from rsnas.utils.paths import address_of
+from rsnas.records import Notes
+from rsnas.utils.paths import Source, Url
 
 _DRIVERS = {".jpg": "JPEG", ".jpeg": "JPEG", ".png": "PNG"}
 _LISTING = "GDAL_DISABLE_READDIR_ON_OPEN"
@@ -47,7 +48,7 @@ class DecodedScene(Scene):
     """Grey or RGB pixels in memory, all valid and not on a map."""
 
     def __init__(self, path: Path, pixels: NDArray[Any]) -> None:
-        self.path, self.notes, self.dtype, self._pixels = path, {}, pixels.dtype, pixels
+        self.path, self.notes, self.dtype, self._pixels = path, Notes(), pixels.dtype, pixels
         self.grid = Grid(pixels.shape[2], pixels.shape[1])
         self.bands = RGB if len(pixels) == 3 else (None,)
 
@@ -64,10 +65,12 @@ def opening_many() -> rasterio.Env:
     return rasterio.Env()
 
 
-def open_image(path: Path) -> Scene:
+def open_image(path: Source) -> Scene:
     """Like `open_scene`, for an image that is to be read whole."""
+    if isinstance(path, Url):
+        return open_scene(path)
     whole = path.absolute()
-    driver = None if address_of(path) else _DRIVERS.get(path.suffix.lower())
+    driver = _DRIVERS.get(path.suffix.lower())
     try:
         pixels = _decode(whole, driver) if driver and not _may_have_sidecar(whole) else None
     except (RasterioError, CPLE_BaseError, OSError, ValueError):
@@ -129,9 +132,9 @@ _MAX_BRIGHTNESS = 16
 
 
 def read_image(
-    path: Path, spec: ImagerySpec, size: int, bands: BandChoice | None = None
-) -> tuple[Patch, dict[str, Any]]:
-    """A whole image as a classifier wants it, and notes: its "shape", and what was done to it."""
+    path: Source, spec: ImagerySpec, size: int, bands: BandChoice | None = None
+) -> tuple[Patch, tuple[int, int], Notes]:
+    """A whole image as a classifier wants it, its original shape, and what was done to it."""
     with open_image(path) as source:
         whole = source.grid.window
         is_large = whole.width * whole.height > _MAX_WHOLE_PIXELS
@@ -141,7 +144,7 @@ def read_image(
             scene = match_colors(source, spec.bands, bands)
             scene = _fit_small_values(scene, spec.values, is_range_known)
             patch = read_resized(scene, whole, spec.values, size, size)
-        return patch, source.notes | scene.notes | {"shape": whole.shape}
+        return patch, whole.shape, source.notes.merge(scene.notes)
 
 
 def read_resized(
@@ -192,7 +195,7 @@ def match_colors(scene: Scene, wanted: Bands, choice: BandChoice | None = None) 
     chosen = choose_bands(scene, choice)
     if wanted == RGB and chosen.bands in _GRAYS:
         fitted = BandView(chosen, [0, 0, 0], RGB)
-        fitted.notes["bands_used"] = "the one grey band as red, green and blue"
+        fitted.notes.facts["bands_used"] = "the one grey band as red, green and blue"
         return fitted
     if wanted == (None,) and chosen.bands == RGB:
         return _GrayScene(chosen)
@@ -203,7 +206,7 @@ class _GrayScene(SceneView):
     def __init__(self, source: Scene) -> None:
         super().__init__(source)
         self.bands = (None,)
-        self.notes["bands_used"] = "red, green and blue as one grey band"
+        self.notes.facts["bands_used"] = "red, green and blue as one grey band"
 
     def read(self, window: Window) -> Patch:
         pixels, valid = self.source.read(window)

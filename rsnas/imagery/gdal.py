@@ -23,7 +23,7 @@ from rasterio.errors import NotGeoreferencedWarning, RasterioError
 from rasterio.io import DatasetReader
 
 from rsnas.errors import NO_ROOM, RsnasError, WriteError
-from rsnas.utils.paths import address_of
+from rsnas.utils.paths import Url
 
 # The environment outranks these.
 _PATIENCE = {
@@ -44,13 +44,13 @@ def fetching() -> rasterio.Env:
     return rasterio.Env(GDAL_DISABLE_READDIR_ON_OPEN="EMPTY_DIR", **settings)
 
 
-def open_remote(url: Path) -> DatasetReader:
+def open_remote(url: Url) -> DatasetReader:
     """GeoTIFF only: a stranger's VRT could name local files and other hosts."""
-    scheme, _, rest = address_of(url).partition("#")[0].replace(" ", "%20").partition(":")
+    scheme, _, rest = url.address.partition("#")[0].replace(" ", "%20").partition(":")
     return rasterio.open(f"/vsicurl/{scheme.lower()}:{rest}", driver="GTiff")
 
 
-def unreadable(url: Path, error: BaseException) -> RsnasError:
+def unreadable(url: Url, error: BaseException) -> RsnasError:
     """GDAL's own words are never quoted, because they hold pieces of the query."""
     said = f"{error} {error.__cause__}"
     if status := re.search(r"HTTP (?:response|error) code\D*([45]\d\d)", said):
@@ -95,7 +95,7 @@ def checked_write(path: Path, is_sparse: bool = False) -> Iterator[None]:
 
     def failure() -> WriteError:
         has_cause = len(_failures) > before
-        return WriteError.of(path, os.strerror(_failures[before]) if has_cause else "GDAL failed")
+        return WriteError(path, os.strerror(_failures[before]) if has_cause else "GDAL failed")
 
     try:
         with rasterio.Env():  # outside one, GDAL prints its complaints

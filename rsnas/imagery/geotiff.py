@@ -19,13 +19,16 @@ from rsnas.imagery.gdal import checked_write
 from rsnas.imagery.grid import Grid, Window
 from rsnas.imagery.raster import RGB, VALUES_TAG, grid_of, open_raster
 from rsnas.imagery.scene import Patch, Scaling, Scene
+from rsnas.records import Progress
 from rsnas.utils.atomic import atomic_file, scratch_folder
 from rsnas.utils.paths import raster_name
-from rsnas.utils.threads import map_ahead
+from rsnas.utils.threads import available_cores, map_ahead
 
 # Windows aligned to this are compressed once.
 BLOCK_SIZE = 512
 IMAGERY_DEFLATE_LEVEL = 1
+COPY_WINDOW_SIZE = 1024
+_MAX_COPY_THREADS = 8  # each has its own working memory
 
 _PLAIN_LAYOUT: dict[str, Any] = {
     "tiled": True,
@@ -111,6 +114,30 @@ def cog_writer(
                 bigtiff="if_safer",
                 num_threads=threads,
             )
+
+
+def write_scene(scene: Scene, path: Path, progress: Progress) -> None:
+    """Write a scene as a Cloud Optimized GeoTIFF, with nodata at NaN or its type's minimum."""
+    is_float = scene.dtype.kind == "f"
+    threads = min(available_cores(), _MAX_COPY_THREADS)
+    nodata = np.nan if is_float else np.iinfo(scene.dtype).min
+
+    def read(window: Window) -> NDArray[Any]:
+        pixels, valid = scene.read(window)
+        if not is_float:
+            # To GDAL, a black pixel in any one band would be nodata there.
+            np.maximum(pixels, nodata + 1, out=pixels)
+        if not valid.all():
+            np.copyto(pixels, nodata, where=~valid)
+        return pixels
+
+    windows = list(scene.grid.window.blocks(COPY_WINDOW_SIZE))
+    with cog_writer(
+        path, scene.grid, scene.bands, scene.dtype, nodata, threads=threads, scaling=scene.scaling
+    ) as write:
+        for done, pixels in enumerate(map_ahead(read, windows, threads)):
+            progress(f"writing {path.name}", done / len(windows))
+            write(windows[done], pixels)
 
 
 def _write_overviews(path: Path, layout: dict[str, Any], is_classes: bool, threads: int) -> None:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +16,7 @@ from pyproj.exceptions import ProjError
 from rasterio.crs import CRS
 
 from rsnas.errors import RsnasError
+from rsnas.utils.paths import Source
 
 # Without a CRS, metres are turned into pixels as if a pixel were this wide.
 ASSUMED_PIXEL_SIZE = 0.3
@@ -167,7 +167,7 @@ def _step_lengths(steps: Affine) -> tuple[float, float]:
     return math.hypot(steps.a, steps.d), math.hypot(steps.b, steps.e)
 
 
-def crs_transformer(source: Any, target: Any, file: Path) -> Transformer:
+def crs_transformer(source: Any, target: Any, file: Source) -> Transformer:
     """Between two CRSs, x first. One of them is that of `file`."""
     try:
         return Transformer.from_crs(source, target, always_xy=True)

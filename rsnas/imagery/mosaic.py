@@ -10,6 +10,8 @@ import shapely
 from rsnas.errors import MAX_SIDE, RsnasError
 from rsnas.imagery.grid import Window
 from rsnas.imagery.scene import Patch, Scene
+from rsnas.records import Notes
+from rsnas.utils.paths import Source
 
 _MAX_OPEN_SHEETS = 64
 
@@ -18,9 +20,9 @@ class MosaicScene(Scene):
     """Sheets lie on the first one's grid, to the nearest pixel. Earlier ones cover later ones."""
 
     def __init__(
-        self, name: Path, paths: Sequence[Path], open_sheet: Callable[[Path], Scene]
+        self, name: Path, paths: Sequence[Source], open_sheet: Callable[[Source], Scene]
     ) -> None:
-        self.path, self.notes = name, {"sheets": len(paths)}
+        self.path, self.notes = name, Notes({"sheets": len(paths)})
         self._paths, self._open_sheet = paths, open_sheet
         self._open: dict[int, Scene] = {}  # the least recently used first
         self._lock = threading.Lock()
@@ -71,8 +73,8 @@ class MosaicScene(Scene):
         return sheet
 
     def _place(self, sheet: Scene) -> Window:
-        if warning := sheet.notes.get("warning"):
-            self.warn(warning)
+        for warning in sheet.notes.warnings:
+            self.notes.warn(warning)
         grid = sheet.grid
         if grid.transform.is_identity:
             raise RsnasError(

@@ -10,12 +10,12 @@ from pathlib import Path
 
 import rasterio
 
-from rsnas.config import OrthoOptions
+from rsnas.config.groups import OrthoOptions
 from rsnas.errors import RsnasError
 from rsnas.imagery.gaofen import members
 from rsnas.imagery.raster import RasterScene, grid_of, open_raster
 from rsnas.imagery.scene import Scene
-from rsnas.utils.paths import address_of, require_file, stem, unique_paths, visible_entries
+from rsnas.utils.paths import Source, Url, require_file, stem, unique_paths, visible_entries
 
 IMAGE_SUFFIXES = (".tif", ".tiff", ".png", ".jpg", ".jpeg", ".jp2", ".vrt", ".img", ".bmp", ".webp")
 
@@ -72,13 +72,20 @@ def _scenes_below(folder: Path) -> list[Path]:
     ]
 
 
-def open_scene(path: Path, options: OrthoOptions = _DEFAULTS) -> Scene:
-    """Open a raster on its own grid, or a raw image or package on a map grid."""
+def open_scene(
+    path: Source, options: OrthoOptions = _DEFAULTS, scratch: Path | None = None
+) -> Scene:
+    """Open a raster on its own grid, or a raw image or package on a map grid.
+
+    An archive is unpacked below `scratch`, or else in the system's temporary folder.
+    """
+    if isinstance(path, Path) and path.is_dir() and not scenes_in(path):
+        raise RsnasError(f"{path}: the folder holds no images; check the path")
     # The raw kinds are imported on demand: they bring OpenCV and SciPy, which are slow to load.
-    if not address_of(path) and _is_package(path):
+    if isinstance(path, Path) and _is_package(path):
         from rsnas.imagery.gaofen.package import open_package
 
-        return open_package(path, options)
+        return open_package(path, options, scratch)
     # A common cloud setting hides sidecars from GDAL, and with them a raw image's RPCs.
     with rasterio.Env(GDAL_DISABLE_READDIR_ON_OPEN=False), ExitStack() as opening:
         scene = _on_the_map(opening.enter_context(RasterScene(path)), options)
@@ -93,22 +100,28 @@ def _on_the_map(raster: RasterScene, options: OrthoOptions) -> Scene:
             "drop --reflectance"
         )
     if raster.grid.crs is not None:
-        if options.crs and raster.grid.crs != options.crs:
-            raise RsnasError(
-                f"{raster.path}: is already on a map, and --crs is for raw imagery; drop it, or "
-                "reproject with gdalwarp"
-            )
+        _refuse_options(raster, options, OrthoOptions.model_fields, "is already georeferenced")
         return raster
-    rpb = members.image_files(raster.path).rpb
-    has_rpcs = rpb.exists() or raster.dataset.tags(ns="RPC")
+    rpb = members.image_files(raster.path).rpb if isinstance(raster.path, Path) else None
+    has_rpb = rpb is not None and rpb.exists()
+    has_rpcs = has_rpb or raster.dataset.tags(ns="RPC")
     if not has_rpcs and not raster.dataset.gcps[1]:
+        _refuse_options(raster, options, OrthoOptions.model_fields, "has no RPCs or control points")
         return raster
+    _refuse_options(raster, options, ["pansharpen"], "is not a Gaofen package")
 
     from rsnas.imagery.ortho.scene import place_by_control_points, place_by_rpcs
 
     if has_rpcs:
-        return place_by_rpcs(raster, rpb if rpb.exists() else raster.path, options)
+        return place_by_rpcs(raster, rpb if rpb and has_rpb else raster.path, options)
+    _refuse_options(raster, options, ["dem", "height"], "has control points but no RPCs")
     return place_by_control_points(raster, options)
+
+
+def _refuse_options(scene: Scene, options: OrthoOptions, fields: Iterable[str], cause: str) -> None:
+    if flags := options.given_flags(fields):
+        remedy = "drop it, or reproject with gdalwarp" if flags[0] == "--crs" else "drop it"
+        raise RsnasError(f"{scene.path}: {cause}, so {flags[0]} does not apply; {remedy}")
 
 
 def _is_package(path: Path) -> bool:
@@ -134,7 +147,16 @@ CLASSES_ENDING = ".classes.tif"  # of classify --grid
 _OUTPUT_ENDINGS = (MASK_ENDING, PROBABILITY_ENDING, PREVIEW_ENDING, CLASSES_ENDING)
 
 
-def find_scenes(inputs: Iterable[Path], output: Path | None = None) -> Iterator[Path]:
+def iter_scenes(inputs: Iterable[Source], output: Path | None = None) -> Iterator[Source]:
+    """Yield the scenes that the inputs name, without earlier outputs or anything in `output`."""
+    for source in inputs:
+        if isinstance(source, Url):
+            yield source
+        else:
+            yield from _find_scenes([source], output) if output else _images([source])
+
+
+def _find_scenes(inputs: Iterable[Path], output: Path | None = None) -> Iterator[Path]:
     """Folders give the scenes within, less earlier outputs. An empty one stays, to be refused."""
     for path in inputs:
         if not os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises for a name that is too long)
@@ -152,7 +174,29 @@ def find_scenes(inputs: Iterable[Path], output: Path | None = None) -> Iterator[
         yield from found or [path]
 
 
-def open_input(path: Path, options: OrthoOptions) -> Scene:
-    if path.is_dir() and not is_scene(path):
-        raise RsnasError(f"{path}: the folder holds no images; check the path")
-    return open_scene(path, options)
+def _images(inputs: Iterable[Path]) -> Iterator[Path]:
+    """Like `_find_scenes`, but a folder of folders is listed one of them at a time."""
+    for path in inputs:
+        found = _images_below(path) if _is_tree(path) else _find_scenes([path])
+        yield next(found, path)  # an empty folder stays, to be refused
+        yield from found
+
+
+def _images_below(tree: Path) -> Iterator[Path]:
+    for folder in filter(Path.is_dir, visible_entries(tree)):
+        if _is_tree(folder):
+            yield from _images_below(folder)
+        elif (found := list(_find_scenes([folder]))) != [folder] or scenes_in(folder) == [folder]:
+            yield from found
+
+
+def _is_tree(path: Path) -> bool:
+    """Whether a folder holds no scene or link of its own."""
+    try:
+        with os.scandir(path) as entries:
+            return not any(
+                entry.is_symlink() or (entry.is_file() and is_scene(Path(entry.path)))
+                for entry in entries
+            )
+    except (OSError, ValueError):
+        return False

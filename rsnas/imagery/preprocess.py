@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 
 import numpy as np
+import shapely
 
 from rsnas.card import ImagerySpec, ValueRange
+from rsnas.config.commands import PrepareConfig
 from rsnas.errors import RsnasError, UsageError
 from rsnas.imagery.raster import BAND_NAMES, RGB, band_name
 from rsnas.imagery.scene import Scene
-from rsnas.imagery.views import BandView, StretchedScene, with_pixel_size
+from rsnas.imagery.views import AreaView, BandView, StretchedScene, with_pixel_size
 
 # What the user says of the bands: numbers from 1 pick and order them, names declare all of them.
 BandChoice = Sequence[int] | Sequence[str]
@@ -18,6 +20,8 @@ BandChoice = Sequence[int] | Sequence[str]
 _OWN_RANGE = (1 / 6, 3)
 # Enlarging invents no detail: beyond this the objects that the model knows are not in the image.
 MAX_ENLARGEMENT = 4
+_MAX_REQUESTED_ENLARGEMENT = 16
+_FULL_BYTE = ValueRange(bits=8, low=(0, 0, 0), high=(255, 255, 255))
 
 
 def preprocess_scene(
@@ -29,6 +33,42 @@ def preprocess_scene(
     """The scene as the model wants it. Its notes say what was done."""
     scene = match_value_range(match_bands(scene, spec.bands, bands), spec.values)
     return match_pixel_size(scene, spec.pixel_size, resolution)
+
+
+def prepare_scene(scene: Scene, config: PrepareConfig, area: shapely.Geometry | None) -> Scene:
+    """Return a scene with the bands, values, extent and pixel size that `rsnas tile` is asked for.
+
+    `area` is the area of interest, in the scene's pixels.
+    """
+    scene = choose_bands(scene, config.bands)
+    if config.rgb8:
+        scene = StretchedScene(match_bands(scene, RGB), _FULL_BYTE, floor=1)
+    if area is not None:
+        scene = AreaView(scene, area)
+    own = scene.grid.pixel_size
+    if not config.resolution or not own:
+        return scene
+    if min(own) > _MAX_REQUESTED_ENLARGEMENT * config.resolution:
+        raise RsnasError(
+            f"{scene.path}: its pixels of {min(own):.3g} m would be enlarged over "
+            f"{_MAX_REQUESTED_ENLARGEMENT} times; --resolution is in metres, whatever the CRS"
+        )
+    return with_pixel_size(scene, own, (config.resolution, config.resolution))
+
+
+def declared_pixel_size(scene: Scene, resolution: float | None) -> tuple[float, float] | None:
+    """Return a scene's pixel width and height in metres: its own, or else `--resolution`.
+
+    Raises:
+        RsnasError: If `resolution` is given for a scene that has a pixel size of its own.
+    """
+    own = scene.grid.pixel_size
+    if own and resolution:
+        raise RsnasError(
+            f"{scene.path}: is georeferenced, with pixels of {np.mean(own):.3g} m, so --resolution "
+            "does not apply; drop it, or resample with rsnas tile --whole --resolution"
+        )
+    return (resolution, resolution) if resolution else own
 
 
 def choose_bands(scene: Scene, choice: BandChoice | None) -> Scene:
@@ -65,10 +105,10 @@ def match_bands(
         return scene
     if not is_ordered_by_user and all(name and name in own for name in wanted):
         fitted = BandView(scene, [own.index(name) for name in wanted], wanted)
-        fitted.notes["bands_used"] = [own.index(name) + 1 for name in wanted]
+        fitted.notes.facts["bands_used"] = [own.index(name) + 1 for name in wanted]
         if own == (*RGB, None) and not choice:
             # GDAL gives these tags to any four bytes unasked, and GID's are NIR first.
-            fitted.warn("its four bands are taken as RGB and one other; if not, pass --bands")
+            fitted.notes.warn("its four bands are taken as RGB and one other; if not, pass --bands")
         return fitted
     if len(own) == len(wanted) and (is_ordered_by_user or all(map(_may_be_same, own, wanted))):
         return BandView(scene, range(len(own)), wanted)
@@ -87,7 +127,9 @@ def match_value_range(scene: Scene, wanted: ValueRange) -> Scene:
     if not needs_stretch(own, wanted):
         return scene
     fitted = StretchedScene(scene, wanted)
-    fitted.notes["stretched"] = f"{_describe_type(own)} to the model's {_describe_type(wanted)}"
+    fitted.notes.facts["stretched"] = (
+        f"{_describe_type(own)} to the model's {_describe_type(wanted)}"
+    )
     return fitted
 
 
@@ -119,10 +161,10 @@ def match_pixel_size(
     scene: Scene, wanted: tuple[float, float] | None, declared: float | None = None
 ) -> Scene:
     """Resample only a scene outside the wanted range, and only to the nearest end of it."""
-    own = scene.grid.pixel_size or (declared and (declared, declared))
+    own = scene.grid.pixel_size or ((declared, declared) if declared else None)
     if not own or wanted is None:
         unknown = "model" if own else "image"
-        scene.notes["pixel_size"] = f"unknown for the {unknown}, so the image is run as it is"
+        scene.notes.facts["not_resampled"] = f"the {unknown}'s pixel size is unknown"
         return scene
     if min(own) > MAX_ENLARGEMENT * wanted[1]:
         raise RsnasError(
@@ -132,7 +174,7 @@ def match_pixel_size(
     width, height = np.clip(own, *wanted).tolist()
     fitted = with_pixel_size(scene, own, (width, height))
     if fitted is not scene:
-        fitted.notes["resampled"] = f"{np.mean(own):.3g} m to {(width + height) / 2:.3g} m"
+        fitted.notes.facts["resampled"] = f"{np.mean(own):.3g} m to {(width + height) / 2:.3g} m"
     return fitted
 
 

@@ -28,7 +28,8 @@ from rsnas.errors import (
 from rsnas.imagery import gdal
 from rsnas.imagery.grid import Grid, Window
 from rsnas.imagery.scene import Patch, Scaling, Scene
-from rsnas.utils.paths import address_of, raster_name, require_file
+from rsnas.records import Notes
+from rsnas.utils.paths import Source, Url, raster_name, require_file
 
 RGB = ("red", "green", "blue")
 BAND_NAMES = (*RGB, "nir", "pan", "coastal", "rededge", "swir1", "swir2")
@@ -49,13 +50,13 @@ _ALPHA_TWO_VALUED_SHARE = 0.9
 
 
 @contextmanager
-def translate_read_errors(path: Path) -> Iterator[None]:
+def translate_read_errors(path: Source) -> Iterator[None]:
     """Turn GDAL's complaints about a file into one line for the user."""
     try:
-        with gdal.fetching() if address_of(path) else nullcontext():
+        with gdal.fetching() if isinstance(path, Url) else nullcontext():
             yield
     except (RasterioError, CPLE_BaseError) as error:
-        if address_of(path):
+        if isinstance(path, Url):
             raise gdal.unreadable(path, error) from None
         if isinstance(error, CPLE_BaseError) and path.with_suffix(".xml").exists():
             # GDAL parses the sidecar unasked, and rasterio passes its complaint on unwrapped.
@@ -69,10 +70,10 @@ def translate_read_errors(path: Path) -> Iterator[None]:
         ) from error
 
 
-def open_raster(path: Path) -> DatasetReader:
+def open_raster(path: Source) -> DatasetReader:
     with translate_read_errors(path), warnings.catch_warnings():
         warnings.simplefilter("ignore", NotGeoreferencedWarning)
-        dataset = gdal.open_remote(path) if address_of(path) else _open_local(path)
+        dataset = gdal.open_remote(path) if isinstance(path, Url) else _open_local(path)
     if fault := _unusable(dataset):
         dataset.close()
         raise RsnasError(f"{path}: {fault}")
@@ -122,8 +123,8 @@ def grid_of(dataset: DatasetReader) -> Grid:
 class RasterScene(Scene):
     """A raster on its own pixel grid."""
 
-    def __init__(self, path: Path) -> None:
-        self.path, self.notes = path, {}
+    def __init__(self, path: Source) -> None:
+        self.path, self.notes = path, Notes()
         self.dataset = dataset = open_raster(path)
         self.grid = grid_of(dataset)
         self.dtype = np.dtype(dataset.dtypes[0])

@@ -1,7 +1,6 @@
 """The one way to read imagery, shared by tiling, training and inference."""
 
 from abc import ABC, abstractmethod
-from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -9,6 +8,8 @@ from numpy.typing import NDArray
 
 from rsnas.card import ValueRange
 from rsnas.imagery.grid import Grid, Window
+from rsnas.records import Notes
+from rsnas.utils.paths import Source
 
 # Enough pixels for steady percentiles, read as patches so that no scene is decoded whole.
 _PATCHES_PER_SIDE = 8
@@ -27,11 +28,11 @@ class Patch(NamedTuple):
 class Scene(ABC):
     """Imagery on a grid. `read` may be called from several threads at once."""
 
-    path: Path
+    path: Source
     grid: Grid
     bands: tuple[str | None, ...]  # "red", "green", "blue", "nir", "pan", ...; None if untagged
     dtype: np.dtype[Any]
-    notes: dict[str, Any]  # what was done to the source, for the record
+    notes: Notes  # what was done to the source, for the record
     strip_bytes = 0  # of one row, if the file can only be decoded in whole rows
     scaling: Scaling | None = None  # never applied, but passed on to what is written
     _values: ValueRange | None = None
@@ -60,11 +61,6 @@ class Scene(ABC):
             patch.pixels[:, rows, columns], patch.valid[rows, columns] = self.read(inside)
         return patch
 
-    def warn(self, text: str) -> None:
-        earlier = self.notes.get("warning", "")
-        if text not in earlier:
-            self.notes["warning"] = "; ".join(filter(None, [earlier, text]))
-
     @property
     def has_known_values(self) -> bool:
         """Whether `values` would read no pixels, as when the file's tags give the range."""
@@ -79,7 +75,7 @@ class Scene(ABC):
         if self._values is None:
             sample = self.sample()
             if not sample.size:
-                self.warn("every pixel is nodata")
+                self.notes.warn("every pixel is nodata")
             self._values = measure_values(sample)
         return self._values
 
@@ -108,7 +104,7 @@ class SceneView(Scene):
         self.source = source
         self.path, self.grid, self.bands = source.path, source.grid, source.bands
         self.dtype, self.strip_bytes = source.dtype, source.strip_bytes
-        self.scaling, self.notes = source.scaling, dict(source.notes)
+        self.scaling, self.notes = source.scaling, source.notes.merge()
 
     def close(self) -> None:
         self.source.close()

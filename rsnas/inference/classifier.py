@@ -2,23 +2,20 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from functools import partial
 from itertools import count, islice, takewhile
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import PositiveInt
 
-from rsnas.card import Device
-from rsnas.errors import RsnasError, UsageError
+from rsnas.errors import RsnasError
 from rsnas.imagery.chips import opening_many, read_image
-from rsnas.imagery.open import is_scene
 from rsnas.imagery.preprocess import BandChoice
 from rsnas.imagery.scene import Patch
 from rsnas.inference.model import Model, fill_and_pad
-from rsnas.records import Record
+from rsnas.records import Failure, Notes, attempt
+from rsnas.utils.paths import Source
 from rsnas.utils.threads import available_cores, in_batches, map_ahead
 
 # Batches of about this many pixels stay in a core's cache. A GPU wants them far larger.
@@ -49,71 +46,70 @@ _MAX_SHARE_PIXELS = 3 * 2**19  # that a thread reads before it runs them
 _MAX_REDUCTION = 8  # beyond this, an image is likelier a scene than a picture of one class
 
 
-@dataclass(frozen=True)
-class ClassifyOptions:
-    bands: BandChoice | None = None
-    device: Device = "auto"
-    threads: PositiveInt | None = None
+class ImagePrediction(NamedTuple):
+    """A classifier's output for one image."""
 
-
-class Answer(NamedTuple):
-    path: Path
-    probs: NDArray[np.float32] | RsnasError | OSError
-    notes: Record
+    source: Source
+    probs: NDArray[np.float32]  # one for each class
+    nodata_fraction: float
+    notes: Notes
 
 
 def predict_images(
-    model: Classifier, paths: Iterable[Path], options: ClassifyOptions
-) -> Iterator[Answer]:
-    """In order. Each thread reads some images and runs them, so no core waits for another."""
+    model: Classifier,
+    sources: Iterable[Source],
+    bands: BandChoice | None = None,
+    threads: int | None = None,
+) -> Iterator[ImagePrediction | Failure]:
+    """Classify images, and yield the predictions in order.
 
-    def answer(batch: list[Path]) -> list[Answer]:
+    Each thread both reads and runs its share of the images, so no core waits for another.
+    """
+
+    def predict(share: list[Source]) -> list[ImagePrediction | Failure]:
         with opening_many():
-            read = [_read(model, path, options.bands) for path in batch]
-        probs = iter(model.classify([patch for patch, _ in read if isinstance(patch, Patch)]))
+            images = [attempt(partial(_read, model, bands), source) for source in share]
+        readable = [image for image in images if not isinstance(image, Failure)]
+        probs = iter(model.classify([image.patch for image in readable]))
         return [
-            Answer(path, _checked(path, next(probs)) if isinstance(patch, Patch) else patch, notes)
-            for path, (patch, notes) in zip(batch, read, strict=True)
+            image if isinstance(image, Failure) else _prediction(image, next(probs))
+            for image in images
         ]
 
-    threads = options.threads or available_cores()
-    with closing(map_ahead(answer, _shares(paths, model, threads), threads)) as batches:
-        for batch in batches:
-            yield from batch
+    threads = threads or available_cores()
+    with closing(map_ahead(predict, _shares(sources, model, threads), threads)) as shares:
+        for share in shares:
+            yield from share
 
 
-def _shares(paths: Iterable[Path], model: Classifier, threads: int) -> Iterator[list[Path]]:
+def _shares(paths: Iterable[Source], model: Classifier, threads: int) -> Iterator[list[Source]]:
     """Small at first, so that a few images reach every core. Long ones contend less for the GIL."""
     remaining, most = iter(paths), _MAX_SHARE_PIXELS // model.input_size**2 // model.batch_size
     sizes = (model.batch_size * max(min(turn // threads + 1, most), 1) for turn in count())
     return takewhile(bool, (list(islice(remaining, size)) for size in sizes))
 
 
-def _read(
-    model: Classifier, path: Path, bands: BandChoice | None
-) -> tuple[Patch | RsnasError | OSError, Record]:
-    try:
-        patch, notes = read_image(path, model.card.imagery, model.input_size, bands)
-        if not (imagery := int(np.count_nonzero(patch.valid))):
-            raise RsnasError(f"{path}: is all nodata; check the file and its nodata value")
-    except UsageError:
-        raise
-    except (RsnasError, OSError) as error:
-        if isinstance(error, RsnasError) and path.is_dir() and not is_scene(path):
-            return RsnasError(f"{path}: the folder holds no images; check the path"), {}
-        return error, {}
-    if imagery < patch.valid.size:
-        notes["nodata_share"] = 1 - imagery / patch.valid.size
-    if min(notes.pop("shape")) > _MAX_REDUCTION * model.image_size:
-        notes["warning"] = "far larger than the training images; --grid classifies it cell by cell"
-    elif "stretched" in notes:
-        notes["warning"] = (
-            "not of the model's type, so its brightness is guessed; convert the images"
-        )
-    return patch, notes
+class _Image(NamedTuple):
+    source: Source
+    patch: Patch
+    nodata_fraction: float
+    notes: Notes
 
 
-def _checked(path: Path, probs: NDArray[np.float32]) -> NDArray[np.float32] | RsnasError:
-    if np.isfinite(probs).all():
-        return probs
-    return RsnasError(f"{path}: its values overflow the model; check its nodata value")
+def _read(model: Classifier, bands: BandChoice | None, source: Source) -> _Image:
+    patch, shape, notes = read_image(source, model.card.imagery, model.input_size, bands)
+    valid_pixels = int(np.count_nonzero(patch.valid))
+    if not valid_pixels:
+        raise RsnasError(f"{source}: is all nodata; check the file and its nodata value")
+    if min(shape) > _MAX_REDUCTION * model.image_size:
+        notes.warn("far larger than the training images; --grid classifies it cell by cell")
+    if "stretched" in notes.facts:
+        notes.warn("not of the model's type, so its brightness is guessed; convert the images")
+    return _Image(source, patch, 1 - valid_pixels / patch.valid.size, notes)
+
+
+def _prediction(image: _Image, probs: NDArray[np.float32]) -> ImagePrediction | Failure:
+    if not np.isfinite(probs).all():
+        error = f"{image.source}: its values overflow the model; check its nodata value"
+        return Failure(input=str(image.source), error=error)
+    return ImagePrediction(image.source, probs, image.nodata_fraction, image.notes)

@@ -19,6 +19,7 @@ from rsnas.errors import MAX_DOCUMENT_BYTES, MAX_MODEL_BYTES, RsnasError, first_
 from rsnas.imagery.scene import Patch
 from rsnas.inference.session import INPUT_NAME, OUTPUT_NAME, Session, has_nvidia_gpu
 from rsnas.polygonize.instances import apply_threshold
+from rsnas.records import Notes
 from rsnas.utils.paths import require_file
 
 Images = NDArray[np.float32]  # batch, channels, rows, columns
@@ -120,12 +121,12 @@ def resolve_model(path: Path) -> Path:
 
 
 class Model:
-    """`device` is auto, cpu or cuda. `turns` averages the eight flips and turns of each window."""
+    """`device` is auto, cpu or cuda. `tta` averages the eight flips and turns of each window."""
 
-    def __init__(self, path: Path, device: str = "cpu", turns: bool = False) -> None:
-        self.path, self._turns = path, turns
+    def __init__(self, path: Path, device: str = "cpu", *, tta: bool = False) -> None:
+        self.path, self._tta = path, tta
         graph, self.card, self._session = open_model(path)
-        self.device, self.notes = "cpu", {"device": "cpu"}
+        self.device, self.notes = "cpu", Notes({"device": "cpu"})
         if device == "cuda" or (device == "auto" and has_nvidia_gpu()):
             self._move_to_cuda(graph, is_required=device == "cuda")
 
@@ -134,7 +135,7 @@ class Model:
         answers = []
         for (height, width), alike in groupby(patches, lambda patch: patch.valid.shape):
             images = fill_and_pad(list(alike), self.card)
-            probs = average_turns(self.run, images) if self._turns else self.run(images)
+            probs = average_turns(self.run, images) if self._tta else self.run(images)
             answers += list(quantize(probs)[..., :height, :width])
         return answers
 
@@ -156,14 +157,14 @@ class Model:
             session = Session(self._halved(graph), "cuda")
             try_out(self.path, session, self.card)  # some libraries load only at the first run
             self._session = session
-            self.device = self.notes["device"] = "cuda"
+            self.device = self.notes.facts["device"] = "cuda"
         except Exception as error:
             if is_required:
                 raise RsnasError(
                     f"--device cuda: {first_line(error)}; install the driver, CUDA 13 and cuDNN 9, "
                     "or use --device cpu"
                 ) from error
-            self.notes["cuda_not_used"] = first_line(error)
+            self.notes.facts["cuda_not_used"] = first_line(error)
 
     def _halved(self, graph: bytes) -> bytes:
         if self.card.precision != "fp32":

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from rsnas.card import IGNORE_INDEX, ModelCard
-from rsnas.config import PolygonOptions
+from rsnas.config.groups import PolygonOptions
 from rsnas.imagery.geotiff import cog_writer
 from rsnas.imagery.grid import Grid, Window
 from rsnas.imagery.render import draw_labels, draw_polygons, save_image, true_color
@@ -24,6 +24,7 @@ from rsnas.inference.model import predict_classes
 from rsnas.inference.sliding_window import Prediction, Region
 from rsnas.polygonize.buildings import BuildingPolygonizer
 from rsnas.polygonize.landcover import LandCoverPolygonizer
+from rsnas.records import Notes
 from rsnas.vector.features import Footprints
 from rsnas.vector.writer import layer_writer
 
@@ -109,15 +110,21 @@ class Outputs:
         if self._layer:
             self._keep(self._polygonizer.finish())
 
-    def summary(self) -> dict[str, Any]:
-        record: dict[str, Any] = {"polygons": self._layer.count} if self._layer else {}
-        pixel_area = self._grid.pixel_area
-        record["area_m2" if pixel_area else "area_px"] = {
-            label.name: round(int(count) * (pixel_area or 1), 1)
+    @property
+    def polygon_count(self) -> int | None:
+        """The number of polygons written; None if there is no layer."""
+        return self._layer.count if self._layer else None
+
+    def class_areas(self) -> dict[str, float]:
+        """Return each class's area in the mask: square metres, or pixels without georeferencing."""
+        return {
+            label.name: round(int(count) * (self._grid.pixel_area or 1), 1)
             for label, count in zip(self._card.classes, self._pixels, strict=False)
         }
-        record["nodata_share"] = float(self._pixels[IGNORE_INDEX] / self._pixels.sum())
-        return record | crs_warning(self._grid)
+
+    def nodata_fraction(self) -> float:
+        """Return the fraction of the mask that is nodata."""
+        return float(self._pixels[IGNORE_INDEX] / self._pixels.sum())
 
     def _trace(self, prediction: Prediction) -> Footprints:
         core, probs, valid = prediction.core, prediction.probs, prediction.patch.valid
@@ -150,10 +157,10 @@ def write_outputs(
             outputs.preview.save(targets["preview"])
 
 
-def crs_warning(grid: Grid) -> dict[str, str]:
+def crs_notes(grid: Grid) -> Notes:
     units = "pixels" if grid.transform.is_identity else "its world file's units"
     warning = f"the image has no CRS, so coordinates are in {units}"
-    return {"warning": warning} if grid.crs is None else {}
+    return Notes(warnings=[warning] if grid.crs is None else [])
 
 
 def _polygonizer(

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from rsnas.config.values import Attention
 from rsnas.nets.base import Net
 from rsnas.nets.operations import conv_norm, shuffled_order
-from rsnas.nets.spec import Attention, Head
+from rsnas.nets.spec import Head
 from rsnas.nets.timm_nets import Encoder
 
 _CHANNEL_REDUCTION = 16

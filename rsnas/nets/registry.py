@@ -1,19 +1,16 @@
 """Architectures that have a name. Needs no torch."""
 
 import re
-from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from rsnas.config.commands import DENSEASPP_OPTIONS, TrainConfig
 from rsnas.errors import RsnasError, UsageError
 from rsnas.nets.genotype import Genotype, Stage
 from rsnas.nets.spec import (
     TIMM_NAME,
     Architecture,
     ArchSpec,
-    Attention,
-    Grouping,
     Head,
-    Permutation,
 )
 
 # From examples/find_default_net.sh: "supernet, at 8 operations, plain convolutions, chained".
@@ -91,26 +88,17 @@ DEFAULT_SEGMENTER, DEFAULT_CLASSIFIER = "rbpc", "timm:mobilenetv2_100"
 BEST_NAME = "best.json"  # the winner, in a search folder
 
 
-@dataclass(frozen=True)
-class Ablation:
-    """Changes to a DenseASPP. None leaves a part as the named net has it."""
-
-    backbone: str | None = None
-    attention: Attention | None = None
-    attention_in_blocks: bool | None = None
-    grouping: Grouping | None = None
-    permutation: Permutation | None = None
-
-    def to(self, architecture: Architecture) -> Architecture:
-        changes = {name: value for name, value in asdict(self).items() if value is not None}
-        if not changes:
-            return architecture
-        if not (isinstance(architecture, ArchSpec) and architecture.head):
-            option = next(iter(changes)).replace("_", "-")
-            raise UsageError(f"--{option} is for --arch denseaspp and attention-denseaspp")
-        backbone = _timm_name(changes.pop("backbone", architecture.backbone))
-        head = architecture.head.model_copy(update=changes)
-        return architecture.model_copy(update={"backbone": backbone, "head": head})
+def with_ablations(architecture: Architecture, config: TrainConfig) -> Architecture:
+    """Return a DenseASPP with the changes that the options ask for."""
+    if not (isinstance(architecture, ArchSpec) and architecture.head):
+        config.refuse(
+            DENSEASPP_OPTIONS, f"to {architecture.origin or 'this net'}, only to a DenseASPP"
+        )
+        return architecture
+    changes = config.model_dump(include=set(DENSEASPP_OPTIONS), exclude_defaults=True)
+    backbone = _timm_name(changes.pop("backbone", architecture.backbone))
+    head = architecture.head.model_copy(update=changes)
+    return architecture.model_copy(update={"backbone": backbone, "head": head})
 
 
 def is_named(name: str | Path) -> bool:

@@ -5,12 +5,9 @@ from typing import Literal, get_args
 from pydantic import Field
 
 from rsnas.card import Document, Frozen
+from rsnas.config.values import Attention, Grouping, Permutation
 from rsnas.nets.genotype import Genotype
 
-Attention = Literal["channel-spatial", "spatial-channel", "parallel", "channel", "spatial", "none"]
-# Each includes the one before: grouped 3x3 convolutions, grouped 1x1 too, and those pruned.
-Grouping = Literal["none", "3x3", "all", "pruned"]
-Permutation = Literal["shuffle", "random", "none"]
 Dilation = Literal[1, 3, 6, 12, 18, 24]
 # No prefix such as hf-hub:, with which timm would fetch and trust a stranger's configuration.
 TIMM_NAME = r"^\w[\w.-]*$"

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rsnas.card import Thresholds
-from rsnas.config import PolygonOptions
+from rsnas.config.groups import PolygonOptions
 from rsnas.imagery.grid import Grid, Window
 from rsnas.polygonize.components import (
     Group,

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rsnas.card import IGNORE_INDEX
-from rsnas.config import PolygonOptions
+from rsnas.config.groups import PolygonOptions
 from rsnas.imagery.grid import Grid, Window
 from rsnas.polygonize.components import grow, label_groups
 from rsnas.polygonize.contours import OUTSIDE, Corners, build_polygons, find_corners, link_rings

@@ -1,15 +1,13 @@
 """RBPC-NAS, its two ablations, and the baseline that they add to. Needs no torch."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
-from rsnas.errors import UsageError
+from rsnas.config.values import MethodName
 from rsnas.nets.genotype import Genotype, Space, Stage
 from rsnas.nets.registry import NAS_HRIS, STARTER
-
-MethodName = Literal["rbpc", "pruning-only", "partial-only", "nas-hris"]
 
 
 class Method(NamedTuple):
@@ -39,12 +37,6 @@ class Plan:
     max_parameters: PositiveInt | None = None  # None: the space's own default
     max_latency: PositiveFloat | None = None  # milliseconds of one core per megapixel
     gamma: NonNegativeFloat | None = None  # the weight of computation in the paper's resource loss
-
-    def __post_init__(self) -> None:
-        if (self.space, self.method) == ("fast", "pruning-only"):
-            raise UsageError("in the fast space, pruning-only is rbpc itself; add --space paper")
-        if self.gamma is not None and not (self.space == "paper" and self.mechanics.is_gated):
-            raise UsageError("--gamma is for --space paper, with --method rbpc or pruning-only")
 
     @property
     def mechanics(self) -> Method:

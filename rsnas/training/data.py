@@ -191,7 +191,7 @@ class CropSampler:
     ) -> NDArray[np.float32]:
         settings, bands = self._augmentation, len(self._mean)
         shared = random.uniform(-1, 1, (2, 1)) * [[settings.contrast], [settings.brightness]]
-        log_gain, shift = shared + random.uniform(-1, 1, (2, bands)) * settings.color
+        log_gain, shift = shared + random.uniform(-1, 1, (2, bands)) * settings.colour
         mixing = random.uniform(-1, 1, (bands, bands)) * settings.band_mixing * worn
         mixing += np.eye(bands) - mixing.mean(axis=0)  # hues change, but grey stays grey
         matrix = mixing * np.exp(log_gain) / self._std[:, None]

@@ -1,15 +1,14 @@
 """The settings of a training, and the ones that suit each kind of net. Needs no torch."""
 
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from pydantic import PositiveFloat, PositiveInt
-
+from rsnas.config.groups import RunOptions
+from rsnas.config.values import RecipeName
 from rsnas.errors import UsageError
 from rsnas.nets.genotype import Genotype
 from rsnas.nets.spec import Architecture
 
-Preset = Literal["quick", "robust", "paper"]
 _WEARING_EPOCHS = (20, 200)
 _SMALL_DATASET = 50e6  # labelled pixels
 _TRUSTED_ZOOM = 0.4
@@ -44,7 +43,7 @@ class Augmentation:
     overhang: float = 0.25  # of a crop, or an image's edges would seldom be seen
     contrast: float = 0.25  # this and the next two are in band deviations, or their logarithm
     brightness: float = 0.3
-    color: float = 0.1
+    colour: float = 0.1
     blurred_share: float = 0.15
     # These grow to their full strength as a small dataset is seen again and again.
     distortion: float = 0.2  # stretch and shear
@@ -86,7 +85,7 @@ FLIPS = Augmentation(
     overhang=0,
     contrast=0,
     brightness=0,
-    color=0,
+    colour=0,
     blurred_share=0,
     distortion=0,
     band_mixing=0,
@@ -133,7 +132,7 @@ _PRETRAINED_SIDES = (96, 160)
 
 
 def training_recipe(
-    architecture: Architecture, preset: Preset, image_size: int | None, is_pretrained: bool
+    architecture: Architecture, preset: RecipeName, image_size: int | None, is_pretrained: bool
 ) -> Recipe:
     """`image_size` is that of a classifier's images."""
     if preset == "paper":
@@ -160,7 +159,7 @@ def _quick_recipe(
     return Recipe(batch_size=8, crop_size=size, learning_rate=0.004)
 
 
-def search_recipe(layout: Genotype, preset: Preset) -> Recipe:
+def search_recipe(layout: Genotype, preset: RecipeName) -> Recipe:
     return _PAPER_SEARCH if preset == "paper" else training_recipe(layout, preset, None, False)
 
 
@@ -168,17 +167,7 @@ def for_fine_tuning(recipe: Recipe) -> Recipe:
     return replace(recipe, learning_rate=recipe.learning_rate * _FINE_TUNING_SHARE)
 
 
-@dataclass(frozen=True)
-class Adjustments:
-    """What the user sets, in place of the recipe's own."""
-
-    batch_size: PositiveInt | None = None
-    crop_size: PositiveInt | None = None
-    learning_rate: PositiveFloat | None = None
-
-    def __post_init__(self) -> None:
-        if self.crop_size and self.crop_size % 32:
-            raise UsageError(f"--crop-size {self.crop_size}: give a multiple of 32")
-
-    def to(self, recipe: Recipe) -> Recipe:
-        return replace(recipe, **{name: value for name, value in asdict(self).items() if value})
+def with_overrides(recipe: Recipe, config: RunOptions) -> Recipe:
+    """Return the recipe with the batch size, crop size and learning rate that the user set."""
+    names = {"batch_size", "crop_size", "learning_rate"}
+    return replace(recipe, **config.model_dump(include=names, exclude_none=True))

@@ -13,10 +13,10 @@ from typing import Any
 
 import torch
 
+from rsnas.config.groups import RunOptions
 from rsnas.errors import RsnasError
 from rsnas.records import Record
 from rsnas.training import distributed
-from rsnas.training.learning import Learning
 from rsnas.training.tasks import Task
 from rsnas.training.trainer import Budget, State
 from rsnas.utils.atomic import OutputGuard, atomic_file, require_no_file
@@ -42,11 +42,11 @@ class ResumeState:
             lambda: self._read() if resume and self._path.exists() else {}
         )
         self.state: State = stored.get("state", {})
-        self._record: Record | None = stored.get("record")
+        self._record: dict[str, Any] | None = stored.get("record")
         self.budget = budget.after(stored.get("seconds", 0))
         self._due = 0.0
 
-    def finished(self, source: Path, result: Path) -> Record | None:
+    def finished(self, source: Path, result: Path) -> dict[str, Any] | None:
         """The record of a run that has ended, if its `result` is still there."""
         if not (self._record and distributed.broadcast_from_rank0(result.exists)):
             return None
@@ -66,9 +66,8 @@ class ResumeState:
             apart = max(_MIN_SECONDS_APART, _SHARE * self.budget.elapsed(), cost / _SHARE)
             self._due = started + apart
 
-    def finish(self, record: Record) -> Record:
-        self._write({"record": record})
-        return record
+    def finish(self, record: Record) -> None:
+        self._write({"record": dict(record)})
 
     def _write(self, fields: State) -> None:
         if distributed.is_rank0():
@@ -123,18 +122,18 @@ def may_replace(output: Path, names: Iterable[str], overwrite: bool, resume: boo
 
 
 def start_run(
-    learning: Learning, task: Task, output: Path, started: float, **settings: Any
+    config: RunOptions, task: Task, output: Path, started: float, **settings: Any
 ) -> ResumeState:
     """The budget runs from `started`. A run resumes only with the settings that it had."""
-    epochs = learning.epochs or (None if learning.seconds else task.recipe.epochs)
-    budget = Budget.since(started, learning.seconds, epochs)
+    epochs = config.epochs or (None if config.time else task.recipe.epochs)
+    budget = Budget.since(started, config.time, epochs)
     settings |= {
         "time": budget.seconds,
         "epochs": budget.epochs,
-        "seed": learning.seed,
+        "seed": config.seed,
         "processes": distributed.get_world_size(),
         "recipe": asdict(task.recipe),
         "dataset": f"{task.card.to_json()} {task.checksum}",
     }
-    torch.manual_seed(learning.seed)
-    return ResumeState(output, settings, budget, learning.resume)
+    torch.manual_seed(config.seed)
+    return ResumeState(output, settings, budget, config.resume)

@@ -7,11 +7,12 @@ import csv
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from matplotlib.figure import Figure
 
 from rsnas.nets.base import Net, count_parameters
-from rsnas.records import Progress, Record
+from rsnas.records import Progress
 from rsnas.training import distributed
 from rsnas.training.checkpoint import (
     CHECK_TILES_NAME,
@@ -57,7 +58,7 @@ _CLOSING_SECONDS = 3  # for the thresholds and the curves
 
 def fit_into(
     trainer: Trainer, trained: Checkpoint, run: ResumeState, output: Path, progress: Progress
-) -> Record | None:
+) -> dict[str, Any] | None:
     fitting, task = Fitting(trainer), trainer.task
     if run.state:
         fitting.restore(run.state)

@@ -12,49 +12,53 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-from urllib.parse import unquote
+from urllib.parse import unquote, urlsplit
 
-from rsnas.errors import RsnasError
-
-# Path itself can be subclassed only from Python 3.12.
-if TYPE_CHECKING:
-    _Path = Path
-else:
-    _Path = type(Path())
-
-_URL = re.compile(
-    r"(?P<scheme>https?)://(?:[^/?#]*@)?(?P<host>[^/?#]+)(?P<path>[^?#]*)", re.IGNORECASE
-)
+from rsnas.errors import RsnasError, UsageError
 
 
-class Url(_Path):
-    """Made by `as_input`. It prints without its query and password, which only `address` has."""
+@dataclass(frozen=True)
+class Url:
+    """An input that is named by an http(s) URL.
 
-    address = ""  # empty in a path that is derived from a URL, such as its parent
+    It prints without its query and password, which only `address` has. That is to fetch, and
+    never to show.
+    """
+
+    address: str = field(repr=False)
 
     def __str__(self) -> str:
-        match = _URL.match(self.address)
-        return match.expand(r"\g<scheme>://\g<host>\g<path>") if match else super().__str__()
+        parts = urlsplit(self.address)
+        return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return as_input, (self.address or str(self),)
+    @property
+    def name(self) -> str:
+        """The name of the file, without any folder that its escapes may hold."""
+        path = unquote(urlsplit(self.address).path)
+        return Path(path).name or str(urlsplit(self.address).hostname)
 
 
-def as_input(text: str) -> Path:
-    """A URL or else a local path, even one with a drive letter."""
-    match = _URL.match(text)
-    if not match:
+# What a user names as an input.
+Source = Path | Url
+
+
+def as_source(text: str) -> Source:
+    """Return a URL or else a local path, even one with a drive letter."""
+    if not text.lower().startswith(("http://", "https://")):
         return Path(text)
-    url = Url(f"{match['scheme']}:", match["host"], *unquote(match["path"]).split("/"))
-    url.address = text
-    return url
+    try:
+        urlsplit(text)
+    except ValueError:
+        # Nothing of it is quoted, since its secrets cannot be told from the rest.
+        raise UsageError("an input starts with http, but is not a valid URL; check it") from None
+    return Url(text)
 
 
-def address_of(path: Path) -> str:
-    """The whole URL, to fetch and never to show; empty for a local path."""
-    return path.address if isinstance(path, Url) else ""
+def absolute(source: Source) -> Source:
+    """Return an input that means the same from any working directory."""
+    return source if isinstance(source, Url) else source.absolute()
 
 
 # What macOS, Windows, Linux and network drives leave behind. Some of them hold thumbnails.
@@ -139,16 +143,19 @@ def _would_be_cut(name: str) -> bool:
     return "!" in name or ";" in name
 
 
-def stem(path: Path) -> str:
+def stem(path: Source) -> str:
     """The file name less its format suffix; other dots stay."""
-    if path.is_dir():
+    if isinstance(path, Url):
+        path = Path(path.name)
+    elif path.is_dir():
         return path.resolve().name
     return path.name[: -len(".tar.gz")] if path.name.lower().endswith(".tar.gz") else path.stem
 
 
-def require_file(path: Path) -> None:
-    if path.exists():
-        return
+def require_file(path: Source) -> Path:
+    """Return a local path that exists, and refuse anything else."""
+    if isinstance(path, Path) and path.exists():
+        return path
     if url := re.match(r"(\w{2,}):/+(?:[^/?]*@)?([^?]*)", str(path)):
         raise RsnasError(
             f"{url[1]}://{url[2]}: only scenes are read by URL, and only over http(s); download it"

@@ -32,7 +32,7 @@ def require_whole_layer(path: Path, features: int, has_crs: bool) -> None:
     except (pyogrio.errors.DataSourceError, pyogrio.errors.DataLayerError, OSError, ValueError):
         is_whole = False
     if not is_whole:
-        raise WriteError.of(path, "it came out incomplete")
+        raise WriteError(path, "it came out incomplete")
 
 
 def _is_whole(path: Path, features: int, has_crs: bool) -> bool:

@@ -23,7 +23,7 @@ from rsnas.errors import (
 )
 from rsnas.imagery.grid import Grid, crs_transformer
 from rsnas.imagery.scene import Scene
-from rsnas.utils.paths import require_file, unique_paths, vector_name, visible_entries
+from rsnas.utils.paths import Source, require_file, unique_paths, vector_name, visible_entries
 
 if TYPE_CHECKING:
     import geopandas
@@ -91,7 +91,7 @@ class Polygons:
             )
         return polygons, near[is_placed]
 
-    def area_on(self, grid: Grid, image: Path) -> shapely.Geometry:
+    def area_on(self, grid: Grid, image: Source) -> shapely.Geometry:
         """The part of the grid that the polygons cover, in its pixels."""
         area = shapely.union_all(self.on_grid(grid)[0]).intersection(grid.window.box())
         if not area.area:
@@ -99,7 +99,7 @@ class Polygons:
         shapely.prepare(area)
         return area
 
-    def no_overlap_error(self, grid: Grid, image: Path) -> RsnasError:
+    def no_overlap_error(self, grid: Grid, image: Source) -> RsnasError:
         if not len(self.geometry):
             return _no_polygons(self.path)
         own = _describe_place(shapely.total_bounds(self.geometry), self.crs)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import shapely
 
-from rsnas.config import FORMATS
+from rsnas.config.values import VECTOR_FORMAT_SUFFIXES
 from rsnas.errors import RsnasError
 from rsnas.imagery.grid import Grid
 from rsnas.utils.atomic import staged_files
@@ -54,8 +54,10 @@ class LayerWriter:
 def layer_writer(path: Path, grid: Grid, class_names: Sequence[str]) -> Iterator[LayerWriter]:
     """Write a layer in the format that the suffix names. It appears only when complete."""
     suffix = path.suffix.lower()
-    if suffix not in FORMATS.values():
-        raise RsnasError(f"{path}: not a vector format; use one of {', '.join(FORMATS.values())}")
+    if suffix not in VECTOR_FORMAT_SUFFIXES.values():
+        raise RsnasError(
+            f"{path}: not a vector format; use one of {', '.join(VECTOR_FORMAT_SUFFIXES.values())}"
+        )
     if suffix == ".gpkg":
         open_sink = geopackage_sink
     else:

@@ -91,7 +91,7 @@ def test_a_classifier_learns_exports_and_teaches(rsnas, stripes, few_tiles):
         ("stripes", ("--arch", "starter"), "folder per class"),
         ("stripes", ("--arch", "timm:inception_v3", "--crop-size", 32), "raise --crop-size"),
         ("tiles", ("--arch", "dense-mobilenet"), "folder per class"),
-        ("tiles", ("--attention", "none"), "--attention is for"),
+        ("tiles", ("--attention", "none"), "--attention does not apply"),
         ("tiles", ("--arch", "timm:hf-hub:someone/net"), "plain name"),
         ("tiles", ("--arch", "timm:no_such_net"), "cannot be built"),
         ("tiles", ("--arch", "timm:test_vit"), "no pyramid"),

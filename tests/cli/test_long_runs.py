@@ -43,9 +43,9 @@ def assert_same_weights(one, other):
 # Saves at every step, so that the signal may well land in a write, and waits for it if need be.
 KILLED = """
 import itertools, os, signal, threading, time
-from rsnas.training.resuming import Resumption
+from rsnas.training.resume import ResumeState
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
-keep, steps = Resumption.keep, itertools.count()
+keep, steps = ResumeState.keep, itertools.count()
 def keep_until_killed(self, state):
     self._due, step = 0, next(steps)
     if step == {step}:
@@ -53,7 +53,7 @@ def keep_until_killed(self, state):
     keep(self, state)
     if step == {step} + 15:
         time.sleep(600)
-Resumption.keep = keep_until_killed
+ResumeState.keep = keep_until_killed
 """
 
 

@@ -43,8 +43,8 @@ def test_xargs_fills_one_folder_and_loses_no_result_to_a_namesake(scenes, stub):
 def test_of_two_processes_that_race_for_a_name_one_is_refused(rsnas, scenes, stub):
     other = write_raster(Path("other/城 1.tif"), draw_houses(96, 200, []))
     pause = (
-        "import sys, rsnas.commands.segment as s; real = s._segment_scene\n"
-        "s._segment_scene = lambda *a: (print(flush=True), sys.stdin.read(), real(*a))[-1]"
+        "import sys; from rsnas.commands.segment import SegmentJob as s; real = s.write\n"
+        "s.write = lambda *a: (print(flush=True), sys.stdin.read(), real(*a))[-1]"
     )
     slow = start("segment", other, "-m", stub, "-o", "out", prelude=pause, stdin=subprocess.PIPE)
     slow.stderr.readline()
@@ -56,9 +56,9 @@ def test_of_two_processes_that_race_for_a_name_one_is_refused(rsnas, scenes, stu
 
 def test_chatter_from_python_and_c_goes_to_stderr(scenes, stub):
     chatter = (
-        "import ctypes, os, rsnas.commands.segment as s; real = s._segment_scene\n"
+        "import ctypes, os; from rsnas.commands.segment import SegmentJob as s; real = s.write\n"
         "say = lambda: (print('python'), os.write(1, b'raw'), ctypes.CDLL(None).puts(b'libc'))\n"
-        "s._segment_scene = lambda *arguments: say() and real(*arguments)"
+        "s.write = lambda *arguments: say() and real(*arguments)"
     )
     code, records, stderr = finish(
         start("segment", scenes[0], "-m", stub, "-o", ".", prelude=chatter)
@@ -111,7 +111,7 @@ def test_a_stop_at_a_random_moment_leaves_each_result_old_or_new(rsnas, scenes, 
     for scene in scenes[3:]:
         scene.unlink()
     command = ("segment", "in", "-m", stub, "-f", "shp", "--preview", "--skip-existing", "-o")
-    assert rsnas(*command, "out", "--min-area", 1000, "--resolution", 1).code == 0
+    assert rsnas(*command, "out", "--min-area", 1000).code == 0
     assert rsnas(*command, "unbroken").code == 0
     old, new = contents("out"), contents("unbroken")
     code, _, stderr = _stopped_after_steps(

@@ -60,7 +60,7 @@ def test_rgb_files_keep_their_pixels_validity_and_grid(rsnas, data, any_size, na
 
 
 @pytest.mark.parametrize(
-    ("name", "bands", "metres"),
+    ("name", "bands", "meters"),
     [
         ("4band_test.tif", [None] * 4, [7.17, 9.53]),
         ("RGBA.uint16.tif", ["blue", "green", "red"], [1.38, 1.38]),

@@ -160,7 +160,8 @@ def test_a_plain_picture_gets_pixel_coordinates_and_no_crs(segment):
     assert found.crs is None
     assert found.total_bounds.tolist() == [6, 6, 282, 182]
     assert "no CRS" in record["warning"]
-    assert "unknown" in record["pixel_size"]
+    assert record["pixel_size"] is None
+    assert "unknown" in record["not_resampled"]
 
 
 @pytest.mark.parametrize("name", ["gpkg", "geojson", "fgb", "shp", "parquet"])

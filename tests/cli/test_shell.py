@@ -14,7 +14,7 @@ from tests.helpers.builders import (
     UTM,
 )
 
-COMMANDS = [command.callback.__name__ for command in app.registered_commands]
+COMMANDS = [command.name for command in app.registered_commands]
 
 
 def shell(*arguments, flags=(), **keywords):

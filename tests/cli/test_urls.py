@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from rsnas import api
-from rsnas.utils.paths import address_of, as_input
+from rsnas.utils.paths import as_source
 from tests.helpers.builders import draw_houses, read_band, street_plan, write_raster
 
 SECRET = "sig=s3cr3t//s3cr3t/./s3cr3t.x"
@@ -22,9 +22,15 @@ def site(tmp_path_factory):
     folder = tmp_path_factory.mktemp("site")
     write_raster(folder / "old town.v2.tif", PIXELS, driver="COG", compress="deflate")
     (folder / "login.tif").write_text("<html>Please log in</html>")
-    command = [sys.executable, Path(__file__).parents[1] / "range_server.py", folder, SECRET]
+    command = [
+        sys.executable,
+        Path(__file__).parents[1] / "helpers/range_server.py",
+        folder,
+        SECRET,
+    ]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-        yield f"http://127.0.0.1:{server.stdout.readline().strip()}"
+        port = int(server.stdout.readline())
+        yield f"http://127.0.0.1:{port}"
         server.terminate()
 
 
@@ -99,9 +105,9 @@ def test_a_drive_letter_is_local_and_a_url_keeps_both_slashes(rsnas):
         write_raster(Path("a.tif"), NOISE[:, :9, :9]).rename(local)
         assert rsnas("info", local).record["width"] == 9
     # As it travels to a worker.
-    url = pickle.loads(pickle.dumps(as_input("https://host.invalid/a//b.tif?x=1")))
+    url = pickle.loads(pickle.dumps(as_source("https://host.invalid/a//b.tif?x=1")))
     assert (str(url), url.name) == ("https://host.invalid/a//b.tif", "b.tif")
-    assert address_of(url) == "https://host.invalid/a//b.tif?x=1"
+    assert url.address == "https://host.invalid/a//b.tif?x=1"
 
 
 def test_the_api_takes_a_signed_url_as_text(site):

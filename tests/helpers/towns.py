@@ -9,7 +9,7 @@ from rasterio.crs import CRS
 from shapely import affinity
 
 from rsnas.card import Thresholds
-from rsnas.config import PolygonOptions
+from rsnas.config.groups import PolygonOptions
 from rsnas.imagery.grid import Grid
 from rsnas.polygonize.buildings import BuildingPolygonizer
 from rsnas.vector.features import Footprints

@@ -12,7 +12,7 @@ from tests.helpers.builders import north_up, write_raster
 
 
 @pytest.mark.parametrize(
-    ("epsg", "transform", "metres"),
+    ("epsg", "transform", "meters"),
     [
         (32633, north_up(0.5), 0.5),
         (32633, north_up(0.5) @ Affine.rotation(30), 0.5),

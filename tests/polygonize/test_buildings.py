@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from shapely import box
 
 from rsnas.card import Thresholds
-from rsnas.config import PolygonOptions
+from rsnas.config.groups import PolygonOptions
 from rsnas.errors import UsageError
 from rsnas.imagery.grid import Grid
 from rsnas.polygonize import buildings as stream

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import ndimage
 
-from rsnas.config import PolygonOptions
+from rsnas.config.groups import PolygonOptions
 from rsnas.polygonize.landcover import LandCoverPolygonizer
 from rsnas.vector.features import Footprints
 from tests.helpers.towns import assert_same, assert_sound, in_order, noise, utm_grid

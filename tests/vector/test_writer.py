@@ -12,7 +12,7 @@ import shapely
 from affine import Affine
 from rasterio.crs import CRS
 
-from rsnas.config import FORMATS
+from rsnas.config.values import VECTOR_FORMAT_SUFFIXES
 from rsnas.errors import RsnasError
 from rsnas.imagery.grid import Grid
 from rsnas.vector.features import Footprints
@@ -30,7 +30,7 @@ FOOTPRINTS = Footprints(
     np.array([0.87654, 0.5]),
     np.array([True, False]),
 )
-every_format = pytest.mark.parametrize("suffix", FORMATS.values())
+every_format = pytest.mark.parametrize("suffix", VECTOR_FORMAT_SUFFIXES.values())
 
 
 def write(path, grid=None, batches=(FOOTPRINTS[:1], Footprints.empty(), FOOTPRINTS[1:])):

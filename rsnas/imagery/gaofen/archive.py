@@ -55,9 +55,10 @@ def unpack(archive: Path, folder: Path) -> None:
             f"{archive}: is cut off or damaged {place} ({first_line(error)}); download it again"
         ) from error
     except OSError as error:
-        raise (WriteError if error.errno in NO_ROOM else RsnasError)(
-            f"{archive}: cannot be unpacked {place} ({error.strerror}); "
-            "check its permissions and the free space"
+        if error.errno in NO_ROOM:
+            raise WriteError(folder.parent, f"{error.strerror}, unpacking {archive}") from error
+        raise RsnasError(
+            f"{archive}: cannot be unpacked {place} ({error.strerror}); check its permissions"
         ) from error
 
 
@@ -82,8 +83,9 @@ def _require_space(archive: Path, folder: Path, needed: int) -> None:
     free = shutil.disk_usage(folder).free
     if free < needed:
         raise WriteError(
-            f"{archive}: unpacking needs at least {needed / 1e6:,.0f} MB more in {folder.parent}, "
-            f"which has {free / 1e6:,.0f} MB free; make room, or write elsewhere"
+            folder.parent,
+            f"unpacking {archive} needs at least {needed / 1e6:,.0f} MB more, and "
+            f"{free / 1e6:,.0f} MB are free",
         )
 
 

@@ -17,7 +17,6 @@ from rsnas.errors import MAX_GAOFEN_XML_BYTES, RsnasError, first_line, require_s
 from rsnas.imagery.grid import Window
 from rsnas.imagery.ortho.sensors import DEGREES
 from rsnas.imagery.scene import Patch, Scene, SceneView
-from rsnas.records import note_fallback
 
 # Imaging times are Beijing time, wherever the scene is.
 _BEIJING = timezone(timedelta(hours=8))
@@ -144,7 +143,7 @@ class Reflectance(SceneView):
         per_radiance = math.pi * distance**2 / irradiance
         self._scale = (gain * per_radiance).astype(np.float32)[:, None, None]
         self._offset = (offset * per_radiance).astype(np.float32)[:, None, None]
-        self.notes["reflectance"] = {
+        self.notes.facts["reflectance"] = {
             "gains": gain.tolist(),
             "offsets": offset.tolist(),
             "gains_source": origin,
@@ -174,7 +173,7 @@ class Reflectance(SceneView):
         if np.isnan(gain).any():
             raise RsnasError(f"{xml}: no gain is known for {' '.join(camera)} in {year}; {remedy}")
         if nearest != year:
-            note_fallback(self.notes, f"no gains are known for {year}: used those of {nearest}")
+            self.notes.fall_back(f"no gains are known for {year}: used those of {nearest}")
         offset = np.take(_OFFSETS.get((*camera, nearest), [0.0] * len(_BANDS)), columns)
         return gain, offset, f"table for {nearest}"
 

@@ -7,11 +7,10 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
 import rasterio
 
-from rsnas.config import OrthoOptions
+from rsnas.config.groups import OrthoOptions
 from rsnas.errors import RsnasError
 from rsnas.imagery.gaofen.archive import unpack
 from rsnas.imagery.gaofen.calibration import Reflectance
@@ -32,7 +31,7 @@ from rsnas.imagery.ortho.sensors import RpcModel
 from rsnas.imagery.ortho.terrain import terrain_under
 from rsnas.imagery.raster import RasterScene
 from rsnas.imagery.scene import Patch, Scene
-from rsnas.records import note_fallback
+from rsnas.records import Notes
 from rsnas.utils.atomic import SCRATCH_PREFIX, nearest_folder
 
 _BANDS: dict[Camera, tuple[str, ...]] = {"mss": ("blue", "green", "red", "nir"), "pan": ("pan",)}
@@ -81,11 +80,11 @@ _NOMINAL_SIZES: dict[str, dict[Camera, float]] = {
 }
 
 
-def open_package(path: Path, options: OrthoOptions) -> Scene:
+def open_package(path: Path, options: OrthoOptions, scratch: Path | None) -> Scene:
     with ExitStack() as opening:
         resources = opening.enter_context(ExitStack())
         if is_archive(path):
-            folder = _scratch_folder(options.scratch, resources)
+            folder = _scratch_folder(scratch, resources)
             unpack(path, folder)
             with _naming_members(folder, path):
                 scene = _assemble(_only_package(folder), options, resources)
@@ -162,22 +161,23 @@ def _assemble(package: Package, options: OrthoOptions, resources: ExitStack) -> 
     grid_from: Camera = "pan" if "pan" in images and options.pansharpen else bands_from
     model, window = images[grid_from].model, images[grid_from].pixels.grid.window
     terrain = terrain_under(model, window, options, height)
-    notes: dict[str, Any] = {"package": package.name, "placed_by": "RPCs"} | terrain.notes
+    notes = Notes({"package": package.name, "placed_by": "RPCs"}).merge(terrain.notes)
 
     pair = align(images["mss"], images["pan"], terrain) if len(images) == 2 else None
     if pair is not None:
         images["mss"] = pair.mss
-        notes |= pair.notes
+        notes = notes.merge(pair.notes)
     projection = project(images[grid_from], terrain, options.crs, _nominal_size(package, grid_from))
     scene: Scene
     if pair is not None and options.pansharpen:
         scene = SharpenedScene(pair, projection, resources)
-        notes |= {"weights": pair.fusion.weights.round(4).tolist(), "blur_mss_px": pair.fusion.blur}
+        notes.add(weights=pair.fusion.weights.round(4).tolist(), blur_mss_px=pair.fusion.blur)
         if pair.fusion.fallback:
-            note_fallback(notes, f"{pair.fusion.fallback}: sharpened with default weights")
+            notes.fall_back(f"{pair.fusion.fallback}: sharpened with default weights")
     else:
         scene = OrthoScene(images[grid_from], projection, SENSOR_BITS, resources)
-    scene.notes = notes | {"pansharpened": grid_from != bands_from}
+    notes.add(pansharpened=grid_from != bands_from)
+    scene.notes = notes
     if options.reflectance:
         return Reflectance(scene, package.images[bands_from].xml, options.gains)
     return scene

@@ -37,7 +37,7 @@ from rsnas.imagery.ortho.scene import OrthoScene, RawImage, Rendering
 from rsnas.imagery.ortho.terrain import Terrain
 from rsnas.imagery.ortho.warp import CUBIC_REACH, Projection, extent, read_chip, remap
 from rsnas.imagery.scene import Scene
-from rsnas.records import note_fallback
+from rsnas.records import Notes
 
 Pixels = NDArray[Any]  # float32: rows, columns, bands
 
@@ -138,7 +138,7 @@ class Pair(NamedTuple):
     in_pan: Field
     ratio: float  # PAN pixels to an MSS pixel, along a side
     fusion: Fusion
-    notes: dict[str, Any]
+    notes: Notes
 
 
 def align(mss: RawImage, pan: RawImage, terrain: Terrain) -> Pair:
@@ -152,16 +152,16 @@ def align(mss: RawImage, pan: RawImage, terrain: Terrain) -> Pair:
         )
     ratio = pixel_ratio(in_pan)
     matches = find_matches(mss.pixels, pan.pixels, in_pan, ratio)
-    notes: dict[str, Any] = {"matched_patches": len(matches), "shift_pan_px": None}
+    notes = Notes({"matched_patches": len(matches), "shift_pan_px": None})
     if matches:
         shift = shift_field(matches, image)
         mss, in_pan = mss._replace(model=ShiftedModel(mss.model, shift)), shifted(in_pan, shift)
         shifts = np.array([match.shift for match in matches]) * ratio
-        notes["shift_pan_px"] = np.median(shifts, axis=0).round(2).tolist()
-        notes["largest_shift_pan_px"] = round(float(np.linalg.norm(shifts, axis=1).max()), 2)
+        notes.facts["shift_pan_px"] = np.median(shifts, axis=0).round(2).tolist()
+        notes.facts["largest_shift_pan_px"] = round(float(np.linalg.norm(shifts, axis=1).max()), 2)
     else:
         reason = f"MSS and PAN share no texture within {MAX_SHIFT} MSS pixels"
-        note_fallback(notes, f"{reason}: kept the RPC alignment")
+        notes.fall_back(f"{reason}: kept the RPC alignment")
     return Pair(mss, pan, in_pan, ratio, fit_fusion(matches, mss.pixels, pan.pixels), notes)
 
 

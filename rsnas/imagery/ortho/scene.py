@@ -6,7 +6,6 @@ A raw image as a Scene on a map grid, orthorectified window by window as it is r
 import math
 from collections.abc import Callable
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import cv2
@@ -17,7 +16,7 @@ from numpy.typing import NDArray
 from pyproj import CRS, Geod, Transformer
 from pyproj.exceptions import ProjError
 
-from rsnas.config import OrthoOptions
+from rsnas.config.groups import OrthoOptions
 from rsnas.errors import RsnasError, UsageError
 from rsnas.imagery.grid import Grid, Window
 from rsnas.imagery.ortho.sensors import (
@@ -32,6 +31,8 @@ from rsnas.imagery.ortho.terrain import Terrain, spread_over, terrain_under
 from rsnas.imagery.ortho.warp import CUBIC_REACH, Projection, extent, read_chip
 from rsnas.imagery.raster import RasterScene
 from rsnas.imagery.scene import Patch, Scene
+from rsnas.records import Notes
+from rsnas.utils.paths import Source
 
 _OUTLINE_POINTS = 65  # a side
 # A nominal pixel size is used when the measured one is this close to it.
@@ -40,7 +41,7 @@ _NOMINAL_TOLERANCE = 0.25
 _MAX_GROWTH = 50
 
 
-def ground_pixel_size(path: Path, model: SensorModel, image: Window, height: float) -> float:
+def ground_pixel_size(path: Source, model: SensorModel, image: Window, height: float) -> float:
     """The side, in metres, of a square with the area of the central pixel."""
     corner = np.array([image.width, image.height]) / 2
     lon, lat = model.to_ground(corner + np.array([(0, 0), (8, 0), (8, 8), (0, 8)]), height).T
@@ -60,7 +61,7 @@ def round_pixel_size(measured: float, nominal: float | None = None) -> float:
 
 
 def map_grid(
-    path: Path,
+    path: Source,
     model: SensorModel,
     image: Window,
     terrain: Terrain,
@@ -141,7 +142,7 @@ class OrthoScene(Scene):
         self, image: RawImage, projection: Projection, bits: int | None, resources: ExitStack
     ) -> None:
         """`bits` is the sensor's depth, None for floats; closing the scene closes `resources`."""
-        self.path, self.grid, self.notes = image.pixels.path, projection.grid, {}
+        self.path, self.grid, self.notes = image.pixels.path, projection.grid, Notes()
         self.bands, self.dtype = image.pixels.bands, image.pixels.dtype
         self.strip_bytes, self.scaling = image.pixels.strip_bytes, image.pixels.scaling
         self._image, self._projection = image, projection
@@ -200,27 +201,29 @@ def project(
     return Projection(map_grid(path, image.model, window, terrain, crs, size), terrain, size)
 
 
-def place_by_rpcs(raster: RasterScene, source: Path, options: OrthoOptions) -> Scene:
+def place_by_rpcs(raster: RasterScene, source: Source, options: OrthoOptions) -> Scene:
     """`source` is the file that holds the RPCs. The result owns the raster."""
     model = RpcModel(raster.dataset, source)
     terrain = terrain_under(model, raster.grid.window, options, model.height_offset)
-    return _placed(RawImage(raster, model), terrain, options, {"placed_by": "RPCs"} | terrain.notes)
+    return _placed(
+        RawImage(raster, model), terrain, options, Notes({"placed_by": "RPCs"}).merge(terrain.notes)
+    )
 
 
 def place_by_control_points(raster: RasterScene, options: OrthoOptions) -> Scene:
     """The result owns the raster."""
     model = GcpModel(raster.dataset, raster.path)
-    notes = {
-        "placed_by": f"{model.count} control points",
-        "control_error_px": round(model.rms_error, 2),
-        "height_source": "none: control points take no heights",
-    }
+    notes = Notes(
+        {
+            "placed_by": f"{model.count} control points",
+            "control_error_px": round(model.rms_error, 2),
+            "height_source": "none: control points take no heights",
+        }
+    )
     return _placed(RawImage(raster, model), Terrain(), options, notes)
 
 
-def _placed(
-    image: RawImage, terrain: Terrain, options: OrthoOptions, notes: dict[str, Any]
-) -> Scene:
+def _placed(image: RawImage, terrain: Terrain, options: OrthoOptions, notes: Notes) -> Scene:
     projection, resources = project(image, terrain, options.crs), ExitStack()
     scene = OrthoScene(image, projection, image.pixels.values().bits, resources)
     scene.notes = notes

@@ -2,7 +2,6 @@
 
 import threading
 import warnings
-from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -17,6 +16,7 @@ from rasterio.transform import GCPTransformer, RPCTransformer
 
 from rsnas.errors import RsnasError
 from rsnas.imagery.grid import crs_transformer
+from rsnas.utils.paths import Source
 
 # The last axis is (x, y): longitude and latitude, or column and row from the image's corner.
 Points = NDArray[np.float64]
@@ -68,7 +68,7 @@ class _GdalModel:
 class RpcModel(_GdalModel):
     """Rational polynomial coefficients."""
 
-    def __init__(self, dataset: DatasetReader, source: Path) -> None:
+    def __init__(self, dataset: DatasetReader, source: Source) -> None:
         """`source` is the file that holds the coefficients, to blame if they are unusable."""
         rpcs = _usable_rpcs(dataset)
         if rpcs is None:
@@ -92,7 +92,7 @@ class RpcModel(_GdalModel):
 class GcpModel:
     """GDAL's polynomial through control points. It takes no account of heights."""
 
-    def __init__(self, dataset: DatasetReader, source: Path) -> None:
+    def __init__(self, dataset: DatasetReader, source: Source) -> None:
         points, crs = dataset.gcps
         crs = CRS.from_user_input(crs).to_2d()
         self._from_degrees = crs_transformer(DEGREES, crs, source)

@@ -6,7 +6,6 @@ The ground's height above the ellipsoid: a DEM or one height, and the geoid unde
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +15,8 @@ from rasterio.fill import fillnodata
 from rasterio.io import DatasetReader
 from scipy import ndimage
 
-from rsnas.config import HEIGHT_RANGE, MAX_GEOID_OFFSET, OrthoOptions
+from rsnas.config.groups import OrthoOptions
+from rsnas.config.values import HEIGHT_RANGE, MAX_GEOID_OFFSET
 from rsnas.errors import RsnasError
 from rsnas.imagery.grid import Window, crs_transformer
 from rsnas.imagery.ortho.sensors import (
@@ -28,6 +28,7 @@ from rsnas.imagery.ortho.sensors import (
     reproject,
 )
 from rsnas.imagery.raster import grid_of, open_raster, translate_read_errors
+from rsnas.records import Notes
 
 # A finer raster is averaged down to this many cells a side, so that memory stays bounded.
 MAX_SIDE = 4096
@@ -143,7 +144,7 @@ class Terrain:
     offset: float = 0.0
     geoid: Surface | None = None
     dem: Surface | None = None
-    notes: dict[str, Any] = field(default_factory=dict)
+    notes: Notes = field(default_factory=Notes)
 
     def base(self, ground: Points) -> NDArray[np.float64]:
         """The smooth part of the height: all but the DEM."""
@@ -189,39 +190,42 @@ def terrain_under(
         # Along straight lines, because RPCs run wild far outside the heights they were fitted to.
         return np.stack([level + (height - default_height) * per_metre for height in (low, high)])
 
-    dem, geoid = None, options.geoid_source
+    dem = None
+    geoid = EGM96 if options.geoid == "egm96" else options.geoid
     if options.dem is None:
         offset = default_height if options.height is None else options.height
         source = "RPC height offset" if options.height is None else "--height"
-        notes: dict[str, Any] = {"height_m": round(offset, 1), "height_source": source}
+        notes = Notes({"height_m": round(offset, 1), "height_source": source})
     else:
         rough = Surface(options.dem, seen_between(*HEIGHT_RANGE), _SURVEY_SIDE).heights
         low, high = float(rough.min()) - _SURVEY_SLACK, float(rough.max()) + _SURVEY_SLACK
         dem, offset = Surface(options.dem, seen_between(low, high)), 0.0
-        notes = {"height_source": "--dem", "dem": str(options.dem)}
+        notes = Notes({"height_source": "--dem", "dem": str(options.dem)})
         if geoid is None and dem.is_above_geoid:
             geoid = EGM96
 
     if isinstance(geoid, Path):
-        path = EGM96 if str(geoid).lower() == "egm96" else geoid
+        path = geoid
         terrain = Terrain(offset, _geoid(path, seen_between(*HEIGHT_RANGE)), dem, notes)
-        notes["geoid"] = "egm96" if path == EGM96 else str(path)
+        notes.facts["geoid"] = "egm96" if path == EGM96 else str(path)
     else:
         terrain = Terrain(offset + (geoid or 0), None, dem, notes)
-        notes["geoid"] = "none: heights are taken as ellipsoidal" if geoid is None else "--geoid"
+        notes.facts["geoid"] = (
+            "none: heights are taken as ellipsoidal" if geoid is None else "--geoid"
+        )
 
     count = 5 if dem is None else _COVERAGE_POINTS
     ground, _ = terrain.intersect(model, spread_over(image, count))
     if geoid is not None:
-        notes["geoid_m"] = round(float(terrain.base(ground).mean()) - offset, 1)
+        notes.facts["geoid_m"] = round(float(terrain.base(ground).mean()) - offset, 1)
     for surface in filter(None, (terrain.geoid, dem)):
         missing, filled = surface.shares_unknown(ground)
         if missing:
             raise surface.not_covering(missing)
         if surface is dem:
             heights = surface.at(ground)
-            notes["height_range_m"] = [round(heights.min()), round(heights.max())]
-            notes["dem_filled_share"] = round(filled, 4)
+            notes.facts["height_range_m"] = [round(heights.min()), round(heights.max())]
+            notes.facts["dem_filled_share"] = round(filled, 4)
     return terrain
 
 

@@ -17,7 +17,7 @@ import shapely
 from affine import Affine
 from numpy.typing import NDArray
 
-from rsnas.config import PolygonOptions
+from rsnas.config.groups import PolygonOptions
 from rsnas.imagery.grid import Grid
 from rsnas.polygonize.contours import (
     OUTSIDE,

@@ -9,7 +9,6 @@ from collections import namedtuple
 import numpy as np
 import pytest
 
-from rsnas.config import OrthoOptions
 from rsnas.errors import RsnasError
 from rsnas.imagery.gaofen import archive as unpacking
 from rsnas.imagery.open import open_scene
@@ -28,7 +27,7 @@ def refusal(archive, tmp_path):
     def attempt():
         before = set(tmp_path.rglob("*"))
         with pytest.raises(RsnasError) as caught:
-            open_scene(archive, OrthoOptions(scratch=tmp_path / "out" / "deep"))
+            open_scene(archive, scratch=tmp_path / "out" / "deep")
         assert set(tmp_path.rglob("*")) == before
         message = str(caught.value)
         assert message.startswith(str(archive))
@@ -54,7 +53,7 @@ def test_an_archive_reads_as_its_folder_does(package, archive, tmp_path, prefix)
     pack(package, archive, prefix)
     before = set(tmp_path.rglob("*"))
     with (
-        open_scene(archive, OrthoOptions(scratch=tmp_path)) as packed,
+        open_scene(archive, scratch=tmp_path) as packed,
         open_scene(package) as plain,
     ):
         assert (packed.path, packed.grid) == (archive, plain.grid)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from rsnas.config import OrthoOptions
+from rsnas.config.groups import OrthoOptions
 from rsnas.imagery.open import open_scene
 from tests.helpers import gaofen_standins as standins
 from tests.helpers.gaofen_standins import (
@@ -27,8 +27,8 @@ def worst_error(folder, cameras, shift=(0, 0), count=4, **options):
 def test_a_planted_shift_is_measured_and_removed(tmp_path, shift):
     error, scene = worst_error(tmp_path, Cameras.synthetic(), shift)
     assert error < 0.2
-    assert scene.notes["shift_pan_px"] == pytest.approx(shift, abs=0.1)
-    assert "fallbacks" not in scene.notes
+    assert scene.notes.facts["shift_pan_px"] == pytest.approx(shift, abs=0.1)
+    assert "fallbacks" not in scene.notes.facts
 
 
 @pytest.mark.parametrize(
@@ -57,7 +57,7 @@ def test_the_multispectral_grid_is_aligned_to_pan_too(tmp_path):
     error, scene = worst_error(tmp_path, Cameras.synthetic(), (6, -5), pansharpen=False)
     assert error * standins.RATIO < 0.5
     assert scene.grid.pixel_size == pytest.approx((3.2, 3.2))
-    assert not scene.notes["pansharpened"]
+    assert not scene.notes.facts["pansharpened"]
 
 
 @pytest.mark.parametrize("crs", ["EPSG:4326", "EPSG:3857", "EPSG:4548"])
@@ -82,15 +82,18 @@ def test_one_height_serves_both_images(tmp_path):
     markers = marker_package(tmp_path, Cameras.synthetic(), flat(1500))
     with open_scene(tmp_path, OrthoOptions(height=1500)) as scene:
         assert marker_errors(scene, *markers).max() < 0.2
-        assert scene.notes["shift_pan_px"] == pytest.approx((0, 0), abs=0.1)
-        assert (scene.notes["height_m"], scene.notes["height_source"]) == (1500, "--height")
+        assert scene.notes.facts["shift_pan_px"] == pytest.approx((0, 0), abs=0.1)
+        assert (scene.notes.facts["height_m"], scene.notes.facts["height_source"]) == (
+            1500,
+            "--height",
+        )
 
 
 def test_the_default_height_is_the_offset_that_is_not_zero(data, tmp_path):
     marker_package(tmp_path, Cameras.real(data / standins.GF1_FOLDER, 384), flat(2464))
     with open_scene(tmp_path) as scene:
-        assert scene.notes["height_m"] == pytest.approx(2464, abs=1)
-        assert scene.notes["height_source"] == "RPC height offset"
+        assert scene.notes.facts["height_m"] == pytest.approx(2464, abs=1)
+        assert scene.notes.facts["height_source"] == "RPC height offset"
 
 
 @pytest.mark.parametrize(
@@ -113,4 +116,4 @@ def test_a_wide_field_package_has_one_image_and_no_suffix(tmp_path):
     )
     with open_scene(tmp_path) as scene:
         assert scene.bands == ("blue", "green", "red", "nir")
-        assert scene.notes["package"] == name
+        assert scene.notes.facts["package"] == name

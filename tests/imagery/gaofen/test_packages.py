@@ -87,7 +87,7 @@ def test_other_spellings_and_the_extras_of_newer_deliveries(package, monkeypatch
         (package / extra).write_text("<other/>")
     for path in (package, package / f"{NAME}.xml"):
         with open_scene(path) as scene:
-            assert scene.notes["pansharpened"]
+            assert scene.notes.facts["pansharpened"]
 
 
 @pytest.mark.parametrize(
@@ -98,7 +98,7 @@ def test_a_dataset_image_with_a_package_name_is_an_ordinary_raster(tmp_path, nam
     path = write_plain(tmp_path / name, dtype)
     assert scenes_in(tmp_path) == [path]
     with open_scene(path) as scene:
-        assert (scene.grid.crs, scene.notes) == (None, {})
+        assert (scene.grid.crs, scene.notes.facts) == (None, {})
 
 
 def test_a_package_folder_is_one_scene_whatever_else_it_holds(package):
@@ -118,7 +118,7 @@ def test_packages_that_share_a_folder_are_named_by_their_xml(package, tmp_path):
     found = scenes_in(folder)
     assert found == [folder / f"{NAME}-MSS1.xml", folder / f"{OTHER}-MSS1.xml", town]
     with open_scene(found[1]) as scene:
-        assert (scene.notes["package"], scene.notes["pansharpened"]) == (OTHER, True)
+        assert (scene.notes.facts["package"], scene.notes.facts["pansharpened"]) == (OTHER, True)
     assert "holds 2 packages" in refusal(folder)
 
 

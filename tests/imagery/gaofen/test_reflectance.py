@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 
-from rsnas.config import OrthoOptions
+from rsnas.config.groups import OrthoOptions
 from rsnas.errors import RsnasError
 from rsnas.imagery.gaofen.calibration import read_metadata, sun_at
 from rsnas.imagery.open import open_scene
@@ -26,7 +26,7 @@ def calibrate(package, xml, named="", gains=None):
         reflectance = scene.read(scene.grid.window).pixels
     assert reflectance.dtype == scene.dtype == np.float32
     sunlight = IRRADIANCE[:, None] * math.cos(math.radians(24.9)) / SUN_DISTANCE**2 / math.pi
-    return counts[:, valid], reflectance[:, valid] * sunlight, scene.notes
+    return counts[:, valid], reflectance[:, valid] * sunlight, scene.notes.facts
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 import rasterio
 from scipy import ndimage
 
-from rsnas.config import OrthoOptions
+from rsnas.config.groups import OrthoOptions
 from rsnas.imagery.open import open_scene
 from tests.helpers import gaofen_standins as standins
 from tests.helpers.gaofen_standins import (
@@ -31,7 +31,7 @@ def assert_beats_brovey_and_cubic(folder, cameras, ground):
     dem = standins.write_dem(folder / "dem.tif", cameras, hills)
     shifted = imagery_package(folder / "shifted", cameras, hills, ground, (5, -6))
     ours, valid, scene = read_whole(shifted, dem=dem)
-    assert scene.notes["shift_pan_px"] == pytest.approx((5, -6), abs=0.1)
+    assert scene.notes.facts["shift_pan_px"] == pytest.approx((5, -6), abs=0.1)
 
     inner = ndimage.binary_erosion(valid, iterations=16)
     aligned = imagery_package(folder / "aligned", cameras, hills, ground)
@@ -53,9 +53,9 @@ def assert_beats_brovey_and_cubic(folder, cameras, ground):
 def test_invented_ground(tmp_path):
     cameras, ground = Cameras.synthetic(512), standins.invented_ground()
     scene = assert_beats_brovey_and_cubic(tmp_path, cameras, ground)
-    assert scene.notes["weights"] == pytest.approx(standins.PAN_WEIGHTS, abs=0.01)
-    assert scene.notes["blur_mss_px"] == standins.MSS_BLUR / standins.RATIO
-    assert json.loads(json.dumps(scene.notes)) == scene.notes
+    assert scene.notes.facts["weights"] == pytest.approx(standins.PAN_WEIGHTS, abs=0.01)
+    assert scene.notes.facts["blur_mss_px"] == standins.MSS_BLUR / standins.RATIO
+    assert json.loads(json.dumps(scene.notes.facts)) == scene.notes.facts
 
 
 @pytest.mark.parametrize("image", ["rasters/4band_test.tif", "buildings/banepa/train.tif"])
@@ -69,11 +69,11 @@ def test_open_sea_keeps_the_rpc_alignment_and_its_color(tmp_path, noise):
     sea = np.tile(np.float32([220, 170, 110, 45]), (64, 64, 1))
     imagery_package(tmp_path, Cameras.synthetic(512), flat(64), sea, noise=noise)
     pixels, valid, scene = read_whole(tmp_path)
-    assert scene.notes["shift_pan_px"] is None
-    assert scene.notes["weights"] == pytest.approx(
+    assert scene.notes.facts["shift_pan_px"] is None
+    assert scene.notes.facts["weights"] == pytest.approx(
         [sea[0, 0] @ standins.PAN_WEIGHTS / sea[0, 0].sum()] * 4, abs=0.002
     )
-    alignment, weights = scene.notes["fallbacks"]
+    alignment, weights = scene.notes.facts["fallbacks"]
     assert "kept the RPC alignment" in alignment
     assert "default weights" in weights
     assert pixels[:, valid].mean(axis=1) == pytest.approx(sea[0, 0], abs=0.5)
@@ -85,8 +85,10 @@ def test_identical_bands_are_aligned_but_get_default_weights(tmp_path):
     gray = np.repeat(standins.invented_ground(256)[..., :1], 4, axis=2)
     imagery_package(tmp_path, Cameras.synthetic(512), flat(64), gray, (4, 3), noise=0)
     pixels, _, scene = read_whole(tmp_path)
-    assert scene.notes["shift_pan_px"] == pytest.approx((4, 3), abs=0.1)
-    assert scene.notes["fallbacks"] == ["the bands are identical: sharpened with default weights"]
+    assert scene.notes.facts["shift_pan_px"] == pytest.approx((4, 3), abs=0.1)
+    assert scene.notes.facts["fallbacks"] == [
+        "the bands are identical: sharpened with default weights"
+    ]
     assert (pixels == pixels[0]).all()
 
 
@@ -94,7 +96,7 @@ def test_a_straight_coast_alone_gives_no_shift(tmp_path):
     ground = np.full((1024, 1024, 4), 100, np.float32)
     ground[:, 300:] = 400, 420, 450, 500
     imagery_package(tmp_path, Cameras.synthetic(512), flat(64), ground, (0, 0))
-    assert read_whole(tmp_path)[2].notes["shift_pan_px"] is None
+    assert read_whole(tmp_path)[2].notes.facts["shift_pan_px"] is None
 
 
 def test_a_small_cloud_does_not_drag_the_ground(tmp_path):
@@ -105,7 +107,7 @@ def test_a_small_cloud_does_not_drag_the_ground(tmp_path):
     cameras = Cameras.synthetic(1280)
     imagery_package(tmp_path, cameras, flat(64), standins.invented_ground(), parallax)
     with open_scene(tmp_path) as scene:
-        assert scene.notes["largest_shift_pan_px"] < 4  # the cloud is at 11
+        assert scene.notes.facts["largest_shift_pan_px"] < 4  # the cloud is at 11
 
 
 def test_depth_and_black_edge(tmp_path):

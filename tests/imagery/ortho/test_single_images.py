@@ -10,7 +10,7 @@ from rasterio.control import GroundControlPoint
 from scipy import ndimage
 from skimage.registration import phase_cross_correlation
 
-from rsnas.config import OrthoOptions
+from rsnas.config.groups import OrthoOptions
 from rsnas.errors import RsnasError
 from rsnas.imagery.open import open_scene
 from tests.helpers import gaofen_standins as standins
@@ -65,7 +65,7 @@ def test_quickbird_on_its_dem(data, tmp_path):
 def test_the_geoid_brings_a_real_dem_to_surveyed_heights(data):
     image, dem = data / "rasters/qb2_basic1b.tif", data / "rasters/dem.tif"
     with open_scene(image, OrthoOptions(dem=dem)) as scene:
-        geoid = scene.notes["geoid_m"]
+        geoid = scene.notes.facts["geoid_m"]
     with rasterio.open(image) as raw, rasterio.open(dem) as heights:
         points = [point for point in raw.gcps[0] if 0 < point.col < raw.width]
         places = rasterio.warp.transform(
@@ -78,7 +78,7 @@ def test_the_geoid_brings_a_real_dem_to_surveyed_heights(data):
 @needs_gdalwarp
 def test_real_control_points(data, tmp_path):
     with open_scene(data / "rasters/cog_gcps.tif") as scene:
-        assert scene.notes["placed_by"] == "210 control points"
+        assert scene.notes.facts["placed_by"] == "210 control points"
         assert_like_gdalwarp(scene, tmp_path, "-dstalpha", "-dstnodata", 0)
 
 
@@ -116,7 +116,7 @@ def test_control_points(tmp_path, lon):
     path = write_image(tmp_path / "raw.tif", pixels, gcps=points, crs="EPSG:4326", nodata=0)
     with open_scene(path) as scene:
         assert marker_errors(scene, *markers).max() < 0.1
-        assert scene.notes["control_error_px"] < 0.05
+        assert scene.notes.facts["control_error_px"] < 0.05
 
 
 @pytest.mark.parametrize("count", [1, 2, 4])

@@ -6,7 +6,7 @@ import rasterio
 from affine import Affine
 from pyproj import Transformer
 
-from rsnas.config import OrthoOptions
+from rsnas.config.groups import OrthoOptions
 from rsnas.errors import RsnasError, UsageError
 from rsnas.imagery.open import open_scene
 from rsnas.imagery.ortho.terrain import EGM96, Surface
@@ -24,7 +24,7 @@ def hilly(tmp_path_factory):
 
     def check(**options):
         with open_scene(next(folder.glob("*PAN1.tiff")), OrthoOptions(**options)) as scene:
-            return marker_errors(scene, *markers).max(), scene.notes
+            return marker_errors(scene, *markers).max(), scene.notes.facts
 
     return check
 
@@ -145,7 +145,7 @@ def test_a_fine_dem_is_averaged_down_in_place(tmp_path):
     ],
 )
 def test_contradictory_options(options):
-    with pytest.raises(UsageError):
+    with pytest.raises((UsageError, ValueError)):
         OrthoOptions(**options)
 
 

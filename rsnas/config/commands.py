@@ -1,0 +1,351 @@
+"""The config of each command: its own options, its shared groups, and the rules between them."""
+
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import model_validator
+
+from rsnas.card import Precision
+from rsnas.config.base import option
+from rsnas.config.groups import (
+    AoiOptions,
+    BandOptions,
+    BatchOptions,
+    DeviceOptions,
+    FormatOptions,
+    InferenceOptions,
+    LabelOptions,
+    OrthoOptions,
+    OutputFolderOptions,
+    OverwriteOptions,
+    PolygonOptions,
+    ResolutionOptions,
+    RunOptions,
+    SeedOptions,
+)
+from rsnas.config.values import (
+    VECTOR_FORMAT_SUFFIXES,
+    Attention,
+    Count,
+    Grouping,
+    MethodName,
+    Permutation,
+    SpaceName,
+    Split,
+)
+from rsnas.errors import MAX_BANDS, UsageError
+
+DENSEASPP_OPTIONS = ("backbone", "attention", "attention_in_blocks", "grouping", "permutation")
+_MAP_SUFFIXES = (".png", *VECTOR_FORMAT_SUFFIXES.values())
+
+
+class PrepareConfig(OutputFolderOptions, BandOptions, AoiOptions, OrthoOptions, BatchOptions):
+    """The options of `rsnas tile --whole`."""
+
+    HEADING = "Imagery"
+
+    resolution: float | None = option(
+        None,
+        "Resample to this pixel size (GSD). For images without georeferencing, it declares "
+        "their pixel size instead.",
+        metavar="METRES",
+        aliases=("--res",),
+        gt=0,
+    )
+    rgb8: bool = option(False, "Convert to 8-bit RGB, with one contrast stretch for each scene.")
+
+
+class TileConfig(LabelOptions, SeedOptions, PrepareConfig):
+    """The options of `rsnas tile`."""
+
+    HEADING = "Dataset"
+
+    labels: Path | None = option(
+        None, "The labels: a vector file, a label image, or a folder of either.", metavar="PATH"
+    )
+    size: int | None = option(
+        None,
+        "The side of a tile.",
+        metavar="PIXELS",
+        auto="512, or less for small scenes",
+        ge=32,
+        le=8192,
+    )
+    val_share: float = option(
+        0.2,
+        "The fraction of the labelled area that is held out for validation.",
+        metavar="FRACTION",
+        ge=0.01,
+        le=0.9,
+    )
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.labels is None:
+            self.refuse([*LabelOptions.model_fields, "val_share", "seed"], "without --labels")
+        if self.shard:
+            raise UsageError(
+                "a dataset has one split over all its scenes, so --shard needs --whole; tile the "
+                "shards' COGs afterwards, or use --scheduler"
+            )
+        return self
+
+
+class SearchConfig(RunOptions):
+    """The options of `rsnas search`."""
+
+    HEADING = "Search"
+
+    max_params: Count | None = option(
+        None,
+        "The most parameters that the net may have.",
+        metavar="N",
+        auto="250k, or 210k in the paper's space",
+    )
+    max_latency: float | None = option(
+        None,
+        "The highest latency that the net may have, in milliseconds of one core per megapixel.",
+        metavar="MS",
+        auto="1.5 times the starter net's, or any in the paper's space",
+        gt=0,
+    )
+    space: SpaceName = option(
+        "fast", "The search space. fast is built for speed; paper is the published one, for a GPU."
+    )
+    method: MethodName = option(
+        "rbpc", "The search method: RBPC-NAS, one of its two ablations, or its baseline."
+    )
+    gamma: float | None = option(
+        None,
+        "The weight of MACs in the resource loss of --space paper.",
+        metavar="WEIGHT",
+        auto="0.5",
+        ge=0,
+        le=100,
+    )
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.space == "fast" and self.method == "pruning-only":
+            raise UsageError("in the fast space, pruning-only is rbpc itself; add --space paper")
+        has_resource_loss = self.space == "paper" and self.method in ("rbpc", "pruning-only")
+        if self.gamma is not None and not has_resource_loss:
+            raise UsageError("--gamma is for --space paper, with --method rbpc or pruning-only")
+        return self
+
+
+class TrainConfig(RunOptions):
+    """The options of `rsnas train`."""
+
+    HEADING = "Net"
+
+    arch: str | Path | None = option(
+        None,
+        "The architecture: a name, timm:NAME, or a genotype from rsnas search.",
+        metavar="NAME|FILE",
+        auto="rbpc, or timm:mobilenetv2_100 to classify",
+    )
+    init: Path | None = option(
+        None, "Fine-tune this run, ONNX model or bundled model (buildings).", metavar="MODEL"
+    )
+    teacher: Path | None = option(
+        None, "Also learn from this run or ONNX model, by knowledge distillation.", metavar="MODEL"
+    )
+    pretrained: bool = option(
+        True, "Start a timm net from its published weights, which are downloaded."
+    )
+    learning_rate: float | None = option(
+        None, "The peak learning rate.", metavar="RATE", auto="the recipe's", gt=0
+    )
+    backbone: str | None = option(
+        None, "The timm encoder of a DenseASPP.", metavar="NAME", auto="mobilenetv3_small_100"
+    )
+    attention: Attention | None = option(
+        None, "Which attention a DenseASPP uses, and in what order.", auto="the architecture's"
+    )
+    attention_in_blocks: bool = option(
+        False, "Put a DenseASPP's attention in every block, rather than once before them."
+    )
+    grouping: Grouping | None = option(
+        None, "Which convolutions of a DenseASPP are grouped.", auto="the architecture's"
+    )
+    permutation: Permutation | None = option(
+        None, "How a DenseASPP permutes channels between groups.", auto="the architecture's"
+    )
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.init:
+            self.refuse(["arch", *DENSEASPP_OPTIONS], "with --init, which brings its architecture")
+        return self
+
+
+class ExportConfig(OverwriteOptions):
+    """The options of `rsnas export`."""
+
+    output: Path = option(..., "The .onnx file to write.", metavar="FILE", aliases=("-o",))
+    precision: Precision = option(
+        "fp32", "The number type to compute in. The record gives the change in speed and accuracy."
+    )
+    compact: bool = option(False, "Store weights in 16 bits, which halves the file of fp32.")
+    description: str = option(
+        "", "Text for the model card: the data, its credit, the model's limits.", metavar="TEXT"
+    )
+    for_: Literal["rsnas", "deepness"] = option(
+        "rsnas", "The tool that will run the model. deepness is a QGIS plugin."
+    )
+    stac: bool = option(False, "Also write <stem>.stac.json, a STAC item with the MLM extension.")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.output.suffix.lower() != ".onnx":
+            raise UsageError(f"-o {self.output}: name the file to write, ending in .onnx")
+        if self.precision != "fp32":
+            self.refuse(["compact"], f"to --precision {self.precision}, which is compact already")
+        if self.for_ == "deepness":
+            self.refuse(["stac", "precision"], "with --for deepness")
+        return self
+
+
+class SegmentConfig(
+    OutputFolderOptions,
+    BandOptions,
+    ResolutionOptions,
+    AoiOptions,
+    FormatOptions,
+    PolygonOptions,
+    InferenceOptions,
+    OrthoOptions,
+    BatchOptions,
+):
+    """The options of `rsnas segment`."""
+
+    HEADING = "Options"
+
+    model: Path | None = option(
+        None,
+        "An ONNX model from rsnas export, or the name of a bundled model.",
+        metavar="MODEL",
+        aliases=("-m",),
+        auto="buildings",
+    )
+    mosaic: bool = option(
+        False, "Treat the inputs as adjacent tiles of one scene, and name its outputs mosaic."
+    )
+    polygons: bool | None = option(
+        None, "Polygonize the mask into a vector file.", auto="for building models"
+    )
+    probabilities: bool = option(False, "Also write the probabilities, as <stem>.probability.tif.")
+    preview: bool = option(False, "Also draw the result over the image, as <stem>.preview.png.")
+    tta: bool = option(
+        False, "Use test-time augmentation: average 8 flips and rotations, at 8 times the work."
+    )
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.mosaic:
+            self.refuse(["shard"], "to --mosaic, which makes one result")
+        if self.shape == "raw":
+            self.refuse(["tolerance"], "to --shape raw")
+        return self
+
+
+class ClassifierOptions(OverwriteOptions, BandOptions, InferenceOptions, BatchOptions):
+    """The options that `rsnas classify` has both with and without `--grid`."""
+
+    HEADING = "Options"
+
+    model: Path = option(
+        ..., "An ONNX classifier from rsnas export.", metavar="MODEL", aliases=("-m",)
+    )
+
+
+class ClassifyConfig(ClassifierOptions):
+    """The options of `rsnas classify`."""
+
+    output: Path | None = option(
+        None,
+        "Also write the records to this .csv file. With --grid, the folder to write into.",
+        metavar="PATH",
+        aliases=("-o",),
+    )
+    top: int = option(3, "How many of the most probable classes to list.", metavar="K", ge=1)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.output is not None and self.output.suffix.lower() != ".csv":
+            raise UsageError(
+                f"-o {self.output}: name a .csv file, or pass --grid to write a folder"
+            )
+        if self.skip_existing:
+            raise UsageError(
+                "--skip-existing is for --grid: checking an image takes as long as classifying it"
+            )
+        return self
+
+
+class GridConfig(OutputFolderOptions, ClassifierOptions, ResolutionOptions, FormatOptions):
+    """The options of `rsnas classify --grid`."""
+
+    cell: float | None = option(
+        None,
+        "The side of a cell of --grid.",
+        metavar="METRES",
+        auto="the extent of a training image",
+        gt=0,
+    )
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.output.suffix.lower() == ".csv":
+            raise UsageError("--grid writes a raster and polygons; give -o FOLDER")
+        return self
+
+
+class EvaluateConfig(OverwriteOptions, LabelOptions, ResolutionOptions, DeviceOptions):
+    """The options of `rsnas evaluate`."""
+
+    truth: Path = option(
+        ..., "The ground truth: vector or raster labels or, for a model, a dataset.", metavar="PATH"
+    )
+    split: Split | None = option(
+        None,
+        "The split of the dataset to evaluate a model on.",
+        auto="test, else val, else all of it",
+    )
+    map: Path | None = option(
+        None,
+        "Also write a map of true positives, false positives and false negatives (.png, or a "
+        "vector file such as .gpkg), or a classifier's confusion matrix (.png).",
+        metavar="FILE",
+    )
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.map is not None and self.map.suffix.lower() not in _MAP_SUFFIXES:
+            raise UsageError(f"--map {self.map}: end its name in {', '.join(_MAP_SUFFIXES)}")
+        return self
+
+
+class InfoConfig(OrthoOptions):
+    """The options of `rsnas info`."""
+
+    HEADING = "Options"
+
+    system: bool = option(False, "Describe this installation, for a bug report.")
+    classes: int = option(
+        2, "Count an architecture's parameters for this many classes.", metavar="N", ge=1, le=254
+    )
+    bands: int = option(
+        3,
+        "Count an architecture's parameters for this many bands.",
+        metavar="N",
+        ge=1,
+        le=MAX_BANDS,
+    )
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.system:
+            self.refuse(["classes", "bands", *OrthoOptions.model_fields], "to --system")
+        return self
