@@ -10,7 +10,7 @@ import numpy as np
 import rasterio.windows
 import shapely
 from affine import Affine
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from pyproj import Geod, Transformer
 from pyproj.exceptions import ProjError
 from rasterio.crs import CRS
@@ -161,6 +161,16 @@ def transform_geometries(geometries: Any, transform: Affine) -> Any:
         return points[:, :1] * matrix[:, 0] + points[:, 1:] * matrix[:, 1] + matrix[:, 2]
 
     return shapely.transform(geometries, apply)
+
+
+def wrap_longitude(longitudes: ArrayLike, center: float) -> NDArray[np.float64]:
+    """Shift longitudes by multiples of 360 degrees to within 180 degrees of `center`.
+
+    This keeps coordinates continuous across the antimeridian. The shape is unchanged.
+    """
+    degrees = np.asarray(longitudes, np.float64)
+    wrapped: NDArray[np.float64] = degrees - 360 * np.round((degrees - center) / 360)
+    return wrapped
 
 
 def _step_lengths(steps: Affine) -> tuple[float, float]:
