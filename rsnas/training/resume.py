@@ -7,9 +7,10 @@ import json
 import pickle
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -17,6 +18,7 @@ from rsnas.config.groups import RunOptions
 from rsnas.errors import RsnasError
 from rsnas.records import Record
 from rsnas.training import distributed
+from rsnas.training.device import choose_device, retain_freed_memory
 from rsnas.training.tasks import Task
 from rsnas.training.trainer import Budget, State
 from rsnas.utils.atomic import OutputGuard, atomic_file, require_no_file
@@ -26,6 +28,8 @@ _FORMAT, _VERSION = "rsnas resume state", 1
 # A kill loses this share of the time so far; saving takes no more than the same share.
 _SHARE = 0.01
 _MIN_SECONDS_APART = 1.0
+
+Result = TypeVar("Result", bound=Record)
 
 
 class ResumeState:
@@ -51,6 +55,22 @@ class ResumeState:
         if not (self._record and distributed.broadcast_from_rank0(result.exists)):
             return None
         return self._record | {"input": str(source), "status": "skipped"}
+
+    def is_finished(self, result_file: Path) -> bool:
+        """Return whether the run has ended, and its main result is still there."""
+        return bool(self._record) and distributed.broadcast_from_rank0(result_file.exists)
+
+    def skipped_result(
+        self, result_type: type[Result], *, dataset: Path, output: Path
+    ) -> Result | None:
+        """Return a finished run's record with the status "skipped", or None except on rank 0.
+
+        The paths are given again, because the folders may have moved since the run ended.
+        """
+        if self._record is None or not distributed.is_rank0():
+            return None
+        current = {"input": str(dataset), "output": str(output), "status": "skipped"}
+        return result_type.from_state(self._record | current)
 
     def begin(self) -> Budget:
         """Call this once all is loaded, so that slow loading cannot starve the training."""
@@ -137,3 +157,51 @@ def start_run(
     }
     torch.manual_seed(config.seed)
     return ResumeState(output, settings, budget, config.resume)
+
+
+@dataclass(frozen=True)
+class Run:
+    """A training or a search that may write to its folder, and has its device.
+
+    Attributes:
+        config: The command's options.
+        device: The device of this process.
+        is_replacing: Whether results that are already in the folder may be replaced.
+        started: When the budget began, by `time.monotonic`.
+    """
+
+    config: RunOptions
+    device: torch.device
+    is_replacing: bool
+    started: float
+
+    def start(self, task: Task, **settings: Any) -> ResumeState:
+        """Seed torch, and return the state from which the run starts or continues.
+
+        Args:
+            task: The loaded dataset and its recipe.
+            **settings: The command's other settings, as JSON values. A run resumes only with the
+                settings that it had.
+        """
+        return start_run(self.config, task, self.config.output, self.started, **settings)
+
+
+@contextmanager
+def open_run(config: RunOptions, result_names: Iterable[str]) -> Iterator[Run]:
+    """Guard the output folder, and set up the device, the process group and the allocator.
+
+    Args:
+        config: The command's options. Its budget runs from this call.
+        result_names: The files and folders that the run will write in `config.output`.
+
+    Example:
+        >>> with open_run(config, names) as run:
+        ...     resume = run.start(load_task(), space="fast")
+        ...     if resume.is_finished(best):
+        ...         return resume.skipped_result(SearchResult, dataset=dataset, output=best)
+    """
+    started = time.monotonic()
+    is_replacing = may_replace(config.output, result_names, config.overwrite, config.resume)
+    device = choose_device(config.device)
+    with retain_freed_memory(), distributed.process_group(device):
+        yield Run(config, device, is_replacing=is_replacing, started=started)
