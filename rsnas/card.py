@@ -1,6 +1,7 @@
-"""The JSON that users keep, with its format and version.
+"""The model card, and the versioned JSON documents of which it is one.
 
-The model card: all that travels from a dataset, through a checkpoint, into an ONNX file.
+A card holds all that travels from a dataset, through a checkpoint, into an ONNX file: the classes,
+the imagery that the model expects, its normalization and its thresholds.
 """
 
 import json
@@ -13,12 +14,50 @@ from rsnas.errors import MAX_DOCUMENT_BYTES, RsnasError, first_line, require_siz
 from rsnas.utils.atomic import atomic_file
 from rsnas.utils.paths import require_file
 
+Kind = Literal["buildings", "cover"]
+Precision = Literal["fp32", "fp16", "int8"]
+Device = Literal["auto", "cpu", "cuda"]
+Color = Annotated[str, Field(pattern=r"^#[0-9a-f]{6}$")]
+
+# In a label tile or a mask, this marks pixels that are unlabelled or have no imagery.
+IGNORE_INDEX = 255
+# The largest input size of a classifier, in pixels.
+MAX_CLASSIFIED_SIDE = 1024
+# The most by which the probabilities of an fp32 ONNX model may differ from those of torch.
+MAX_DIFFERENCE = 1e-3
+# The keys of the card and of the genotype in an ONNX file's metadata.
+ONNX_CARD_KEY = "rsnas"
+ONNX_GENOTYPE_KEY = "rsnas genotype"
+
 # Fields whose key in stored JSON, which cannot change, differs from their name in Python.
 _STORED_KEYS = {"color": "colour", "std": "deviation"}
 
 
+def check_version(source: Path, format_name: str, version: object, latest: int) -> None:
+    """Refuse a stored file whose format version this release cannot read.
+
+    Args:
+        source: The file, for the message.
+        format_name: The name of its format, such as "rsnas model card".
+        version: The version that the file states. Convert text to an integer first.
+        latest: The version that this release writes. Every version from 1 up to it is read.
+
+    Raises:
+        RsnasError: If `version` is anything else.
+    """
+    if version not in range(1, latest + 1):
+        raise RsnasError(
+            f"{source}: {format_name} version {version}, but this release reads up to "
+            f"{latest}; upgrade rsnas"
+        )
+
+
 class Frozen(BaseModel):
-    """An immutable part of a stored document."""
+    """The base class of every immutable part of a stored document.
+
+    Attributes:
+        model_config: Refuses unknown keys and non-finite numbers, and maps fields to stored keys.
+    """
 
     model_config = ConfigDict(
         frozen=True,
@@ -31,30 +70,46 @@ class Frozen(BaseModel):
 
 
 class Document(Frozen):
-    """JSON that users keep. It names its format and version, so that later releases can open it.
+    """A JSON file that users keep. It names its format and version, for later releases to read.
 
-    So far each version has only added fields and values, so earlier ones need no migration.
+    Each version only adds fields and values to the one before, so none needs a migration.
+
+    Attributes:
+        FORMAT: The name of the format, stored under the key "format".
+        VERSION: The version that this release writes, stored under the key "version".
     """
 
     FORMAT: ClassVar[str]
     VERSION: ClassVar[int]
 
     def to_json(self) -> str:
+        """Return the document as indented JSON, with its format and version first."""
         header = {"format": self.FORMAT, "version": self.VERSION}
         return json.dumps(header | self.model_dump(mode="json"), indent=2) + "\n"
 
     def save(self, path: Path) -> None:
-        with atomic_file(path) as draft:
-            draft.write_text(self.to_json(), encoding="utf-8")
+        """Write the document atomically."""
+        with atomic_file(path) as staged:
+            staged.write_text(self.to_json(), encoding="utf-8")
 
     @classmethod
     def load(cls, path: Path) -> Self:
+        """Read and validate a document."""
         require_file(path)
         require_size(path, MAX_DOCUMENT_BYTES, f"check that it is an {cls.FORMAT}")
         return cls.from_json(path.read_bytes(), path)
 
     @classmethod
     def from_json(cls, text: str | bytes, source: Path) -> Self:
+        """Parse and validate a document.
+
+        Args:
+            text: The JSON.
+            source: The file that held it, for messages.
+
+        Raises:
+            RsnasError: If the text is of another format or a later version, or is not valid.
+        """
         try:
             fields = json.loads(text)
         except (ValueError, RecursionError) as error:
@@ -63,40 +118,33 @@ class Document(Frozen):
             ) from error
         if not isinstance(fields, dict) or fields.pop("format", None) != cls.FORMAT:
             raise RsnasError(f"{source}: not an {cls.FORMAT}; check the path")
-        version = fields.pop("version", None)
-        if version not in range(1, cls.VERSION + 1):
-            raise RsnasError(
-                f"{source}: {cls.FORMAT} version {version}, but this release reads up to "
-                f"{cls.VERSION}; upgrade rsnas"
-            )
+        check_version(source, cls.FORMAT, fields.pop("version", None), latest=cls.VERSION)
         try:
             return cls.model_validate(fields)
         except ValidationError as error:
-            fault = error.errors()[0]
-            where = ".".join(map(str, fault["loc"])) or "content"
+            first = error.errors()[0]
+            location = ".".join(map(str, first["loc"])) or "content"
             raise RsnasError(
-                f"{source}: bad {cls.FORMAT} ({where}: {fault['msg']}); mend or rebuild it"
+                f"{source}: bad {cls.FORMAT} ({location}: {first['msg']}); fix or rebuild it"
             ) from error
 
 
-Kind = Literal["buildings", "cover"]
-Precision = Literal["fp32", "fp16", "int8"]
-Device = Literal["auto", "cpu", "cuda"]
-Color = Annotated[str, Field(pattern=r"^#[0-9a-f]{6}$")]
-
-# In a label tile or a mask: ground that is unlabelled, or has no imagery.
-IGNORE_INDEX = 255
-ONNX_CARD_KEY = "rsnas"
-MAX_CLASSIFIED_SIDE = 1024
-
-
 class LabelClass(Frozen):
+    """One class of a dataset or a model.
+
+    Attributes:
+        name: The name of the class.
+        color: Its colour in masks and previews, as "#rrggbb". Stored as "colour".
+        value: Its value in the user's label images, if that is not its index among the classes.
+    """
+
     name: str
     color: Color
-    value: int | None = None  # in the user's label images, where that is not its place in the list
+    value: int | None = None
 
     @property
     def rgb(self) -> tuple[int, int, int]:
+        """The colour as red, green and blue, each from 0 to 255."""
         red, green, blue = bytes.fromhex(self.color[1:])
         return red, green, blue
 
@@ -108,7 +156,13 @@ BUILDING_CLASSES = (
 
 
 class ValueRange(Frozen):
-    """The bits in use (None for floats), and each band's 2nd and 98th percentile."""
+    """The range of the pixel values of some imagery.
+
+    Attributes:
+        bits: The bit depth in use, whatever the dtype; None for floating-point values.
+        low: The 2nd percentile of each band.
+        high: The 98th percentile of each band.
+    """
 
     bits: int | None
     low: tuple[float, ...]
@@ -116,22 +170,61 @@ class ValueRange(Frozen):
 
 
 class ImagerySpec(Frozen):
-    """The imagery that a dataset holds or a model expects."""
+    """The imagery that a dataset holds or a model expects.
+
+    Attributes:
+        bands: The name of each band, such as "red" or "nir"; None for a band without one.
+        values: The range of the pixel values.
+        pixel_size: The finest and the coarsest pixel size (GSD) in metres; None if unknown.
+    """
 
     bands: tuple[str | None, ...]
     values: ValueRange
-    pixel_size: tuple[PositiveFloat, PositiveFloat] | None  # finest and coarsest, in metres
+    pixel_size: tuple[PositiveFloat, PositiveFloat] | None
 
 
 class Thresholds(Frozen):
-    """Probabilities from which a pixel is a building, and a wall parts two buildings."""
+    """The probability thresholds of a building model.
+
+    Attributes:
+        building: From this probability, a pixel belongs to a building.
+        outline: From this probability, a pixel is an outline that separates two buildings.
+        confidence: A building whose mean probability is lower than this is dropped.
+    """
 
     building: float = Field(default=0.5, gt=0, lt=1)
     outline: float = Field(default=0.5, gt=0, lt=1)
-    confidence: float = Field(default=0, ge=0, lt=1)  # a building less sure on average is dropped
+    confidence: float = Field(default=0, ge=0, lt=1)
 
 
 class ModelCard(Document):
+    """All that is needed to run a model on new imagery, besides its weights.
+
+    Attributes:
+        task: Whether the model labels each pixel or each image.
+        description: Free text about the model.
+        kind: `buildings` for a model that predicts buildings and their outlines, and `cover` for
+            one that predicts classes, as land-cover models and classifiers do.
+        classes: The classes, in the order of their indices in a mask.
+        imagery: The imagery that the model was trained on.
+        mean: The mean of each band, which the graph subtracts. Nodata is filled with the mean, so
+            the net sees zero there.
+        std: The standard deviation of each band, which the graph divides by. Stored as "deviation".
+        size_multiple: The height and width of an input must be multiples of this.
+        halo: The overlap, in pixels, that a sliding window needs on each side for context. It is
+            measured at export.
+        window: The window size in pixels that the net was trained on, if it must be run on that.
+            It replaces the halo for a net that sees its whole input, as through global pooling.
+        image_size: Of a classifier, the median side of its training images in pixels.
+        input_size: Of a classifier, the side in pixels that images are resized to.
+        precision: The number format of the weights.
+        outputs: What each output channel is the probability of.
+        thresholds: How the probabilities of a building model become buildings.
+        parameters: The number of parameters.
+        scores: The validation metrics, by name.
+        provenance: How the model was made.
+    """
+
     FORMAT = "rsnas model card"
     VERSION = 2
 
@@ -140,19 +233,15 @@ class ModelCard(Document):
     kind: Kind
     classes: tuple[LabelClass, ...] = Field(min_length=2, max_length=IGNORE_INDEX)
     imagery: ImagerySpec
-    # The graph normalises with these. Nodata is filled with the mean, so the net sees zero there.
     mean: tuple[float, ...]
     std: tuple[PositiveFloat, ...]
     size_multiple: int = Field(ge=1, le=256)
-    # Measured at export: the pixels of context that a window needs. A net that looks at its whole
-    # input, as through global pooling, gets the window that it was trained on instead.
     halo: int = Field(default=0, ge=0, le=1024)
     window: int | None = Field(default=None, ge=2, le=2048, multiple_of=2)
-    # Of a classifier: the usual side of its training images, and the side that it resizes them to.
     image_size: int | None = Field(default=None, ge=1)
     input_size: int | None = Field(default=None, ge=8, le=MAX_CLASSIFIED_SIDE)
     precision: Precision = "fp32"
-    outputs: tuple[str, ...]  # what each output channel is the probability of
+    outputs: tuple[str, ...]
     thresholds: Thresholds = Thresholds()
     parameters: int
     scores: dict[str, float] = Field(default_factory=dict)
@@ -160,28 +249,25 @@ class ModelCard(Document):
 
     @property
     def stride(self) -> int:
-        """Windows whose edges lie on multiples of this see the ground as one whole pass would."""
+        """The alignment, in pixels, at which sliding windows predict what one whole pass would."""
         return self.window // 2 if self.window else self.size_multiple
 
     @model_validator(mode="after")
-    def _counts_agree(self) -> Self:
+    def _check_consistency(self) -> Self:
         values = self.imagery.values
         per_band = (self.imagery.bands, self.mean, self.std, values.low, values.high)
         if len({len(entries) for entries in per_band}) != 1:
             raise ValueError("the lists with an entry per band differ in length")
         if self.outputs != output_names(self.kind, self.classes):
             raise ValueError("the outputs do not suit the kind and classes")
-        is_sized = self.image_size is not None and self.input_size is not None
-        if self.task == "classification" and not (is_sized and self.kind == "cover"):
+        has_sizes = self.image_size is not None and self.input_size is not None
+        if self.task == "classification" and not (has_sizes and self.kind == "cover"):
             raise ValueError("a classifier is of the kind cover, and has an image and input size")
         return self
 
 
 def output_names(kind: Kind, classes: tuple[LabelClass, ...]) -> tuple[str, ...]:
+    """Return what each output channel of a model is the probability of."""
     if kind == "buildings":
         return ("building", "outline")
     return tuple(label.name for label in classes)
-
-
-ONNX_GENOTYPE_KEY = "rsnas genotype"
-MAX_DIFFERENCE = 1e-3
