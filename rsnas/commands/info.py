@@ -35,11 +35,14 @@ from rsnas.errors import UsageError
 from rsnas.imagery.open import is_scene, iter_scenes, open_scene
 from rsnas.inference.model import Model, resolve_model
 from rsnas.inference.session import has_nvidia_gpu
-from rsnas.nets.registry import BEST_NAME, find_architecture, is_named
+from rsnas.nets.registry import BEST_NAME, build_net, family_of, find_architecture, is_named
 from rsnas.records import Failure, Notes, attempt
 from rsnas.results import DocumentInfo, SceneInfo, SystemInfo
 from rsnas.utils.paths import Source, subfolder
 from rsnas.utils.threads import available_cores
+
+# The side, in pixels, of the image for which a classifier's MACs are counted.
+_CLASSIFIER_INPUT_SIZE = 224
 
 Describer = Callable[[Path, InfoConfig], DocumentInfo]
 
@@ -168,15 +171,20 @@ def _describe_run(path: Path, config: InfoConfig) -> DocumentInfo:
 
 
 def _describe_architecture(path: Path, config: InfoConfig) -> DocumentInfo:
-    from rsnas.nets.factory import describe_costs  # imports torch
+    """Count parameters and MACs after any pruning. A net that can classify is counted as such."""
+    from rsnas.nets.base import PROBE_SIZE, count_macs, count_parameters  # imports torch
 
     architecture = find_architecture(str(path))
-    costs = describe_costs(architecture, config.bands, config.classes)
+    is_classifier = "classification" in family_of(architecture).tasks
+    input_size = _CLASSIFIER_INPUT_SIZE if is_classifier else None
+    net = build_net(architecture, config.bands, config.classes, input_size=input_size)
+    net.set_progress(1)
+    pruned = net.for_inference()
     return DocumentInfo(
         input=str(path),
         type="architecture",
-        parameters=costs["parameters"],
-        macs_per_pixel=costs["macs_per_pixel"],
+        parameters=count_parameters(pruned),
+        macs_per_pixel=round(count_macs(pruned, config.bands, input_size or PROBE_SIZE)),
         document=architecture.model_dump(mode="json"),
     )
 

@@ -45,14 +45,14 @@ class Net(nn.Module):
         return self
 
 
-_SIDE = 64
+PROBE_SIZE = 64
 
 
 def count_parameters(net: nn.Module) -> int:
     return sum(parameter.numel() for parameter in net.parameters())
 
 
-def count_macs(net: nn.Module, bands: int, side: int = _SIDE) -> float:
+def count_macs(net: nn.Module, bands: int, side: int = PROBE_SIZE) -> float:
     """Multiply-adds per pixel."""
     probe = copy.deepcopy(net).cpu().eval()
     with torch.no_grad(), FlopCounterMode(display=False) as counter:

@@ -17,6 +17,7 @@ from torch.nn import functional as F
 from rsnas.nets.base import Net
 from rsnas.nets.genotype import INNER_NODES, EdgeOp, Genotype, Space
 from rsnas.nets.operations import BUILDERS, ENTRIES, conv_norm, conv_norm_relu, pixel_shuffle
+from rsnas.nets.spec import BuildOptions
 
 
 class CellShape(NamedTuple):
@@ -168,3 +169,13 @@ class PaperNet(CellNet):
     def forward(self, image: Tensor) -> Tensor:
         (features,) = deque(self.through_cells(self.stem(image)), maxlen=1)
         return F.interpolate(self.head(features), scale_factor=self.size_multiple, mode="bilinear")
+
+
+def build_cell_net(
+    genotype: Genotype, bands: int, outputs: int, make_cell: MakeCell | None = None
+) -> CellNet:
+    return {"fast": FastNet, "paper": PaperNet}[genotype.space](genotype, bands, outputs, make_cell)
+
+
+def build(genotype: Genotype, options: BuildOptions) -> Net:
+    return build_cell_net(genotype, options.bands, options.outputs)

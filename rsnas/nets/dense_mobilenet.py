@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from rsnas.nets.base import Net
 from rsnas.nets.operations import conv_norm
+from rsnas.nets.spec import ArchSpec, BuildOptions
 
 _STEM, _LAST = 32, 1280
 
@@ -63,3 +64,7 @@ class DenseMobileNet(Net):
             x = torch.cat(features[-row.reads :], dim=1) if row.reads > 1 else features[-1]
             features.append(bottleneck(x))
         return self.head(self.dropout(self.last(features[-1]).mean((2, 3))))
+
+
+def build(spec: ArchSpec, options: BuildOptions) -> Net:
+    return DenseMobileNet(options.bands, options.outputs)

@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from rsnas.config.values import Attention
 from rsnas.nets.base import Net
 from rsnas.nets.operations import conv_norm, shuffled_order
-from rsnas.nets.spec import Head
+from rsnas.nets.spec import ArchSpec, BuildOptions, Head
 from rsnas.nets.timm_nets import Encoder
 
 _CHANNEL_REDUCTION = 16
@@ -230,3 +230,8 @@ class DenseAspp(Net):
         net = copy.deepcopy(self)
         net.head = net.head.condensed()  # type: ignore[operator]
         return net
+
+
+def build(spec: ArchSpec, options: BuildOptions) -> Net:
+    bands, outputs, _, pretrained = options
+    return DenseAspp(str(spec.backbone), spec.head or Head(), bands, outputs, pretrained)

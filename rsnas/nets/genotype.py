@@ -79,6 +79,11 @@ class Genotype(Document):
         return self
 
     @property
+    def family(self) -> str:
+        """The name of its entry in the registry, which has one for each search space."""
+        return self.space
+
+    @property
     def kinds(self) -> tuple[str, ...]:
         """Of the cells that the net has: stages of one cell need no normal cell."""
         has_normal = self.space == "paper" or any(stage.cells > 1 for stage in self.stages)

@@ -1,17 +1,32 @@
-"""Architectures that have a name. Needs no torch."""
+"""The registry of net families and named architectures.
+
+A new net is a module with a builder function, and one `register` call here. Builders are imported
+only when they are called, so the command line can read this module without importing torch.
+"""
 
 import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from rsnas.card import ModelCard
 from rsnas.config.commands import DENSEASPP_OPTIONS, TrainConfig
 from rsnas.errors import RsnasError, UsageError
 from rsnas.nets.genotype import Genotype, Stage
-from rsnas.nets.spec import (
-    TIMM_NAME,
-    Architecture,
-    ArchSpec,
-    Head,
-)
+from rsnas.nets.spec import TIMM_NAME, Architecture, ArchSpec, BuildOptions, Head
+
+if TYPE_CHECKING:
+    from rsnas.nets.base import Net
+
+TaskName = Literal["segmentation", "classification"]
+
+TIMM_PREFIX = "timm:"
+DEFAULT_SEGMENTER = "rbpc"
+DEFAULT_CLASSIFIER = "timm:mobilenetv2_100"
+DEFAULT_BACKBONE = "mobilenetv3_small_100"
+BEST_NAME = "best.json"  # the winning genotype, in a search folder
 
 # From examples/find_default_net.sh: "supernet, at 8 operations, plain convolutions, chained".
 RBPC = Genotype(
@@ -47,7 +62,7 @@ STARTER = Genotype(
         "5 = skip_connect(3) + conv_3x3(4)",
     ),
 )
-# As published for WHU Building. Every net of the paper's space has this layout.
+# As published for WHU Building. Every net of the paper space has this stem and these stages.
 NAS_HRIS = Genotype(
     space="paper",
     origin="nas-hris",
@@ -66,49 +81,126 @@ NAS_HRIS = Genotype(
         "5 = dil_conv_3x3(3) + sep_conv_5x5(2)",
     ),
 )
-DEFAULT_BACKBONE = "mobilenetv3_small_100"
-_ORIGINAL_HEAD = Head(attention="none", grouping="none", dilations=(3, 6, 12, 18, 24))
-NAMED: dict[str, Architecture] = {
-    architecture.origin: architecture
-    for architecture in (
-        RBPC,
-        STARTER,
-        NAS_HRIS,
-        ArchSpec(
-            family="denseaspp", origin="attention-denseaspp", backbone=DEFAULT_BACKBONE, head=Head()
-        ),
-        ArchSpec(
-            family="denseaspp", origin="denseaspp", backbone=DEFAULT_BACKBONE, head=_ORIGINAL_HEAD
-        ),
-        ArchSpec(family="dense-mobilenet", origin="dense-mobilenet"),
+
+
+class TrainingDefaults(NamedTuple):
+    """The settings of the `quick` recipe that depend on the net.
+
+    Attributes:
+        crop_size: The side of a training crop in pixels. For a classifier, the largest side to
+            which images are resized, unless it starts from pretrained weights.
+        batch_size: Crops or images in a batch.
+        learning_rate: The peak learning rate.
+    """
+
+    crop_size: int
+    batch_size: int
+    learning_rate: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    """The nets that one function builds.
+
+    Attributes:
+        name: The `family` of its architectures. Checkpoints store it.
+        builder: "module:function". The function takes the architecture and `BuildOptions`, and
+            returns a `Net`.
+        tasks: The tasks that its nets can do, each with its training defaults.
+        named: The architectures that `--arch` accepts, by name. Each is a genotype, or else the
+            optional fields of an `ArchSpec`.
+    """
+
+    name: str
+    builder: str
+    tasks: Mapping[TaskName, TrainingDefaults]
+    named: Mapping[str, Genotype | Mapping[str, Any]] = field(default_factory=dict)
+
+
+FAMILIES: dict[str, Family] = {}
+NAMED: dict[str, Architecture] = {}
+
+
+def register(family: Family) -> None:
+    """Add a family to `FAMILIES`, and its architectures to `NAMED`."""
+    FAMILIES[family.name] = family
+    for name, definition in family.named.items():
+        if isinstance(definition, Genotype):
+            NAMED[name] = definition
+        else:
+            NAMED[name] = ArchSpec(family=family.name, origin=name, **definition)
+
+
+_CLASSIFIER_DEFAULTS = TrainingDefaults(crop_size=128, batch_size=32, learning_rate=0.005)
+
+register(
+    Family(
+        name="fast",
+        builder="rsnas.nets.cell_nets:build",
+        tasks={"segmentation": TrainingDefaults(crop_size=128, batch_size=16, learning_rate=0.008)},
+        named={"rbpc": RBPC, "starter": STARTER},
     )
-}
-TIMM_PREFIX = "timm:"
-DEFAULT_SEGMENTER, DEFAULT_CLASSIFIER = "rbpc", "timm:mobilenetv2_100"
-BEST_NAME = "best.json"  # the winner, in a search folder
+)
+register(
+    Family(
+        name="paper",
+        builder="rsnas.nets.cell_nets:build",
+        # Cells at full resolution cost so much that smaller crops, and so more steps, learn more.
+        tasks={"segmentation": TrainingDefaults(crop_size=64, batch_size=8, learning_rate=0.008)},
+        named={"nas-hris": NAS_HRIS},
+    )
+)
+register(
+    Family(
+        name="denseaspp",
+        builder="rsnas.nets.denseaspp:build",
+        # The widest dilation spans 192 pixels.
+        tasks={"segmentation": TrainingDefaults(crop_size=224, batch_size=8, learning_rate=0.004)},
+        named={
+            "attention-denseaspp": {"backbone": DEFAULT_BACKBONE, "head": Head()},
+            "denseaspp": {
+                "backbone": DEFAULT_BACKBONE,
+                "head": Head(attention="none", grouping="none", dilations=(3, 6, 12, 18, 24)),
+            },
+        },
+    )
+)
+register(
+    Family(
+        name="dense-mobilenet",
+        builder="rsnas.nets.dense_mobilenet:build",
+        tasks={"classification": _CLASSIFIER_DEFAULTS},
+        named={"dense-mobilenet": {}},
+    )
+)
+register(
+    Family(
+        name="timm",
+        builder="rsnas.nets.timm_nets:build",
+        tasks={
+            "segmentation": TrainingDefaults(crop_size=128, batch_size=8, learning_rate=0.004),
+            "classification": _CLASSIFIER_DEFAULTS,
+        },
+    )
+)
 
 
-def with_ablations(architecture: Architecture, config: TrainConfig) -> Architecture:
-    """Return a DenseASPP with the changes that the options ask for."""
-    if not (isinstance(architecture, ArchSpec) and architecture.head):
-        config.refuse(
-            DENSEASPP_OPTIONS, f"to {architecture.origin or 'this net'}, only to a DenseASPP"
-        )
-        return architecture
-    changes = config.model_dump(include=set(DENSEASPP_OPTIONS), exclude_defaults=True)
-    backbone = _timm_name(changes.pop("backbone", architecture.backbone))
-    head = architecture.head.model_copy(update=changes)
-    return architecture.model_copy(update={"backbone": backbone, "head": head})
+def family_of(architecture: Architecture) -> Family:
+    """Return the registry's entry for an architecture."""
+    return FAMILIES[architecture.family]
 
 
 def is_named(name: str | Path) -> bool:
+    """Return whether `name` is a registered name or `timm:NAME`, rather than a path."""
     return str(name) in NAMED or str(name).startswith(TIMM_PREFIX)
 
 
 def find_architecture(name: str | Path) -> Architecture:
-    """An architecture by its name, or from a genotype file or the search folder that holds one."""
-    if isinstance(name, str) and is_named(name):
-        return NAMED.get(name) or ArchSpec(family="timm", origin=name, backbone=_timm_name(name))
+    """Return an architecture by name, from a genotype file, or from a search folder."""
+    if isinstance(name, str) and name in NAMED:
+        return NAMED[name]
+    if isinstance(name, str) and name.startswith(TIMM_PREFIX):
+        return ArchSpec(family="timm", origin=name, backbone=_timm_name(name))
     path = Path(name)
     if not path.exists():
         raise RsnasError(
@@ -118,7 +210,56 @@ def find_architecture(name: str | Path) -> Architecture:
     return Genotype.load(path / BEST_NAME if path.is_dir() else path)
 
 
+def with_ablations(architecture: Architecture, config: TrainConfig) -> Architecture:
+    """Apply the DenseASPP options of `config`. They are refused for a net without such a head."""
+    if not isinstance(architecture, ArchSpec) or architecture.head is None:
+        name = architecture.origin or "this net"
+        config.refuse(DENSEASPP_OPTIONS, f"to {name}, only to a DenseASPP")
+        return architecture
+    changes = config.model_dump(include=set(DENSEASPP_OPTIONS), exclude_defaults=True)
+    backbone = _timm_name(changes.pop("backbone", architecture.backbone))
+    head = architecture.head.model_copy(update=changes)
+    return architecture.model_copy(update={"backbone": backbone, "head": head})
+
+
+def check_suits(architecture: Architecture, classifies: bool) -> None:  # noqa: FBT001
+    """Refuse a segmenter for a classification dataset, and a classifier for any other."""
+    family = family_of(architecture)
+    if classifies and "classification" not in family.tasks:
+        classifiers = [
+            name for name, named in NAMED.items() if "classification" in family_of(named).tasks
+        ]
+        raise UsageError(
+            "this architecture segments, but the dataset has a folder per class; use "
+            f"{', '.join(classifiers)} or timm:NAME, or give a folder with images/ and labels/"
+        )
+    if not classifies and "segmentation" not in family.tasks:
+        raise UsageError(f"{family.name} classifies whole images; give it a folder per class")
+
+
+def build_net(
+    architecture: Architecture,
+    bands: int,
+    outputs: int,
+    input_size: int | None = None,
+    *,
+    pretrained: bool = False,
+) -> "Net":
+    """Build an architecture's net. This imports torch. `BuildOptions` describes the arguments."""
+    check_suits(architecture, classifies=input_size is not None)
+    build = resolve_name(family_of(architecture).builder)
+    options = BuildOptions(bands, outputs, input_size=input_size, pretrained=pretrained)
+    return build(architecture, options)
+
+
+def build_for(architecture: Architecture, card: ModelCard) -> "Net":
+    """Build a net with random weights for the bands, outputs and input size of a model card."""
+    bands = len(card.imagery.bands)
+    return build_net(architecture, bands, len(card.outputs), input_size=card.input_size)
+
+
 def _timm_name(name: str) -> str:
-    if not re.fullmatch(TIMM_NAME, bare := name.removeprefix(TIMM_PREFIX)):
+    bare_name = name.removeprefix(TIMM_PREFIX)
+    if not re.fullmatch(TIMM_NAME, bare_name):
         raise UsageError(f"{name}: give the plain name of a timm net, as in timm:resnet18")
-    return bare
+    return bare_name

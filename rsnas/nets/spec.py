@@ -1,23 +1,34 @@
-"""A net that is not made of cells, as a document. Needs no torch."""
+"""`ArchSpec`, the stored description of a net that is not made of cells. Needs no torch."""
 
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from rsnas.card import Document, Frozen
 from rsnas.config.values import Attention, Grouping, Permutation
-from rsnas.nets.genotype import Genotype
+from rsnas.nets.genotype import OPERATIONS, Genotype
 
 Dilation = Literal[1, 3, 6, 12, 18, 24]
-# No prefix such as hf-hub:, with which timm would fetch and trust a stranger's configuration.
+# This allows no prefix such as hf-hub:, with which timm would fetch and trust a third party's
+# configuration.
 TIMM_NAME = r"^\w[\w.-]*$"
 
 
 class Head(Frozen):
-    """The dense dilated blocks of DenseASPP. The defaults are Attention DenseASPP's."""
+    """The design of a DenseASPP head. The defaults are those of Attention DenseASPP.
+
+    Attributes:
+        attention: The kinds of attention, in the order in which they are applied.
+        attention_in_blocks: Apply attention in every block, rather than once before them.
+        grouping: Which convolutions of a block are grouped. "pruned" learns the groups of the
+            1x1 convolution.
+        permutation: How channels are reordered between two grouped convolutions.
+        dilations: The dilation rate of each block.
+        inputs: The channels of the feature map that enters the head.
+    """
 
     attention: Attention = "channel-spatial"
-    attention_in_blocks: bool = False  # in every block, rather than once before them
+    attention_in_blocks: bool = False
     grouping: Grouping = "pruned"
     permutation: Permutation = "shuffle"
     dilations: tuple[Dilation, ...] = Field(default=get_args(Dilation), max_length=6)
@@ -25,14 +36,49 @@ class Head(Frozen):
 
 
 class ArchSpec(Document):
+    """An architecture that is not made of cells.
+
+    Attributes:
+        family: The name of its entry in the registry.
+        origin: The name by which the user chose it.
+        backbone: The name of a timm net, which is the classifier or the encoder.
+        head: The design of the head, for a DenseASPP.
+    """
+
     FORMAT = "rsnas blueprint"
     VERSION = 1
 
-    # A timm net is a classifier, or for segmentation the encoder of a U-Net.
-    family: Literal["timm", "denseaspp", "dense-mobilenet"]
+    family: str
     origin: str
     backbone: str | None = Field(default=None, pattern=TIMM_NAME)
     head: Head | None = None
 
+    @field_validator("family")
+    @classmethod
+    def _check_registered(cls, family: str) -> str:
+        from rsnas.nets.registry import FAMILIES  # the registry imports this module
+
+        # The family of a search space is built from a genotype.
+        known = [name for name in FAMILIES if name not in OPERATIONS]
+        if family not in known:
+            raise ValueError(f"the family is one of {', '.join(known)}")
+        return family
+
 
 Architecture = Genotype | ArchSpec
+
+
+class BuildOptions(NamedTuple):
+    """What a family's builder is told besides the architecture.
+
+    Attributes:
+        bands: The channels of the input.
+        outputs: The number of logits, for each pixel or for the image.
+        input_size: The side of a classifier's input in pixels. None asks for a segmenter.
+        pretrained: Load the backbone's published weights.
+    """
+
+    bands: int
+    outputs: int
+    input_size: int | None = None
+    pretrained: bool = False

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from rsnas.errors import RsnasError, first_line
 from rsnas.nets.base import Net
 from rsnas.nets.operations import conv_norm_relu, pixel_shuffle
+from rsnas.nets.spec import ArchSpec, BuildOptions
 
 _DECODER_WIDTHS = (128, 64, 32, 16)
 
@@ -84,3 +85,10 @@ def _sized(name: str, size: int) -> dict[str, int]:
     with torch.device("meta"):
         is_fixed = _create(name).pretrained_cfg.get("fixed_input_size")
     return {"img_size": size} if is_fixed else {}
+
+
+def build(spec: ArchSpec, options: BuildOptions) -> Net:
+    bands, outputs, size, pretrained = options
+    if size:
+        return TimmClassifier(str(spec.backbone), bands, outputs, size, pretrained)
+    return UNet(str(spec.backbone), bands, outputs, pretrained)
