@@ -56,7 +56,10 @@ class ClassifyJob(Job[ClassifyConfig, ClassifyResult]):
     ) -> Iterator[ClassifyResult | Failure]:
         """Yield a record for each image, in order."""
         config = self.config
-        for prediction in predict_images(self.classifier, sources, config.bands, config.threads):
+        predictions = predict_images(
+            self.classifier, sources, bands=config.bands, threads=config.threads
+        )
+        for prediction in predictions:
             yield prediction if isinstance(prediction, Failure) else self._result(prediction)
 
     def _result(self, prediction: ImagePrediction) -> ClassifyResult:

@@ -70,7 +70,7 @@ class ClassifyGridJob(SceneJob[GridConfig, GridResult]):
         card = self.classifier.card
         with open_scene(source, scratch=files["raster"].parent) as original:
             cells, cell_meters = self._cell_grid(original)
-            cached_rows = min(int(2 * max(BLOCK_PIXELS, *cells.sides)), _MAX_CACHED_ROWS)
+            cached_rows = min(int(2 * max(BLOCK_PIXELS, *cells.cell_size)), _MAX_CACHED_ROWS)
             with limit_gdal_cache(original, cached_rows):
                 scene = match_colors(original, card.imagery.bands, self.config.bands)
                 scene = match_value_range(scene, card.imagery.values)
@@ -86,7 +86,7 @@ class ClassifyGridJob(SceneJob[GridConfig, GridResult]):
             vectors=files["vectors"].name,
             columns=cells.grid.width,
             rows=cells.grid.height,
-            cell_px=list(cells.sides),
+            cell_px=list(cells.cell_size),
             cell_m=cell_meters,
             polygons=polygons,
             cells=dict(zip(card.outputs, counts.tolist(), strict=False)),
@@ -150,8 +150,9 @@ class ClassifyGridJob(SceneJob[GridConfig, GridResult]):
                 write(block.cells, block.classes)
                 regions = polygonizer.add(block.cells, block.classes, block.confidence)
                 layer.write(_clip_to_scene(regions, cells))
-                counts += np.bincount(block.classes.ravel(), minlength=256)
-                pixels += np.bincount(block.classes.ravel(), block.pixels.ravel(), minlength=256)
+                classes = block.classes.ravel()
+                counts += np.bincount(classes, minlength=256)
+                pixels += np.bincount(classes, block.pixel_counts.ravel(), minlength=256)
         return layer.count, counts, pixels
 
 
@@ -161,7 +162,9 @@ def _clip_to_scene(regions: Footprints, cells: CellGrid) -> Footprints:
         return regions
     grid = cells.grid
     in_cells = grid.to_pixels(regions.geometry)
-    clipped = shapely.transform(in_cells, lambda points: np.minimum(points.round(), cells.extent))
+    clipped = shapely.transform(
+        in_cells, lambda points: np.minimum(points.round(), cells.scene_size)
+    )
     return measure_footprints(
         grid,
         grid.to_map(clipped),

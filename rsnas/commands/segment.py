@@ -132,14 +132,16 @@ class SegmentJob(SceneJob[SegmentConfig, SegmentResult]):
         with limit_gdal_cache(scene, WINDOW_SIZE):
             model_input = preprocess_scene(scene, card.imagery, config.bands, config.resolution)
         region = Region(scene.grid, model_input.grid, self.aoi.on(scene) if self.aoi else None)
-        window_size = region.native_size()
-        windows = region.pieces(card, window_size)
+        window_size = region.native_window_size()
+        windows = region.windows(card, window_size)
         _log.info("%s: %d sliding windows on %d threads", scene.path, len(windows), threads)
 
-        predictions = predict_windows(self.model, scene, model_input, region, windows, threads)
+        predictions = predict_windows(
+            self.model, scene, model_input, region=region, windows=windows, threads=threads
+        )
         with (
             limit_gdal_cache(scene, window_size + window_size // 2),
-            write_outputs(files, region, card, config, threads) as outputs,
+            write_outputs(files, region, card, options=config, threads=threads) as outputs,
             closing(predictions),
         ):
             for done, prediction in enumerate(predictions):

@@ -1,1 +1,1 @@
-"""Run an ONNX model over a scene, window by window, without torch."""
+"""Run an ONNX segmenter or classifier over imagery, without torch."""

@@ -1,9 +1,10 @@
-"""An ONNX model that gives a whole image one class."""
+"""Image classification: one class for each whole image, in batches and on several threads."""
 
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
-from itertools import count, islice, takewhile
+from itertools import count, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -20,96 +21,144 @@ from rsnas.utils.threads import available_cores, in_batches, map_ahead
 
 # Batches of about this many pixels stay in a core's cache. A GPU wants them far larger.
 _BATCH_PIXELS = {"cpu": 2**16, "cuda": 2**21}
-_MAX_BATCH = 256
+_MAX_BATCH_SIZE = 256
+# The most pixels that a thread reads before it runs the model on them.
+_MAX_CHUNK_PIXELS = 3 * 2**19
+# An image that is this many times wider than the training images is probably a whole scene.
+_MAX_DOWNSCALING = 8
+
+_log = logging.getLogger(__name__)
 
 
 class Classifier:
+    """A model that gives a whole image one class.
+
+    Attributes:
+        path: The model's file.
+        card: What the model expects and predicts.
+        notes: The device that it runs on.
+        input_size: The side of its input, in pixels.
+        image_size: The usual side of its training images, before they were resized.
+        batch_size: The number of images in one forward pass.
+
+    Raises:
+        RsnasError: If `model` is a segmentation model.
+    """
+
     def __init__(self, model: Model) -> None:
-        self._model, self.path, self.card, card = model, model.path, model.card, model.card
+        card = model.card
         if card.task != "classification" or not card.input_size or not card.image_size:
             raise RsnasError(
-                f"{self.path}: is a segmentation model, not a classifier; run rsnas segment"
+                f"{model.path}: is a segmentation model, not a classifier; run rsnas segment"
             )
+        self._model = model
+        self.path = model.path
+        self.card = card
         self.notes = model.notes
-        self.input_size, self.image_size = card.input_size, card.image_size
-        self.batch_size = min(max(_BATCH_PIXELS[model.device] // self.input_size**2, 1), _MAX_BATCH)
+        self.input_size = card.input_size
+        self.image_size = card.image_size
+        images_in_cache = _BATCH_PIXELS[model.device] // self.input_size**2
+        self.batch_size = min(max(images_in_cache, 1), _MAX_BATCH_SIZE)
+        _log.debug("%s: batches of %d images of %d px", self.path, self.batch_size, self.input_size)
 
-    def classify(self, squares: Sequence[Patch]) -> NDArray[np.float32]:
-        """Probabilities, as images by classes, of patches that are `input_size` a side."""
-        if not squares:
+    def classify(self, chips: Sequence[Patch]) -> NDArray[np.float32]:
+        """Return the probabilities, of shape (N, classes), for chips of `input_size` a side."""
+        if not chips:
             return np.empty((0, len(self.card.classes)), np.float32)
-        batches = in_batches(squares, self.batch_size)
-        return np.concatenate([self._model.run(fill_and_pad(each, self.card)) for each in batches])
-
-
-_MAX_SHARE_PIXELS = 3 * 2**19  # that a thread reads before it runs them
-_MAX_REDUCTION = 8  # beyond this, an image is likelier a scene than a picture of one class
+        batches = in_batches(chips, self.batch_size)
+        probs = [self._model.run(fill_and_pad(batch, self.card)) for batch in batches]
+        return np.concatenate(probs)
 
 
 class ImagePrediction(NamedTuple):
-    """A classifier's output for one image."""
+    """A classifier's output for one image.
+
+    Attributes:
+        source: The image.
+        probs: The probability of each class.
+        nodata_fraction: The fraction of the image that is nodata.
+        notes: How the image was preprocessed, and any warnings.
+    """
 
     source: Source
-    probs: NDArray[np.float32]  # one for each class
+    probs: NDArray[np.float32]
     nodata_fraction: float
     notes: Notes
 
 
 def predict_images(
-    model: Classifier,
+    classifier: Classifier,
     sources: Iterable[Source],
+    *,
     bands: BandChoice | None = None,
     threads: int | None = None,
 ) -> Iterator[ImagePrediction | Failure]:
     """Classify images, and yield the predictions in order.
 
-    Each thread both reads and runs its share of the images, so no core waits for another.
+    Each thread both reads and runs its chunk of the images, so no core waits for another.
     """
-
-    def predict(share: list[Source]) -> list[ImagePrediction | Failure]:
-        with opening_many():
-            images = [attempt(partial(_read, model, bands), source) for source in share]
-        readable = [image for image in images if not isinstance(image, Failure)]
-        probs = iter(model.classify([image.patch for image in readable]))
-        return [
-            image if isinstance(image, Failure) else _prediction(image, next(probs))
-            for image in images
-        ]
-
     threads = threads or available_cores()
-    with closing(map_ahead(predict, _shares(sources, model, threads), threads)) as shares:
-        for share in shares:
-            yield from share
-
-
-def _shares(paths: Iterable[Source], model: Classifier, threads: int) -> Iterator[list[Source]]:
-    """Small at first, so that a few images reach every core. Long ones contend less for the GIL."""
-    remaining, most = iter(paths), _MAX_SHARE_PIXELS // model.input_size**2 // model.batch_size
-    sizes = (model.batch_size * max(min(turn // threads + 1, most), 1) for turn in count())
-    return takewhile(bool, (list(islice(remaining, size)) for size in sizes))
+    predict = partial(_predict_chunk, classifier, bands)
+    chunks = _growing_chunks(sources, classifier, threads)
+    with closing(map_ahead(predict, chunks, threads)) as predicted_chunks:
+        for predictions in predicted_chunks:
+            yield from predictions
 
 
 class _Image(NamedTuple):
+    """An image that has been read and resized for the classifier."""
+
     source: Source
-    patch: Patch
+    chip: Patch
     nodata_fraction: float
     notes: Notes
 
 
-def _read(model: Classifier, bands: BandChoice | None, source: Source) -> _Image:
-    patch, shape, notes = read_image(source, model.card.imagery, model.input_size, bands)
-    valid_pixels = int(np.count_nonzero(patch.valid))
+def _growing_chunks(
+    sources: Iterable[Source], classifier: Classifier, threads: int
+) -> Iterator[list[Source]]:
+    """Yield chunks that grow by one batch each time that every thread has had one.
+
+    Small chunks spread a few images over every core. Large ones contend less for the GIL.
+    """
+    remaining = iter(sources)
+    max_batches = _MAX_CHUNK_PIXELS // classifier.input_size**2 // classifier.batch_size
+    for index in count():
+        batches = max(min(index // threads + 1, max_batches), 1)
+        chunk = list(islice(remaining, batches * classifier.batch_size))
+        if not chunk:
+            return
+        yield chunk
+
+
+def _predict_chunk(
+    classifier: Classifier, bands: BandChoice | None, chunk: list[Source]
+) -> list[ImagePrediction | Failure]:
+    with opening_many():
+        images = [attempt(partial(_read, classifier, bands), source) for source in chunk]
+    chips = [image.chip for image in images if not isinstance(image, Failure)]
+    probs = iter(classifier.classify(chips))
+    return [
+        image if isinstance(image, Failure) else _prediction(image, next(probs)) for image in images
+    ]
+
+
+def _read(classifier: Classifier, bands: BandChoice | None, source: Source) -> _Image:
+    chip, original_shape, notes = read_image(
+        source, classifier.card.imagery, classifier.input_size, bands=bands
+    )
+    valid_pixels = int(np.count_nonzero(chip.valid))
     if not valid_pixels:
         raise RsnasError(f"{source}: is all nodata; check the file and its nodata value")
-    if min(shape) > _MAX_REDUCTION * model.image_size:
+    if min(original_shape) > _MAX_DOWNSCALING * classifier.image_size:
         notes.warn("far larger than the training images; --grid classifies it cell by cell")
     if "stretched" in notes.facts:
         notes.warn("not of the model's type, so its brightness is guessed; convert the images")
-    return _Image(source, patch, 1 - valid_pixels / patch.valid.size, notes)
+    return _Image(source, chip, nodata_fraction=1 - valid_pixels / chip.valid.size, notes=notes)
 
 
 def _prediction(image: _Image, probs: NDArray[np.float32]) -> ImagePrediction | Failure:
     if not np.isfinite(probs).all():
         error = f"{image.source}: its values overflow the model; check its nodata value"
         return Failure(input=str(image.source), error=error)
-    return ImagePrediction(image.source, probs, image.nodata_fraction, image.notes)
+    return ImagePrediction(image.source, probs, image.nodata_fraction, notes=image.notes)

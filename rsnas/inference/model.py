@@ -1,10 +1,10 @@
-"""Answers put together from several runs of a net.
+"""An ONNX model with its card, and the steps from patches of imagery to probabilities.
 
-Check a model file before any of it is run, and then against its card.
-
-An ONNX model with its card.
+Those steps are padding, test-time augmentation, window blending and quantization. Training and
+export use the same functions, so their metrics are those that `rsnas segment` gets.
 """
 
+import logging
 from collections.abc import Callable, Sequence
 from itertools import groupby, product
 from pathlib import Path
@@ -14,184 +14,145 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from rsnas.card import ONNX_CARD_KEY, ModelCard
-from rsnas.errors import MAX_DOCUMENT_BYTES, MAX_MODEL_BYTES, RsnasError, first_line, require_size
+from rsnas.card import ModelCard
+from rsnas.errors import RsnasError, first_line
 from rsnas.imagery.scene import Patch
-from rsnas.inference.session import INPUT_NAME, OUTPUT_NAME, Session, has_nvidia_gpu
+from rsnas.inference.checks import as_model_error, read_graph, smoke_test, validate_model
+from rsnas.inference.session import Session, has_nvidia_gpu
 from rsnas.polygonize.instances import apply_threshold
 from rsnas.records import Notes
-from rsnas.utils.paths import require_file
 
-Images = NDArray[np.float32]  # batch, channels, rows, columns
+# A batch of shape (N, channels, H, W).
+Images = NDArray[np.float32]
+# A forward pass, from raw pixel values to probabilities.
 Forward = Callable[[Images], Images]
-
-
-def average_turns(run: Forward, images: Images) -> Images:
-    """The mean over the four quarter turns, each also mirrored."""
-
-    def answer(turns: int, step: int) -> Images:
-        turned = np.ascontiguousarray(np.rot90(images[..., ::step], turns, axes=(2, 3)))
-        return np.rot90(run(turned), -turns, axes=(2, 3))[..., ::step]
-
-    first, *others = product(range(4), (1, -1))
-    return sum((answer(*view) for view in others), answer(*first)) / np.float32(8)
-
-
-def blend_windows(run: Forward, images: Images, outputs: int, size: int) -> Images:
-    """Fade half-overlapping windows into each other. Sides are multiples of size/2."""
-    fade = np.sin(np.pi * (np.arange(size, dtype=np.float32) + 0.5) / size) ** 2
-    weight, totals = np.outer(fade, fade), np.zeros(images.shape[2:], np.float32)
-    blended = np.zeros((len(images), outputs, *images.shape[2:]), np.float32)
-    starts = [range(0, side - size + 1, size // 2) for side in images.shape[2:]]
-    for top, left in product(*starts):
-        rows, columns = slice(top, top + size), slice(left, left + size)
-        probs = run(np.ascontiguousarray(images[..., rows, columns]))
-        blended[..., rows, columns] += probs * weight
-        totals[rows, columns] += weight
-    blended /= totals
-    return blended
-
-
-_REMEDY = "make the model with rsnas export"
-_ROUNDING = 0.01
-
-
-def open_model(path: Path) -> tuple[bytes, ModelCard, Session]:
-    """The file's graph, its card, and a session on the CPU that has answered as the card says."""
-    require_file(path)
-    if path.is_dir():
-        raise RsnasError(f"{path}: is a folder; make a model of a run with rsnas export")
-    require_size(path, MAX_MODEL_BYTES, _REMEDY)
-    graph = path.read_bytes()
-    try:
-        card = _read_card(path, Session(graph, is_optimised=False))
-        session = Session(graph)
-        try_out(path, session, card)
-    except RsnasError:
-        raise
-    except Exception as error:  # ONNX Runtime's errors share no base class
-        raise cannot_run(path, error) from error
-    return graph, card, session
-
-
-def cannot_run(path: Path, error: Exception) -> RsnasError:
-    cause = first_line(error).split(" : ")[-1][:200]
-    if "external" in str(error).lower() or "no-outside-files" in str(error):
-        cause = "it takes weights from other files, which are never read"
-    return RsnasError(f"{path}: not an ONNX model that can run ({cause}); {_REMEDY}")
-
-
-def _read_card(path: Path, session: Session) -> ModelCard:
-    text = session.metadata.get(ONNX_CARD_KEY)
-    if text is None or len(text) > MAX_DOCUMENT_BYTES:
-        raise RsnasError(f"{path}: has no rsnas model card; {_REMEDY}")
-    card = ModelCard.from_json(text, path)
-    if list(session.inputs) != [INPUT_NAME] or OUTPUT_NAME not in session.outputs:
-        raise _mismatch(path, f"it does not turn '{INPUT_NAME}' into '{OUTPUT_NAME}'")
-    channels = session.inputs[INPUT_NAME][1:2]
-    if channels and isinstance(channels[0], int) and channels[0] != len(card.mean):
-        raise _mismatch(path, f"it takes {channels[0]} bands, not {len(card.mean)}")
-    return card
-
-
-def try_out(path: Path, session: Session, card: ModelCard) -> None:
-    """One small blank image shows a wrong shape, and weights that damage has made NaN."""
-    side = card.input_size or card.window or card.size_multiple
-    blank = np.empty((1, len(card.mean), side, side), np.float32)
-    blank[:] = np.reshape(card.mean, (-1, 1, 1))
-    probs = session.run(blank)
-    wanted = (1, len(card.outputs), *([side, side] if card.task == "segmentation" else []))
-    if probs.shape != wanted:
-        raise _mismatch(path, f"it answers in the shape {probs.shape}, not {wanted}")
-    if not ((probs >= -_ROUNDING) & (probs <= 1 + _ROUNDING)).all():
-        raise _mismatch(path, "its answers are not probabilities")
-
-
-def _mismatch(path: Path, cause: str) -> RsnasError:
-    return RsnasError(f"{path}: its graph does not match its card ({cause}); export it again")
-
 
 BUNDLED_MODEL = Path(__file__).parent.parent / "models" / "buildings.onnx"
 
+# Each is a number of 90-degree rotations, and a step along the columns, of which -1 is a flip.
+_TTA_TRANSFORMS = tuple(product(range(4), (1, -1)))
+_MAX_CAUSE_LENGTH = 200
 
-def resolve_model(path: Path) -> Path:
-    """The name "buildings" stands for the bundled model, unless it is a run's folder."""
-    is_bundled = path == Path(BUNDLED_MODEL.stem) and not any(path.glob("*.safetensors"))
-    return BUNDLED_MODEL if is_bundled else path
+_log = logging.getLogger(__name__)
 
 
 class Model:
-    """`device` is auto, cpu or cuda. `tta` averages the eight flips and turns of each window."""
+    """An ONNX model that has passed validation, on the CPU or a GPU.
+
+    Args:
+        path: The model's file.
+        device: `cpu`, `cuda`, or `auto` for a GPU if one works.
+        tta: Whether `predict` uses test-time augmentation.
+
+    Attributes:
+        path: The model's file.
+        card: What the model expects and predicts.
+        device: Where it runs: `cpu` or `cuda`.
+        notes: The device and, if a GPU was found but not used, the reason.
+    """
 
     def __init__(self, path: Path, device: str = "cpu", *, tta: bool = False) -> None:
-        self.path, self._tta = path, tta
-        graph, self.card, self._session = open_model(path)
-        self.device, self.notes = "cpu", Notes({"device": "cpu"})
+        graph, card, session = open_model(path)
+        self.path = path
+        self.card = card
+        self.device = "cpu"
+        self.notes = Notes()
+        self._session = session
+        self._tta = tta
+        self.notes.add(device=self.device)
         if device == "cuda" or (device == "auto" and has_nvidia_gpu()):
             self._move_to_cuda(graph, is_required=device == "cuda")
+        _log.info(
+            "%s: loaded a %s model of %d parameters, on the device %s",
+            path,
+            card.task,
+            card.parameters,
+            self.device,
+        )
 
     def predict(self, patches: Sequence[Patch]) -> list[NDArray[np.uint8]]:
-        """Probabilities times 255, as outputs by rows by columns. Like shapes run as one batch."""
-        answers = []
-        for (height, width), alike in groupby(patches, lambda patch: patch.valid.shape):
-            images = fill_and_pad(list(alike), self.card)
-            probs = average_turns(self.run, images) if self._tta else self.run(images)
-            answers += list(quantize(probs)[..., :height, :width])
-        return answers
+        """Segment patches of any size. Consecutive patches of one shape run as one batch.
 
-    def run(self, images: NDArray[np.float32]) -> NDArray[np.float32]:
+        Returns:
+            For each patch, the probabilities times 255, of shape (outputs, H, W).
+        """
+        predictions: list[NDArray[np.uint8]] = []
+        for (height, width), batch in groupby(patches, lambda patch: patch.valid.shape):
+            images = fill_and_pad(list(batch), self.card)
+            probs = run_with_tta(self.run, images) if self._tta else self.run(images)
+            predictions.extend(quantize(probs)[..., :height, :width])
+        return predictions
+
+    def run(self, images: Images) -> NDArray[np.float32]:
+        """Return the probabilities for a batch that `fill_and_pad` made."""
         try:
             return run_in_windows(self._session.run, self.card, images)
-        except Exception as error:  # as when the graph is fixed to one size
+        except Exception as error:  # such as that of a graph that is fixed to one size
             if self.device == "cuda":
+                cause = first_line(error)[-_MAX_CAUSE_LENGTH:]
                 raise RsnasError(
-                    f"{self.path}: failed on the GPU ({first_line(error)[-200:]}); lower "
-                    "--threads, or use --device cpu"
+                    f"{self.path}: failed on the GPU ({cause}); lower --threads, or use "
+                    "--device cpu"
                 ) from error
-            raise cannot_run(self.path, error) from error
+            raise as_model_error(error, self.path) from error
 
-    def _move_to_cuda(self, graph: bytes, is_required: bool) -> None:
+    def _move_to_cuda(self, graph: bytes, *, is_required: bool) -> None:
         try:
             if not has_nvidia_gpu():
                 raise RuntimeError("no NVIDIA GPU or driver was found")
-            session = Session(self._halved(graph), "cuda")
-            try_out(self.path, session, self.card)  # some libraries load only at the first run
-            self._session = session
-            self.device = self.notes.facts["device"] = "cuda"
+            session = Session(_for_gpu(graph, self.card), "cuda")
+            # Some CUDA libraries load only at the first run.
+            smoke_test(self.path, session, self.card)
         except Exception as error:
             if is_required:
                 raise RsnasError(
                     f"--device cuda: {first_line(error)}; install the driver, CUDA 13 and cuDNN 9, "
                     "or use --device cpu"
                 ) from error
-            self.notes.facts["cuda_not_used"] = first_line(error)
-
-    def _halved(self, graph: bytes) -> bytes:
-        if self.card.precision != "fp32":
-            return graph
-        import onnx  # slow to import, and needed only here
-
-        from rsnas.inference.precision import to_fp16
-
-        return to_fp16(onnx.load_from_string(graph)).SerializeToString()
+            _log.info("%s: cannot use the GPU (%s)", self.path, first_line(error))
+            self.notes.add(cuda_not_used=first_line(error))
+        else:
+            self._session = session
+            self.device = "cuda"
+            self.notes.add(device=self.device)
 
 
-def run_in_windows(
-    run: Forward, card: ModelCard, images: NDArray[np.float32]
-) -> NDArray[np.float32]:
-    """Those of the card, or whole if it names none."""
-    if card.window:
-        return blend_windows(run, images, len(card.outputs), card.window)
-    return run(images)
+def resolve_model(path: Path) -> Path:
+    """Return the bundled model's file for the name "buildings", unless that is a run's folder."""
+    is_bundled = path == Path(BUNDLED_MODEL.stem) and not any(path.glob("*.safetensors"))
+    return BUNDLED_MODEL if is_bundled else path
 
 
-def fill_and_pad(patches: Sequence[Patch], card: ModelCard) -> NDArray[np.float32]:
-    """Patches of one shape as a batch, with the band means wherever there is no imagery."""
+def open_model(path: Path) -> tuple[bytes, ModelCard, Session]:
+    """Read and validate a model's file.
+
+    Returns:
+        The serialized graph, its card, and a CPU session that has passed the smoke test.
+    """
+    graph = read_graph(path)
+    try:
+        card = validate_model(path, graph)
+        session = Session(graph)
+        smoke_test(path, session, card)
+    except RsnasError:
+        raise
+    except Exception as error:  # ONNX Runtime's errors share no base class
+        raise as_model_error(error, path) from error
+    return graph, card, session
+
+
+def fill_and_pad(patches: Sequence[Patch], card: ModelCard) -> Images:
+    """Stack patches of one shape into a batch of a size that the model takes.
+
+    Nodata, and the padding at the bottom and right, are filled with the band means. The model's
+    normalization turns those into zero.
+    """
     height, width = patches[0].valid.shape
     mean = np.array(card.mean, np.float32)[:, None, None]
-    shape = (max(side + -side % card.stride, card.window or 0) for side in (height, width))
-    images = np.empty((len(patches), len(mean), *shape), np.float32)
-    images[..., height:, :], images[..., width:] = mean, mean
+    padded_shape = (_padded_side(height, card), _padded_side(width, card))
+    images = np.empty((len(patches), len(mean), *padded_shape), np.float32)
+    images[..., height:, :] = mean
+    images[..., width:] = mean
     for image, (pixels, valid) in zip(images[..., :height, :width], patches, strict=True):
         image[:] = pixels
         if not valid.all():
@@ -199,12 +160,80 @@ def fill_and_pad(patches: Sequence[Patch], card: ModelCard) -> NDArray[np.float3
     return images
 
 
+def run_with_tta(run: Forward, images: Images) -> Images:
+    """Return the mean prediction over the 4 rotations of the images, each with and without a flip.
+
+    This is test-time augmentation with the dihedral group D4.
+    """
+
+    def predict(rotations: int, step: int) -> Images:
+        augmented = np.rot90(images[..., ::step], rotations, axes=(2, 3))
+        probs = run(np.ascontiguousarray(augmented))
+        return np.rot90(probs, -rotations, axes=(2, 3))[..., ::step]
+
+    total = predict(*_TTA_TRANSFORMS[0])
+    for transform in _TTA_TRANSFORMS[1:]:
+        total = total + predict(*transform)
+    return total / np.float32(len(_TTA_TRANSFORMS))
+
+
+def run_in_windows(run: Forward, card: ModelCard, images: Images) -> NDArray[np.float32]:
+    """Run a net in blended windows of `card.window` pixels or, if that is None, in one pass."""
+    if card.window:
+        return _blend_windows(run, images, size=card.window, channels=len(card.outputs))
+    return run(images)
+
+
 def quantize(probs: NDArray[np.float32]) -> NDArray[np.uint8]:
+    """Return probabilities times 255, rounded to bytes, in the same shape."""
     rows = probs.reshape(-1, probs.shape[-1])
     return cv2.convertScaleAbs(rows, alpha=255).astype(np.uint8, copy=False).reshape(probs.shape)
 
 
 def predict_classes(card: ModelCard, probs: NDArray[Any]) -> NDArray[np.uint8]:
+    """Return each pixel's class index: by a threshold for buildings, and else by the argmax.
+
+    Args:
+        card: The model's card.
+        probs: The probabilities times 255, of shape (outputs, H, W).
+    """
     if card.kind == "buildings":
         return apply_threshold(probs[0], card.thresholds.building).view(np.uint8)
     return probs.argmax(axis=0).astype(np.uint8)
+
+
+def _for_gpu(graph: bytes, card: ModelCard) -> bytes:
+    """Return the graph in fp16, unless it was already exported in a lower precision."""
+    if card.precision != "fp32":
+        return graph
+    import onnx  # slow to import, and needed only here
+
+    from rsnas.inference.precision import to_fp16
+
+    return to_fp16(onnx.load_from_string(graph)).SerializeToString()
+
+
+def _padded_side(side: int, card: ModelCard) -> int:
+    rounded_up = side + -side % card.stride
+    return max(rounded_up, card.window or 0)
+
+
+def _blend_windows(run: Forward, images: Images, *, size: int, channels: int) -> Images:
+    """Average the predictions of half-overlapping windows, weighted by a Hann window.
+
+    The height and width of `images` are multiples of half of `size`.
+    """
+    height, width = images.shape[2:]
+    stride = size // 2
+    hann = np.sin(np.pi * (np.arange(size, dtype=np.float32) + 0.5) / size) ** 2
+    weights = np.outer(hann, hann)
+    weight_sums = np.zeros((height, width), np.float32)
+    blended = np.zeros((len(images), channels, height, width), np.float32)
+    for top in range(0, height - size + 1, stride):
+        for left in range(0, width - size + 1, stride):
+            rows, columns = slice(top, top + size), slice(left, left + size)
+            probs = run(np.ascontiguousarray(images[..., rows, columns]))
+            blended[..., rows, columns] += probs * weights
+            weight_sums[rows, columns] += weights
+    blended /= weight_sums
+    return blended

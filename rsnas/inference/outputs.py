@@ -1,8 +1,6 @@
-"""A picture of a result over its image, built up window by window.
+"""Stream the predictions for a scene into a mask, probabilities, polygons and a preview."""
 
-Turn a stream of predicted windows into a mask, polygons, probabilities and a preview.
-"""
-
+import logging
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -21,153 +19,232 @@ from rsnas.imagery.grid import Grid, Window
 from rsnas.imagery.render import draw_labels, draw_polygons, save_image, true_color
 from rsnas.imagery.scene import Patch
 from rsnas.inference.model import predict_classes
-from rsnas.inference.sliding_window import Prediction, Region
+from rsnas.inference.sliding_window import Region, WindowPrediction
 from rsnas.polygonize.buildings import BuildingPolygonizer
 from rsnas.polygonize.landcover import LandCoverPolygonizer
 from rsnas.records import Notes
 from rsnas.vector.features import Footprints
-from rsnas.vector.writer import layer_writer
+from rsnas.vector.writer import LayerWriter, layer_writer
 
-_MAX_SIDE = 4096
-_OUTLINE = (255, 255, 0)
+_MAX_PREVIEW_SIDE = 4096
+_OUTLINE_COLOR = (255, 255, 0)
+_BYTE_VALUES = 256
 
-
-class Preview:
-    """`grid` is the one that the model sees."""
-
-    def __init__(self, grid: Grid, card: ModelCard) -> None:
-        self._card = card
-        self._step = step = math.ceil(max(grid.width, grid.height) / _MAX_SIDE)
-        self._grid = grid
-        self._picture = np.zeros((-(-grid.height // step), -(-grid.width // step), 3), np.uint8)
-        self._outlines = np.zeros_like(self._picture)
-
-    def add(self, prediction: Prediction) -> None:
-        core, step = prediction.core, self._step
-        picked = (slice(-core.top % step, None, step), slice(-core.left % step, None, step))
-        patch = Patch(prediction.patch.pixels[:, *picked], prediction.patch.valid[picked])
-        imagery = self._card.imagery
-        picture = true_color(patch, imagery.bands, imagery.values)
-        classes = predict_classes(self._card, prediction.probs[:, *picked])
-        tinted = draw_labels(picture, classes, self._card.classes)
-        place = Window(-(-core.left // step), -(-core.top // step), *patch.valid.shape[::-1])
-        rows, columns = place.slices_in(self._grid.window)
-        self._picture[rows, columns] = np.where(patch.valid[..., None], tinted, picture)
-
-    def outline(self, polygons: NDArray[Any]) -> None:
-        draw_polygons(self._outlines, self._grid.to_pixels(polygons), 1 / self._step, _OUTLINE)
-
-    def save(self, path: Path) -> None:
-        is_outline = self._outlines.any(axis=2, keepdims=True)
-        save_image(Image.fromarray(np.where(is_outline, self._outlines, self._picture)), path)
-
-
-class Outputs:
-    """Rasters lie on the input's grid. Polygons are traced on the model's, which has the detail."""
-
-    def __init__(
-        self,
-        files: ExitStack,
-        targets: Mapping[str, Path],
-        region: Region,
-        card: ModelCard,
-        style: PolygonOptions,
-        threads: int,
-    ) -> None:
-        native, fitted = region.native, region.fitted
-        self._card, self._grid = card, native
-        self._pixels = np.zeros(256, np.int64)
-        self._write_mask = files.enter_context(
-            cog_writer(
-                targets["mask"], native, [None], np.uint8, IGNORE_INDEX, card.classes, threads
-            )
-        )
-        self._write_probs = self._layer = None
-        if path := targets.get("probabilities"):
-            writer = cog_writer(path, native, card.outputs, np.float32, np.nan, threads=threads)
-            self._write_probs = files.enter_context(writer)
-        if path := targets.get("vectors"):
-            names = [label.name for label in card.classes]
-            self._layer = files.enter_context(layer_writer(path, fitted, names))
-            self._polygonizer = _polygonizer(fitted, card, style)
-        self.preview = Preview(fitted, card) if "preview" in targets else None
-
-    def add(self, prediction: Prediction) -> None:
-        mask = prediction.mask
-        self._write_mask(prediction.native, mask)
-        self._pixels += cv2.calcHist([mask], [0], None, [256], [0, 256]).ravel().astype(np.int64)
-        if self._write_probs:
-            probs = prediction.native_probs / np.float32(255)
-            self._write_probs(
-                prediction.native, np.where(mask == IGNORE_INDEX, np.float32("nan"), probs)
-            )
-        if self.preview:
-            self.preview.add(prediction)
-        if self._layer and prediction.core.width and prediction.core.height:
-            self._keep(self._trace(prediction))
-
-    def finish(self) -> None:
-        if self._layer:
-            self._keep(self._polygonizer.finish())
-
-    @property
-    def polygon_count(self) -> int | None:
-        """The number of polygons written; None if there is no layer."""
-        return self._layer.count if self._layer else None
-
-    def class_areas(self) -> dict[str, float]:
-        """Return each class's area in the mask: square metres, or pixels without georeferencing."""
-        return {
-            label.name: round(int(count) * (self._grid.pixel_area or 1), 1)
-            for label, count in zip(self._card.classes, self._pixels, strict=False)
-        }
-
-    def nodata_fraction(self) -> float:
-        """Return the fraction of the mask that is nodata."""
-        return float(self._pixels[IGNORE_INDEX] / self._pixels.sum())
-
-    def _trace(self, prediction: Prediction) -> Footprints:
-        core, probs, valid = prediction.core, prediction.probs, prediction.patch.valid
-        if isinstance(self._polygonizer, BuildingPolygonizer):
-            return self._polygonizer.add(core, probs[0], probs[1], valid)
-        classes = np.where(valid, predict_classes(self._card, probs), np.uint8(IGNORE_INDEX))
-        return self._polygonizer.add(core, classes, probs.max(axis=0))
-
-    def _keep(self, footprints: Footprints) -> None:
-        if self._layer:
-            self._layer.write(footprints)
-        if self.preview:
-            self.preview.outline(footprints.geometry)
+_log = logging.getLogger(__name__)
 
 
 @contextmanager
 def write_outputs(
-    targets: Mapping[str, Path],
+    paths: Mapping[str, Path],
     region: Region,
     card: ModelCard,
-    style: PolygonOptions,
+    *,
+    options: PolygonOptions,
     threads: int,
-) -> Iterator[Outputs]:
-    """`targets` holds "mask", and any of "vectors", "probabilities" and "preview"."""
-    with ExitStack() as files:
-        outputs = Outputs(files, targets, region, card, style, threads)
-        yield outputs
-        outputs.finish()
-        if outputs.preview:
-            outputs.preview.save(targets["preview"])
+) -> Iterator["OutputWriter"]:
+    """Yield a writer for a scene's predictions. Its files are complete when the context ends.
+
+    Args:
+        paths: The file for "mask", and for any of "probabilities", "vectors" and "preview".
+        region: The part of the scene that is predicted.
+        card: The model's card.
+        options: How the mask is polygonized.
+        threads: The number of threads that compress the rasters.
+    """
+    with ExitStack() as open_files:
+        writer = OutputWriter(
+            paths, region, card, options=options, threads=threads, open_files=open_files
+        )
+        yield writer
+        writer.finish()
 
 
 def crs_notes(grid: Grid) -> Notes:
-    units = "pixels" if grid.transform.is_identity else "its world file's units"
-    warning = f"the image has no CRS, so coordinates are in {units}"
-    return Notes(warnings=[warning] if grid.crs is None else [])
+    """Return a warning about the outputs' coordinates if a grid has no CRS, and else no notes."""
+    notes = Notes()
+    if grid.crs is None:
+        units = "pixels" if grid.transform.is_identity else "its world file's units"
+        notes.warn(f"the image has no CRS, so coordinates are in {units}")
+    return notes
 
 
-def _polygonizer(
-    grid: Grid, card: ModelCard, style: PolygonOptions
-) -> BuildingPolygonizer | LandCoverPolygonizer:
-    if card.kind == "buildings":
-        return BuildingPolygonizer(grid, card.thresholds, style)
+class OutputWriter:
+    """Writes each window's prediction to every output. `write_outputs` makes one.
 
-    has_background = card.classes[0].name == "background"
-    return LandCoverPolygonizer(grid, style, background=0 if has_background else None)
+    Rasters lie on the native grid. Polygons are made on the model grid, where the detail is.
+    """
+
+    def __init__(
+        self,
+        paths: Mapping[str, Path],
+        region: Region,
+        card: ModelCard,
+        *,
+        options: PolygonOptions,
+        threads: int,
+        open_files: ExitStack,
+    ) -> None:
+        self._paths = paths
+        self._card = card
+        self._grid = region.native_grid
+        self._histogram = np.zeros(_BYTE_VALUES, np.int64)
+        mask_writer = cog_writer(
+            paths["mask"],
+            self._grid,
+            [None],
+            dtype=np.uint8,
+            nodata=IGNORE_INDEX,
+            classes=card.classes,
+            threads=threads,
+        )
+        self._write_mask = open_files.enter_context(mask_writer)
+
+        self._write_probs = None
+        if "probabilities" in paths:
+            probs_writer = cog_writer(
+                paths["probabilities"],
+                self._grid,
+                card.outputs,
+                dtype=np.float32,
+                nodata=np.nan,
+                threads=threads,
+            )
+            self._write_probs = open_files.enter_context(probs_writer)
+
+        self._preview = _Preview(region.model_grid, card) if "preview" in paths else None
+        self._polygons = None
+        if "vectors" in paths:
+            names = [label.name for label in card.classes]
+            layer = open_files.enter_context(
+                layer_writer(paths["vectors"], region.model_grid, names)
+            )
+            self._polygons = _PolygonOutput(
+                layer, region.model_grid, card, options=options, preview=self._preview
+            )
+
+    @property
+    def polygon_count(self) -> int | None:
+        """The number of polygons written; None if there is no layer."""
+        return self._polygons.layer.count if self._polygons else None
+
+    def add(self, prediction: WindowPrediction) -> None:
+        """Write one window. The windows must come row by row."""
+        mask = prediction.mask
+        self._write_mask(prediction.native, mask)
+        counts = cv2.calcHist(
+            [mask], channels=[0], mask=None, histSize=[_BYTE_VALUES], ranges=[0, _BYTE_VALUES]
+        )
+        self._histogram += counts.ravel().astype(np.int64)
+        if self._write_probs:
+            probs = prediction.native_probs / np.float32(255)
+            probs = np.where(mask == IGNORE_INDEX, np.float32("nan"), probs)
+            self._write_probs(prediction.native, probs)
+        if self._preview:
+            self._preview.add(prediction)
+        if self._polygons:
+            self._polygons.add(prediction)
+
+    def finish(self) -> None:
+        """Write the polygons that remain after the last window, and the preview."""
+        if self._polygons:
+            self._polygons.finish()
+            _log.info("%s: %d polygons", self._paths["vectors"].name, self.polygon_count)
+        if self._preview:
+            self._preview.save(self._paths["preview"])
+
+    def class_areas(self) -> dict[str, float]:
+        """Return each class's area in the mask: square metres, or pixels without georeferencing."""
+        pixel_area = self._grid.pixel_area or 1
+        return {
+            label.name: round(int(count) * pixel_area, 1)
+            for label, count in zip(self._card.classes, self._histogram, strict=False)
+        }
+
+    def nodata_fraction(self) -> float:
+        """Return the fraction of the mask that is nodata."""
+        return float(self._histogram[IGNORE_INDEX] / self._histogram.sum())
+
+
+class _PolygonOutput:
+    """Polygonizes windows on the model grid, into a layer and onto any preview."""
+
+    def __init__(
+        self,
+        layer: LayerWriter,
+        grid: Grid,
+        card: ModelCard,
+        *,
+        options: PolygonOptions,
+        preview: "_Preview | None",
+    ) -> None:
+        self.layer = layer
+        self._card = card
+        self._preview = preview
+        self._polygonizer: BuildingPolygonizer | LandCoverPolygonizer
+        if card.kind == "buildings":
+            self._polygonizer = BuildingPolygonizer(grid, card.thresholds, options)
+        else:
+            background = 0 if card.classes[0].name == "background" else None
+            self._polygonizer = LandCoverPolygonizer(grid, options, background=background)
+
+    def add(self, prediction: WindowPrediction) -> None:
+        core = prediction.core
+        # At the edge of a downsampled scene, a window can be narrower than one model pixel.
+        if not core.width or not core.height:
+            return
+        probs = prediction.probs
+        valid = prediction.patch.valid
+        if isinstance(self._polygonizer, BuildingPolygonizer):
+            building, outline = probs
+            self._write(self._polygonizer.add(core, building, outline, valid=valid))
+        else:
+            classes = np.where(valid, predict_classes(self._card, probs), np.uint8(IGNORE_INDEX))
+            self._write(self._polygonizer.add(core, classes, probs.max(axis=0)))
+
+    def finish(self) -> None:
+        self._write(self._polygonizer.finish())
+
+    def _write(self, footprints: Footprints) -> None:
+        self.layer.write(footprints)
+        if self._preview:
+            self._preview.add_outlines(footprints.geometry)
+
+
+class _Preview:
+    """An RGB image of the result over the imagery, built up window by window on the model grid.
+
+    A large scene is decimated: only every `step`-th row and column is drawn.
+    """
+
+    def __init__(self, grid: Grid, card: ModelCard) -> None:
+        self._grid = grid
+        self._card = card
+        self._step = math.ceil(max(grid.width, grid.height) / _MAX_PREVIEW_SIDE)
+        shape = (math.ceil(grid.height / self._step), math.ceil(grid.width / self._step), 3)
+        self._image = np.zeros(shape, np.uint8)
+        self._outlines = np.zeros(shape, np.uint8)
+
+    def add(self, prediction: WindowPrediction) -> None:
+        """Draw a window's imagery, tinted by class."""
+        core = prediction.core
+        step = self._step
+        rows = slice(-core.top % step, None, step)
+        columns = slice(-core.left % step, None, step)
+        valid = prediction.patch.valid[rows, columns]
+        patch = Patch(prediction.patch.pixels[:, rows, columns], valid)
+        classes = predict_classes(self._card, prediction.probs[:, rows, columns])
+
+        rgb = true_color(patch, self._card.imagery.bands, self._card.imagery.values)
+        tinted = draw_labels(rgb, classes, self._card.classes)
+        height, width = valid.shape
+        target = Window(math.ceil(core.left / step), math.ceil(core.top / step), width, height)
+        self._image[target.slices_in(self._grid.window)] = np.where(valid[..., None], tinted, rgb)
+
+    def add_outlines(self, polygons: NDArray[Any]) -> None:
+        """Draw polygons that are in map coordinates."""
+        in_pixels = self._grid.to_pixels(polygons)
+        draw_polygons(self._outlines, in_pixels, 1 / self._step, color=_OUTLINE_COLOR)
+
+    def save(self, path: Path) -> None:
+        is_outline = self._outlines.any(axis=2, keepdims=True)
+        save_image(Image.fromarray(np.where(is_outline, self._outlines, self._image)), path)

@@ -1,6 +1,11 @@
-"""The ground to predict, divided into windows.
+"""Sliding-window inference: a whole scene through a model, on several threads, in bounded memory.
 
-The one window loop: a whole scene through a model, on several threads, in bounded memory.
+There are two grids. The *native grid* is the scene's own, on which the mask is written. The *model
+grid* is the scene as resampled to the model's pixel size. Often they are the same.
+
+Each window is read with a *halo*: an overlap with its neighbours, of `card.halo` pixels on every
+side. The model sees the halo as context, and only the prediction for the window's core is kept, so
+the result has no seams.
 """
 
 from collections.abc import Generator, Sequence
@@ -20,142 +25,225 @@ from rsnas.imagery.views import Rescaling, area_mask, window_around
 from rsnas.inference.model import Model, predict_classes
 from rsnas.utils.threads import in_batches, map_ahead
 
+# The usual side of a window's core, in pixels of the model grid.
 WINDOW_SIZE = 1024
-_MAX_NATIVE_SIZE = 4096
+
+_MAX_NATIVE_WINDOW_SIZE = 4096
+# Resampling a prediction back to the native grid takes a few pixels from beyond the core.
+_MIN_RESAMPLING_HALO = 8
+_BATCH_SIZES = {"cpu": 1, "cuda": 4}
 
 
-class Piece(NamedTuple):
-    """One piece of ground. The native windows partition one grid, and the cores the other."""
+class WindowSpec(NamedTuple):
+    """Where one sliding window lies.
 
-    native: Window  # on the input's grid
-    core: Window  # on the grid that the model sees
-    context: Window  # the core with its halo
-    is_wanted: bool  # False outside the area of interest
-
-
-class Prediction(NamedTuple):
-    """Its windows count from the corner of the region."""
+    Attributes:
+        native: The window on the native grid. These windows partition the region.
+        core: The same area on the model grid. The cores also partition the region.
+        padded: The core with its halo, aligned to the model's stride. The model is run on this.
+        in_aoi: False if the window lies wholly outside the area of interest.
+    """
 
     native: Window
-    mask: NDArray[np.uint8]  # classes on the input's grid
-    native_probs: NDArray[np.uint8]  # times 255, on the input's grid
     core: Window
-    patch: Patch  # the core as the model saw it
-    probs: NDArray[np.uint8]  # times 255, over the core
+    padded: Window
+    in_aoi: bool
+
+
+class WindowPrediction(NamedTuple):
+    """The prediction for one window. Its windows count from the corner of the region.
+
+    Attributes:
+        native: The window on the native grid.
+        mask: The class indices over `native`, of shape (H, W), with `IGNORE_INDEX` for nodata.
+        native_probs: The probabilities times 255 over `native`, of shape (outputs, H, W).
+        core: The window on the model grid.
+        patch: The model's input over `core`.
+        probs: The probabilities times 255 over `core`, of shape (outputs, h, w).
+    """
+
+    native: Window
+    mask: NDArray[np.uint8]
+    native_probs: NDArray[np.uint8]
+    core: Window
+    patch: Patch
+    probs: NDArray[np.uint8]
 
 
 class Region:
-    """The ground to predict, on the input's grid and on the model's.
+    """The part of a scene to predict: all of it, or the bounding box of an area of interest.
 
-    `area`, in the input's pixels, limits it. The model still sees the context around an area, so
-    the answer within is that of the whole scene.
+    The model still sees the imagery around an area of interest, so the prediction within it is the
+    same as for the whole scene.
+
+    Args:
+        native_grid: The whole scene's native grid.
+        model_grid: The whole scene's model grid.
+        aoi: The area of interest, in native pixels.
+
+    Attributes:
+        native_grid: The native grid, cropped to the region.
+        model_grid: The model grid, cropped to the region.
     """
 
-    def __init__(self, native: Grid, fitted: Grid, area: shapely.Geometry | None = None) -> None:
-        self._whole_fitted = fitted
-        self._scale = Affine.scale(fitted.width / native.width, fitted.height / native.height)
-        self._area = area
-        self._native = (
-            native.window if area is None else window_around(area).intersection(native.window)
+    def __init__(
+        self, native_grid: Grid, model_grid: Grid, aoi: shapely.Geometry | None = None
+    ) -> None:
+        self._aoi = aoi
+        self._whole_model_window = model_grid.window
+        self._native_to_model = Affine.scale(
+            model_grid.width / native_grid.width, model_grid.height / native_grid.height
         )
-        self._fitted = self._to_fitted(self._native)
-        self.native, self.fitted = native.cropped(self._native), fitted.cropped(self._fitted)
+        self._native_window = native_grid.window
+        if aoi is not None:
+            self._native_window = window_around(aoi).intersection(native_grid.window)
+        self._model_window = self._on_model_grid(self._native_window)
+        self.native_grid = native_grid.cropped(self._native_window)
+        self.model_grid = model_grid.cropped(self._model_window)
 
-    def native_size(self) -> int:
-        """A side on the input's grid, in whole file blocks, of about WINDOW_SIZE for the model."""
-        wanted = min(WINDOW_SIZE / self._scale.a, _MAX_NATIVE_SIZE)
-        unit = BLOCK_SIZE if wanted >= BLOCK_SIZE else BLOCK_SIZE // 8
-        return max(round(wanted / unit), 1) * unit
+    def native_window_size(self) -> int:
+        """Return the side in native pixels that gives the model about `WINDOW_SIZE` pixels.
 
-    def pieces(self, card: ModelCard, native_size: int) -> list[Piece]:
-        # Resampling the answer back takes a few pixels from beyond the core.
-        halo, step = card.halo if self._scale.is_identity else max(card.halo, 8), card.stride
-        pieces = []
-        for window in self._native.blocks(native_size):
-            core = self._to_fitted(window)
-            seen = core.pad(halo)
-            aligned = Window.between(
-                seen.left - seen.left % step,
-                seen.top - seen.top % step,
-                seen.right + -seen.right % step,
-                seen.bottom + -seen.bottom % step,
-            )
-            is_wanted = self._area is None or self._area.intersects(window.box())
-            pieces.append(
-                Piece(window, core, aligned.intersection(self._whole_fitted.window), is_wanted)
-            )
-        return pieces
+        It is a multiple of the output's block size or, if that is too large, of an eighth of it.
+        """
+        ideal = min(WINDOW_SIZE / self._native_to_model.a, _MAX_NATIVE_WINDOW_SIZE)
+        multiple = BLOCK_SIZE if ideal >= BLOCK_SIZE else BLOCK_SIZE // 8
+        return max(round(ideal / multiple), 1) * multiple
 
-    def limit(self, prediction: Prediction) -> Prediction:
-        """Blank what lies outside the area, and count the windows from the region's corner."""
-        if self._area is None:
+    def windows(self, card: ModelCard, native_size: int) -> list[WindowSpec]:
+        """Divide the region, row by row, into windows of `native_size` native pixels a side."""
+        halo = card.halo
+        if not self._native_to_model.is_identity:
+            halo = max(halo, _MIN_RESAMPLING_HALO)
+        specs = []
+        for native in self._native_window.blocks(native_size):
+            core = self._on_model_grid(native)
+            padded = _align(core.pad(halo), card.stride).intersection(self._whole_model_window)
+            in_aoi = self._aoi is None or self._aoi.intersects(native.box())
+            specs.append(WindowSpec(native, core, padded, in_aoi=in_aoi))
+        return specs
+
+    def clip(self, prediction: WindowPrediction) -> WindowPrediction:
+        """Make nodata of what lies outside the area of interest, and shift to the region's corner.
+
+        The prediction's arrays are changed in place.
+        """
+        if self._aoi is None:
             return prediction
-        native, core = prediction.native, prediction.core
-        prediction.mask[~area_mask(self._area, native)] = IGNORE_INDEX
+        native = prediction.native
+        core = prediction.core
+        prediction.mask[~area_mask(self._aoi, native)] = IGNORE_INDEX
         if core.width and core.height:
-            near = shapely.clip_by_rect(self._area, *native.pad(_MAX_NATIVE_SIZE).box().bounds)
-            prediction.patch.valid[~area_mask(transform_geometries(near, self._scale), core)] = (
-                False
-            )
+            surroundings = native.pad(_MAX_NATIVE_WINDOW_SIZE).box()
+            nearby_aoi = shapely.clip_by_rect(self._aoi, *surroundings.bounds)
+            model_aoi = transform_geometries(nearby_aoi, self._native_to_model)
+            prediction.patch.valid[~area_mask(model_aoi, core)] = False
         return prediction._replace(
-            native=native.relative_to(self._native), core=core.relative_to(self._fitted)
+            native=native.relative_to(self._native_window),
+            core=core.relative_to(self._model_window),
         )
 
-    def _to_fitted(self, window: Window) -> Window:
-        corners = (
-            self._scale @ (window.left, window.top),
-            self._scale @ (window.right, window.bottom),
-        )
-        return Window.between(*(round(value) for corner in corners for value in corner))
-
-
-_BATCH_SIZES = {"cpu": 1, "cuda": 4}
+    def _on_model_grid(self, native: Window) -> Window:
+        left, top = self._native_to_model @ (native.left, native.top)
+        right, bottom = self._native_to_model @ (native.right, native.bottom)
+        return Window.between(round(left), round(top), round(right), round(bottom))
 
 
 def predict_windows(
     model: Model,
-    native: Scene,
-    fitted: Scene,
+    scene: Scene,
+    model_input: Scene,
+    *,
     region: Region,
-    pieces: Sequence[Piece],
+    windows: Sequence[WindowSpec],
     threads: int,
-) -> Generator[Prediction, None, None]:
-    """Yields in the order of `pieces`, while the threads read and run the next few."""
-    to_native = Rescaling(fitted.grid, native.grid)
+) -> Generator[WindowPrediction, None, None]:
+    """Yield the prediction for each window in order, while threads read and run the next few.
 
-    def nothing(window: Window) -> NDArray[np.uint8]:
-        return np.zeros((len(model.card.outputs), *window.shape), np.uint8)
+    Args:
+        model: A segmentation model.
+        scene: The scene on its native grid.
+        model_input: The same scene, preprocessed for the model.
+        region: The part of the scene to predict.
+        windows: The region's windows.
+        threads: The number of threads.
+    """
+    predictor = _WindowPredictor(model, scene, model_input)
+    batches = in_batches(windows, _BATCH_SIZES[model.device])
+    with closing(map_ahead(predictor.predict_batch, batches, threads)) as predicted_batches:
+        for predictions in predicted_batches:
+            yield from map(region.clip, predictions)
 
-    def finish(piece: Piece, seen: Patch, probs: NDArray[np.uint8] | None) -> Prediction:
-        rows, columns = piece.core.slices_in(piece.context)
-        patch = Patch(seen.pixels[:, rows, columns], seen.valid[rows, columns])
-        if probs is None:
-            mask = np.full(piece.native.shape, IGNORE_INDEX, np.uint8)
-            return Prediction(
-                piece.native, mask, nothing(piece.native), piece.core, patch, nothing(piece.core)
+
+class _WindowPredictor:
+    """Reads windows, runs the model on them, and resamples the results to the native grid."""
+
+    def __init__(self, model: Model, scene: Scene, model_input: Scene) -> None:
+        self._model = model
+        self._scene = scene
+        self._model_input = model_input
+        self._to_native = Rescaling(model_input.grid, scene.grid)
+
+    def predict_batch(self, batch: Sequence[WindowSpec]) -> list[WindowPrediction]:
+        """Predict a batch of windows. The model is not run on those that are all nodata."""
+        patches = [self._read(spec) for spec in batch]
+        outputs = iter(self._model.predict([patch for patch in patches if patch.valid.any()]))
+        predictions = []
+        for spec, padded in zip(batch, patches, strict=True):
+            rows, columns = spec.core.slices_in(spec.padded)
+            core_patch = Patch(padded.pixels[:, rows, columns], padded.valid[rows, columns])
+            if padded.valid.any():
+                predictions.append(self._prediction(spec, core_patch, next(outputs)))
+            else:
+                predictions.append(self._nodata_prediction(spec, core_patch))
+        return predictions
+
+    def _read(self, spec: WindowSpec) -> Patch:
+        if spec.in_aoi:
+            return self._model_input.read(spec.padded)
+        return self._model_input.blank(spec.padded)
+
+    def _prediction(
+        self, spec: WindowSpec, core_patch: Patch, padded_probs: NDArray[np.uint8]
+    ) -> WindowPrediction:
+        probs = padded_probs[:, *spec.core.slices_in(spec.padded)]
+        if self._scene.grid == self._model_input.grid:
+            native_probs = probs
+            valid = core_patch.valid
+        else:
+            native_probs = np.stack(
+                [self._to_native.apply(plane, spec.padded, spec.native) for plane in padded_probs]
             )
-        native_probs, valid = probs[:, rows, columns], patch.valid
-        if native.grid != fitted.grid:
-            planes = [to_native.apply(plane, piece.context, piece.native) for plane in probs]
-            native_probs, valid = np.stack(planes), native.read(piece.native).valid
-        mask = predict_classes(model.card, native_probs)
+            valid = self._scene.read(spec.native).valid
+        mask = predict_classes(self._model.card, native_probs)
         if not valid.all():
             mask[~valid] = IGNORE_INDEX
-        return Prediction(
-            piece.native, mask, native_probs, piece.core, patch, probs[:, rows, columns]
+        return WindowPrediction(
+            native=spec.native,
+            mask=mask,
+            native_probs=native_probs,
+            core=spec.core,
+            patch=core_patch,
+            probs=probs,
         )
 
-    def work(batch: Sequence[Piece]) -> list[Prediction]:
-        patches = [
-            (fitted.read if piece.is_wanted else fitted.blank)(piece.context) for piece in batch
-        ]
-        answers = iter(model.predict([patch for patch in patches if patch.valid.any()]))
-        return [
-            finish(piece, patch, next(answers) if patch.valid.any() else None)
-            for piece, patch in zip(batch, patches, strict=True)
-        ]
+    def _nodata_prediction(self, spec: WindowSpec, core_patch: Patch) -> WindowPrediction:
+        channels = len(self._model.card.outputs)
+        return WindowPrediction(
+            native=spec.native,
+            mask=np.full(spec.native.shape, IGNORE_INDEX, np.uint8),
+            native_probs=np.zeros((channels, *spec.native.shape), np.uint8),
+            core=spec.core,
+            patch=core_patch,
+            probs=np.zeros((channels, *spec.core.shape), np.uint8),
+        )
 
-    batches = in_batches(pieces, _BATCH_SIZES[model.device])
-    with closing(map_ahead(work, batches, threads)) as done:
-        for predictions in done:
-            yield from map(region.limit, predictions)
+
+def _align(window: Window, stride: int) -> Window:
+    """Return the smallest window around `window` whose edges are multiples of `stride`."""
+    return Window.between(
+        left=window.left - window.left % stride,
+        top=window.top - window.top % stride,
+        right=window.right + -window.right % stride,
+        bottom=window.bottom + -window.bottom % stride,
+    )
