@@ -13,8 +13,9 @@ from rsnas.config.groups import LabelOptions
 from rsnas.config.values import VECTOR_FORMAT_SUFFIXES
 from rsnas.datasets.classes import LabelSpec
 from rsnas.errors import RsnasError, UsageError
-from rsnas.evaluation.comparison import GroundTruth, compare_with_truth
+from rsnas.evaluation.comparison import compare_with_truth
 from rsnas.evaluation.evaluator import evaluate_classifier, evaluate_segmenter
+from rsnas.evaluation.inputs import GroundTruth
 from rsnas.imagery.open import MASK_ENDING
 from rsnas.inference.classifier import Classifier
 from rsnas.inference.model import Model, resolve_model
@@ -36,7 +37,9 @@ def evaluate(
     sources = [prediction for source in inputs for prediction in _predictions_in(source)]
     _check_options(sources, config)
     paths = [source for source in sources if isinstance(source, Path)]
-    truth = GroundTruth(config.truth, label_spec, config.labelled_area, paths)
+    truth = GroundTruth(
+        config.truth, label_spec, labelled_area=config.labelled_area, predictions=paths
+    )
     guard = OutputGuard(
         config.overwrite, filter(None, [*paths, config.truth, config.labelled_area])
     )
@@ -72,6 +75,7 @@ def _check_options(sources: list[Source], config: EvaluateConfig) -> None:
     if not all(map(_is_model, sources)):
         config.refuse(["split", "resolution", "device"], "to masks or polygons, only to models")
     if config.map is None:
+        config.refuse(["overwrite"], "without --map, the only file that evaluate writes")
         return
     if len(sources) != 1:
         raise UsageError("--map shows one mask, polygon file or classifier; give exactly one")
@@ -94,7 +98,7 @@ def _evaluate(
         if _is_model(path):
             scores = _evaluate_model(path, truth, config, map_file=map_file, progress=progress)
         else:
-            scores = compare_with_truth(path, truth, map_file, progress)
+            scores = compare_with_truth(path, truth, map_path=map_file, progress=progress)
     if config.map and isinstance(scores, FootprintScores | ClassifierScores):
         scores = replace(scores, map=str(config.map))
     return scores
@@ -113,16 +117,11 @@ def _evaluate_model(
         unused = [*LabelOptions.model_fields, "resolution"]
         config.refuse(unused, "to a classifier, whose classes are the ground truth's folders")
         return evaluate_classifier(
-            Classifier(model), truth.path, config.split, plot=map_file, progress=progress
+            Classifier(model), truth.path, split=config.split, plot=map_file, progress=progress
         )
     config.refuse(["map"], "to a segmentation model, only to the output of rsnas segment")
     return evaluate_segmenter(
-        model,
-        truth.path,
-        truth.options,
-        split=config.split,
-        resolution=config.resolution,
-        progress=progress,
+        model, truth, split=config.split, resolution=config.resolution, progress=progress
     )
 
 

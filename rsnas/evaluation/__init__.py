@@ -1,1 +1,1 @@
-"""Pixel and object metrics."""
+"""Pixel, object and classification metrics of predictions against the ground truth."""

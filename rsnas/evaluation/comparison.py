@@ -1,294 +1,249 @@
-"""Open a mask or a polygon file that is to be scored, with the ground that it covers.
+"""Compare a mask or polygons with the ground truth, window by window, where both have data."""
 
-The labels that results are scored against.
-
-Compare a mask or polygons with labels, on the ground that both cover.
-"""
-
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, replace
-from functools import cache, partial
+import logging
 from pathlib import Path
-from typing import Any, Protocol
 
 import numpy as np
+import rasterio.features
 import shapely
 from affine import Affine
 from numpy.typing import NDArray
-from rasterio.crs import CRS
-from rasterio.features import shapes
 
-from rsnas.card import BUILDING_CLASSES, IGNORE_INDEX, Kind, LabelClass, Thresholds
+from rsnas.card import IGNORE_INDEX, Thresholds
 from rsnas.config.groups import PolygonOptions
-from rsnas.datasets.classes import LabelSpec
-from rsnas.datasets.label_raster import LabelRaster
-from rsnas.datasets.labels import AlignedLabels, AlignedPolygons, Labels, open_labels
+from rsnas.datasets.labels import AlignedLabels, Labels
 from rsnas.errors import RsnasError
-from rsnas.evaluation.metrics import (
-    BoundaryOverlap,
-    Confusion,
-    ObjectCounts,
-    corner_counts,
-    match_polygons,
-    polis,
-    ratio,
-)
-from rsnas.evaluation.plots import write_match_map
+from rsnas.evaluation.inputs import GroundTruth, Prediction, open_prediction
+from rsnas.evaluation.metrics import BoundaryIoU, ConfusionMatrix, ratio
+from rsnas.evaluation.objects import PolygonArray, corner_counts, match_polygons, polis
+from rsnas.evaluation.plots import MatchedPolygons, write_match_map
 from rsnas.imagery.grid import Grid, Window, transform_geometries
-from rsnas.imagery.open import MASK_ENDING
 from rsnas.polygonize.buildings import BuildingPolygonizer
 from rsnas.records import Notes, Progress
 from rsnas.results import FootprintScores, SegmentationScores
-from rsnas.vector.reader import Polygons, is_vector, read_polygons
 
-# For polygons that come without a mask, and so without a grid.
-_DRAWN_PIXEL_METERS = 0.25
-_MAX_DRAWN_SIDE = 40_000
-
-
-@dataclass(frozen=True)
-class Predicted:
-    grid: Grid
-    kind: Kind
-    classes: tuple[LabelClass, ...]
-    labels: AlignedLabels
-    mask: AlignedLabels | None  # shows where there was imagery
-    extent: str  # where the grid came from
-
-
-@contextmanager
-def open_predicted(path: Path, truth: Path, options: LabelSpec) -> Iterator[Predicted]:
-    """Polygons cover the ground of the mask beside them or, without one, their bounding box."""
-    mask_path = path.with_name(path.stem + MASK_ENDING) if is_vector(path) else path
-    if not mask_path.exists():
-        yield _without_mask(path, truth, options)
-        return
-    with LabelRaster(mask_path) as raster:
-        grid = raster.grid
-        options = LabelSpec() if raster.classes else replace(options, field=None)
-    source = open_labels(mask_path, options)
-    with source.align(mask_path, grid, grid) as mask:
-        labels = _draw(path, grid, source.kind, source.classes) if is_vector(path) else mask
-        yield Predicted(grid, source.kind, source.classes, labels, mask, mask_path.name)
-
-
-def _without_mask(path: Path, truth: Path, options: LabelSpec) -> Predicted:
-    polygons = read_polygons(path, may_be_empty=True)
-    if options.classes or options.field or not len(polygons.geometry):
-        raise RsnasError(
-            f"{path}: without {path.stem}{MASK_ENDING} beside it, its ground and classes are "
-            "unknown; put back the mask that rsnas segment wrote"
-        )
-    grid = _grid_around(polygons)
-    if not is_vector(truth) and not truth.is_dir():
-        with LabelRaster(truth) as raster:
-            grid = raster.grid
-    labels = _draw(path, grid, "buildings", BUILDING_CLASSES)
-    labels.area = (
-        shapely.box(*shapely.total_bounds(labels.polygons))
-        if len(labels.polygons)
-        else shapely.Polygon()
-    )
-    return Predicted(
-        grid, "buildings", BUILDING_CLASSES, labels, None, "the polygons' bounding box"
-    )
-
-
-def _draw(path: Path, grid: Grid, kind: Kind, classes: tuple[LabelClass, ...]) -> AlignedPolygons:
-    polygons = read_polygons(path, "class" if kind == "cover" else None, may_be_empty=True)
-    shapes, places = polygons.on_grid(grid)
-    indices = np.ones(len(shapes), np.uint8)
-    if polygons.values is not None:
-        names = [label.name for label in classes]
-        if unknown := set(polygons.values) - set(names):
-            raise RsnasError(f"{path}: its class '{min(unknown)}' is not in its mask; rename it")
-        indices[:] = [names.index(value) for value in polygons.values[places]]
-    return AlignedPolygons(
-        shapes, indices, 0 if classes[0].name == "background" else IGNORE_INDEX, kind
-    )
-
-
-def _grid_around(polygons: Polygons) -> Grid:
-    left, bottom, right, top = shapely.total_bounds(polygons.geometry)
-    crs = polygons.crs and CRS.from_user_input(polygons.crs)
-    whole = Grid(1, 1, Affine(right - left, 0, left, 0, bottom - top, top), crs)
-    meters = whole.pixel_size
-    sides = np.divide(meters, _DRAWN_PIXEL_METERS) if meters else [right - left, top - bottom]
-    return whole.resized(*np.clip(np.round(sides), 1, _MAX_DRAWN_SIDE).astype(int).tolist())
-
-
-class GroundTruth:
-    """Labels that are read once, however many results they score."""
-
-    def __init__(
-        self, path: Path, options: LabelSpec, area: Path | None, results: Sequence[Path]
-    ) -> None:
-        self.path, self.options = path, options
-        self._area = read_polygons(area) if area else None
-        self._open = cache(partial(open_labels, path, images=list(map(_scene_of, results))))
-
-    def align(self, result: Path, predicted: Predicted) -> AbstractContextManager[AlignedLabels]:
-        options = self.options
-        if predicted.kind == "cover":
-            options = replace(options, kind="cover", classes=options.classes or predicted.classes)
-        source = self._open(options)
-        check_same_classes(self.path, source, result, predicted)
-        name = _scene_of(result) if self.path.is_dir() else result
-        return source.align(name, predicted.grid, predicted.grid, self._area)
-
-
-def _scene_of(result: Path) -> Path:
-    """A result under the stem of its scene, by which it pairs with a label image."""
-    return result.parent / (result.stem.removesuffix(".mask") + result.suffix)
-
-
-class _Classified(Protocol):
-    @property
-    def kind(self) -> Kind: ...
-
-    @property
-    def classes(self) -> tuple[LabelClass, ...]: ...
-
-
-def check_same_classes(truth: Path, true: _Classified, result: Path, found: _Classified) -> None:
-    if (true.kind, len(true.classes)) != (found.kind, len(found.classes)):
-        own, other = (", ".join(label.name for label in side.classes[:6]) for side in (true, found))
-        raise RsnasError(
-            f"{truth}: holds {own}, but {result} has {other}; check the paths, or pass "
-            "--kind buildings if each value is one building"
-        )
-
-
-_BLOCK = 1024
+_WINDOW_SIZE = 1024
+_BUILDING = 1
+# The width of the bands of boundary IoU.
 _BOUNDARY_METERS = 1.0
 _MAX_BOUNDARY_PIXELS = 32
 
+_log = logging.getLogger(__name__)
+
 
 def compare_with_truth(
-    path: Path, truth: GroundTruth, map_path: Path | None, progress: Progress
+    path: Path, truth: GroundTruth, *, map_path: Path | None, progress: Progress
 ) -> SegmentationScores:
-    with open_predicted(path, truth.path, truth.options) as predicted:
-        grid, is_buildings = predicted.grid, predicted.kind == "buildings"
-        if map_path and not is_buildings:
+    """Return the pixel metrics of a mask or polygon file and, for buildings, its object metrics.
+
+    Args:
+        path: The mask or polygon file.
+        truth: The ground truth.
+        map_path: Where to write a map of the true positives, false negatives and false positives.
+        progress: Called for each window.
+    """
+    with open_prediction(path, truth) as prediction:
+        if map_path and prediction.kind != "buildings":
             raise RsnasError(f"{path}: holds land cover, and --map shows buildings; drop --map")
-        with truth.align(path, predicted) as labels:
-            survey = _Survey(predicted, labels)
-            windows = list(grid.window.blocks(_BLOCK))
+        with truth.align(prediction) as labels:
+            comparison = _Comparison(prediction, labels)
+            windows = list(prediction.grid.window.blocks(_WINDOW_SIZE))
+            _log.info("%s: comparing with %s over %s", path, truth.path, prediction.extent)
             for done, window in enumerate(windows):
-                progress(f"scoring {path.name}", done / len(windows))
-                survey.add(window)
-    scored = survey.confusion.matrix.sum()
-    if not scored:
+                progress(f"evaluating {path.name}", done / len(windows))
+                comparison.add(window)
+
+    evaluated_pixels = int(comparison.confusion.matrix.sum())
+    if not evaluated_pixels:
         raise RsnasError(
-            f"{truth.path}: labels none of the ground of {path}; check that both show the same "
+            f"{truth.path}: labels none of the area of {path}; check that both show the same "
             "place and that each has the right CRS"
         )
-    record: dict[str, Any] = {
-        "input": str(path),
-        "extent": predicted.extent,
-        "unlabelled_share": 1 - scored / survey.predicted_pixels,
-    }
-    record["notes"] = Notes({"labels_skipped": labels.skipped} if labels.skipped else {})
-    record |= survey.confusion.scores([label.name for label in predicted.classes])
-    if not is_buildings:
-        return SegmentationScores(**record)
-    record |= {"boundary_iou": survey.boundary.iou} | _score_objects(survey, grid, map_path)
-    return FootprintScores(**record)
+    notes = Notes()
+    if labels.skipped:
+        notes.add(labels_skipped=labels.skipped)
+    pixel_scores = comparison.confusion.scores([label.name for label in prediction.classes])
+    scores = SegmentationScores(
+        input=str(path),
+        extent=prediction.extent,
+        unlabelled_share=1 - evaluated_pixels / comparison.predicted_pixels,
+        pixel_accuracy=pixel_scores.pixel_accuracy,
+        mean_iou=pixel_scores.mean_iou,
+        iou=pixel_scores.iou,
+        f1=pixel_scores.f1,
+        notes=notes,
+    )
+    if prediction.kind == "buildings":
+        return _with_object_metrics(scores, comparison, map_path)
+    return scores
 
 
-def describe_objects(counts: ObjectCounts) -> dict[str, Any]:
-    names = ("precision", "recall", "f1", "hits", "predicted", "truth")
-    return {name: getattr(counts, name) for name in names}
+class _Comparison:
+    """What one pass over the prediction and the ground truth accumulates.
 
+    Attributes:
+        grid: The grid of both.
+        confusion: The confusion matrix of the pixels that both have data for.
+        boundary: For buildings, the boundary IoU.
+        predicted_pixels: The number of pixels that have a prediction, labelled or not.
+    """
 
-class _Objects:
-    """The buildings of one side, in pixels: as they were given, or traced from a raster."""
-
-    def __init__(self, labels: AlignedLabels, grid: Grid) -> None:
-        self._parts = [] if labels.polygons is None else [labels.polygons]
-        style = PolygonOptions(shape="raw", min_area=0)
-        pixels = Grid(grid.width, grid.height)
-        self._polygonizer = (
-            None if self._parts else BuildingPolygonizer(pixels, Thresholds(), style)
-        )
-
-    def add(self, window: Window, labels: Labels, core: tuple[slice, slice]) -> None:
-        if not self._polygonizer:
-            return
-        building, outline = (labels.classes == 1)[core] * np.uint8(255), None
-        if (numbers := labels.instances) is not None:
-            differs = (
-                numbers != np.roll(numbers, shift, axis) for shift in (1, -1) for axis in (0, 1)
-            )
-            outline = np.logical_or.reduce(list(differs))[core] * np.uint8(255)
-        found = self._polygonizer.add(window, building, outline, np.ones(window.shape, bool))
-        self._parts.append(found.geometry)
-
-    def polygons(self) -> NDArray[Any]:
-        return np.concatenate(
-            self._parts + ([self._polygonizer.finish().geometry] if self._polygonizer else [])
-        )
-
-
-class _Survey:
-    """One pass over both sides, window by window."""
-
-    def __init__(self, predicted: Predicted, truth: AlignedLabels) -> None:
-        self._predicted, self._truth, grid = predicted, truth, predicted.grid
-        pixel = abs(grid.metric_transform.determinant) ** 0.5
-        self._band = int(np.clip(round(_BOUNDARY_METERS / pixel), 1, _MAX_BOUNDARY_PIXELS))
-        self.confusion = Confusion(len(predicted.classes))
-        self.boundary = BoundaryOverlap(self._band)
+    def __init__(self, prediction: Prediction, truth: AlignedLabels) -> None:
+        self._prediction = prediction
+        self._truth = truth
+        self.grid = prediction.grid
+        pixel_meters = abs(self.grid.metric_transform.determinant) ** 0.5
+        self._band_px = min(max(round(_BOUNDARY_METERS / pixel_meters), 1), _MAX_BOUNDARY_PIXELS)
+        self.confusion = ConfusionMatrix(len(prediction.classes))
+        self.boundary = BoundaryIoU(self._band_px)
         self.predicted_pixels = 0
-        self.found, self.true = _Objects(predicted.labels, grid), _Objects(truth, grid)
-        self.unscored: list[shapely.Geometry] = []
+        self._predicted_buildings = _BuildingCollector(prediction.labels, self.grid)
+        self._true_buildings = _BuildingCollector(truth, self.grid)
+        # The areas, in pixels, where either side has no data.
+        self._ignored_areas: list[shapely.Geometry] = []
 
     def add(self, window: Window) -> None:
-        predicted = self._predicted
-        around = window.pad(self._band + 1).intersection(predicted.grid.window)
-        core = window.slices_in(around)
-        found, true = predicted.labels.read(around), self._truth.read(around)
-        if predicted.mask and predicted.mask is not predicted.labels:
-            found.classes[predicted.mask.read(around).classes == IGNORE_INDEX] = IGNORE_INDEX
-        self.predicted_pixels += int(np.count_nonzero(found.classes[core] != IGNORE_INDEX))
-        self.confusion.add(true.classes[core], found.classes[core])
-        if predicted.kind != "buildings":
+        """Count one window. The windows must come row by row."""
+        padded = window.pad(self._band_px + 1).intersection(self.grid.window)
+        core = window.slices_in(padded)
+        predicted = self._read_prediction(padded)
+        true = self._truth.read(padded)
+        self.predicted_pixels += int(np.count_nonzero(predicted.classes[core] != IGNORE_INDEX))
+        self.confusion.add(true.classes[core], predicted.classes[core])
+        if self._prediction.kind != "buildings":
             return
-        is_scored = (found.classes != IGNORE_INDEX) & (true.classes != IGNORE_INDEX)
-        self.boundary.add(true.classes == 1, found.classes == 1, is_scored, core)
-        self.found.add(window, found, core)
-        self.true.add(window, true, core)
-        if (left_out := ~is_scored[core]).any():
-            place = Affine.translation(window.left, window.top)
-            traced = shapes(left_out.view(np.uint8), left_out, transform=place)
-            self.unscored += [shapely.geometry.shape(shape) for shape, _ in traced]
+        valid = (predicted.classes != IGNORE_INDEX) & (true.classes != IGNORE_INDEX)
+        self.boundary.add(
+            true.classes == _BUILDING, predicted.classes == _BUILDING, valid, core=core
+        )
+        self._predicted_buildings.add(window, predicted, core)
+        self._true_buildings.add(window, true, core)
+        self._ignored_areas += _polygonize(~valid[core], window)
+
+    def finish_buildings(self) -> tuple[PolygonArray, PolygonArray]:
+        """Return the true and the predicted buildings, in metres, clipped to the evaluated area."""
+        ignored = shapely.STRtree(self._ignored_areas)
+        return (
+            self._clip(self._true_buildings.finish(), ignored),
+            self._clip(self._predicted_buildings.finish(), ignored),
+        )
+
+    def _read_prediction(self, window: Window) -> Labels:
+        labels = self._prediction.labels.read(window)
+        if self._prediction.nodata_mask:
+            is_nodata = self._prediction.nodata_mask.read(window).classes == IGNORE_INDEX
+            labels.classes[is_nodata] = IGNORE_INDEX
+        return labels
+
+    def _clip(self, polygons: PolygonArray, ignored: shapely.STRtree) -> PolygonArray:
+        """Clip polygons in pixels, turn them into metres, and drop those that are too small."""
+        extent = self.grid.window.box()
+        crosses_edge = ~shapely.within(polygons, extent)
+        polygons[crosses_edge] = shapely.intersection(polygons[crosses_edge], extent)
+        for index, ignored_index in ignored.query(polygons, "intersects").T:
+            polygons[index] = polygons[index].difference(self._ignored_areas[ignored_index])
+        in_meters = transform_geometries(polygons, self.grid.metric_transform)
+        return in_meters[shapely.area(in_meters) >= PolygonOptions().min_area]
 
 
-def _score_objects(survey: _Survey, grid: Grid, map_path: Path | None) -> dict[str, Any]:
-    to_meters, unscored = grid.metric_transform, shapely.STRtree(survey.unscored)
+class _BuildingCollector:
+    """The buildings of one side, in pixels: its own polygons, or else those of its raster."""
 
-    def on_scored_ground(polygons: NDArray[Any]) -> NDArray[Any]:
-        is_cut = ~shapely.within(polygons, grid.window.box())
-        polygons[is_cut] = shapely.intersection(polygons[is_cut], grid.window.box())
-        for own, other in unscored.query(polygons, "intersects").T:
-            polygons[own] = polygons[own].difference(survey.unscored[other])
-        ground = transform_geometries(polygons, to_meters)
-        return ground[shapely.area(ground) >= PolygonOptions().min_area]
+    def __init__(self, labels: AlignedLabels, grid: Grid) -> None:
+        self._polygons: list[PolygonArray] = []
+        self._polygonizer = None
+        if labels.polygons is None:
+            pixel_grid = Grid(grid.width, grid.height)
+            options = PolygonOptions(shape="raw", min_area=0)
+            self._polygonizer = BuildingPolygonizer(pixel_grid, Thresholds(), options)
+        else:
+            self._polygons.append(labels.polygons)
 
-    true, found = (
-        on_scored_ground(survey.true.polygons()),
-        on_scored_ground(survey.found.polygons()),
+    def add(self, window: Window, labels: Labels, core: tuple[slice, slice]) -> None:
+        """Polygonize `window`, which is the `core` of `labels`."""
+        if self._polygonizer is None:
+            return
+        building = (labels.classes == _BUILDING)[core] * np.uint8(255)
+        outline = None
+        if labels.instances is not None:
+            outline = _instance_edges(labels.instances)[core] * np.uint8(255)
+        valid = np.ones(window.shape, bool)
+        self._polygons.append(
+            self._polygonizer.add(window, building, outline, valid=valid).geometry
+        )
+
+    def finish(self) -> PolygonArray:
+        """Return all the buildings, as a new array."""
+        if self._polygonizer is not None:
+            self._polygons.append(self._polygonizer.finish().geometry)
+        return np.concatenate(self._polygons)
+
+
+def _instance_edges(instances: NDArray[np.generic]) -> NDArray[np.bool_]:
+    """Return where a pixel's instance ID differs from that of any of its four neighbours."""
+    is_edge = np.zeros(instances.shape, bool)
+    for axis in (0, 1):
+        for shift in (1, -1):
+            is_edge |= instances != np.roll(instances, shift, axis)
+    return is_edge
+
+
+def _polygonize(mask: NDArray[np.bool_], window: Window) -> list[shapely.Geometry]:
+    """Return the polygons of a binary mask that covers `window`, in the whole grid's pixels."""
+    if not mask.any():
+        return []
+    transform = Affine.translation(window.left, window.top)
+    shapes = rasterio.features.shapes(mask.view(np.uint8), mask, transform=transform)
+    return [shapely.geometry.shape(shape) for shape, _ in shapes]
+
+
+def _with_object_metrics(
+    scores: SegmentationScores, comparison: _Comparison, map_path: Path | None
+) -> FootprintScores:
+    """Match the buildings, write any map of the matches, and add their metrics to `scores`."""
+    grid = comparison.grid
+    true, predicted = comparison.finish_buildings()
+    matches = match_polygons(true, predicted)
+    matched_true = true[matches.truth]
+    matched_predicted = predicted[matches.predicted]
+    _log.info(
+        "%s: %d true positives, %d false negatives and %d false positives",
+        scores.input,
+        len(matched_true),
+        len(matches.false_negatives),
+        len(matches.false_positives),
     )
-    matches = match_polygons(true, found)
-    true_hits, found_hits = true[matches.truth], found[matches.predicted]
-    record: dict[str, Any] = {"objects": describe_objects(matches.counts), "polis_m": None}
-    distances = polis(true_hits, found_hits) if len(true_hits) else np.zeros(0)
-    unit, scale = ("m", 1) if grid.to_meters else ("px", to_meters.a)
-    record[f"polis_{unit}"] = ratio(distances.sum() / scale, len(distances))
-    corners = [corner_counts(side).sum() if len(side) else 0 for side in (found_hits, true_hits)]
-    record["corner_ratio"] = ratio(*corners)
     if map_path:
-        groups = (found_hits, true[matches.missed], found[matches.false_finds])
-        write_match_map(map_path, grid, [transform_geometries(g, ~to_meters) for g in groups])
-    return record
+        to_pixels = ~grid.metric_transform
+        polygons = MatchedPolygons(
+            true_positives=transform_geometries(matched_predicted, to_pixels),
+            false_negatives=transform_geometries(true[matches.false_negatives], to_pixels),
+            false_positives=transform_geometries(predicted[matches.false_positives], to_pixels),
+        )
+        write_match_map(map_path, grid, polygons)
+
+    total_polis = polis(matched_true, matched_predicted).sum()
+    polis_m = None
+    polis_px = None
+    if grid.to_meters is None:
+        # These metres come from an assumed pixel size, so they are turned back into pixels.
+        polis_px = ratio(total_polis / grid.metric_transform.a, len(matched_true))
+    else:
+        polis_m = ratio(total_polis, len(matched_true))
+    predicted_corners = corner_counts(matched_predicted).sum()
+    true_corners = corner_counts(matched_true).sum()
+    return FootprintScores(
+        input=scores.input,
+        extent=scores.extent,
+        unlabelled_share=scores.unlabelled_share,
+        pixel_accuracy=scores.pixel_accuracy,
+        mean_iou=scores.mean_iou,
+        iou=scores.iou,
+        f1=scores.f1,
+        objects=matches.counts.to_record(),
+        boundary_iou=comparison.boundary.iou,
+        polis_m=polis_m,
+        polis_px=polis_px,
+        corner_ratio=ratio(predicted_corners, true_corners),
+        notes=scores.notes,
+    )

@@ -1,9 +1,6 @@
-"""Pooled scores of a model's answers on labelled examples.
+"""Evaluate a model: run it over a dataset's split, and pool the metrics of all its images."""
 
-Score a classifier on a folder per class.
-"""
-
-from dataclasses import replace
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +10,6 @@ from numpy.typing import NDArray
 from rsnas.card import IGNORE_INDEX, ModelCard
 from rsnas.config.groups import PolygonOptions
 from rsnas.config.values import Split
-from rsnas.datasets.classes import LabelSpec
 from rsnas.datasets.image_folder import (
     class_split_folders,
     hold_out,
@@ -22,8 +18,10 @@ from rsnas.datasets.image_folder import (
 )
 from rsnas.datasets.segmentation import is_dataset, open_dataset, scored_split, split_folders
 from rsnas.errors import RsnasError
-from rsnas.evaluation.comparison import check_same_classes, describe_objects
-from rsnas.evaluation.metrics import Confusion, LabelScores, ObjectCounts, match_instances
+from rsnas.evaluation.inputs import GroundTruth
+from rsnas.evaluation.metrics import ClassificationMetrics, ConfusionMatrix, PixelScores
+from rsnas.evaluation.objects import ObjectCounts, match_instances
+from rsnas.evaluation.plots import draw_confusion
 from rsnas.imagery.grid import ASSUMED_PIXEL_SIZE
 from rsnas.inference.classifier import Classifier, predict_images
 from rsnas.inference.model import Model, predict_classes
@@ -31,125 +29,207 @@ from rsnas.polygonize.instances import separate_instances
 from rsnas.records import Failure, Progress
 from rsnas.results import ClassifierScores, SegmentationScores
 
+_MAX_LISTED_CLASSES = 12
+
+_log = logging.getLogger(__name__)
+
 
 class SegmentationMetrics:
+    """The pixel metrics and, for buildings, the object metrics of a model over many images.
+
+    Training, search, export and `rsnas evaluate` all measure a model with this.
+
+    Attributes:
+        confusion: The confusion matrix of the labelled pixels.
+        objects: The counts of matched, predicted and ground-truth buildings.
+    """
+
     def __init__(self, card: ModelCard) -> None:
         self._card = card
-        self.confusion = Confusion(len(card.classes))
-        self.objects = ObjectCounts(0, 0, 0)
-        sizes = card.imagery.pixel_size
-        self._pixel_area = sizes[0] * sizes[1] if sizes else ASSUMED_PIXEL_SIZE**2
+        self.confusion = ConfusionMatrix(len(card.classes))
+        self.objects = ObjectCounts()
+        if card.imagery.pixel_size:
+            finest, coarsest = card.imagery.pixel_size
+            self._pixel_area = finest * coarsest
+        else:
+            self._pixel_area = ASSUMED_PIXEL_SIZE**2
         self._min_pixels = max(1, round(PolygonOptions().min_area / self._pixel_area))
 
     def add(
         self, truth: NDArray[Any], labelled: NDArray[np.bool_], probs: NDArray[np.uint8]
     ) -> None:
-        """`truth` holds classes or, for buildings, a number for each building."""
-        if self._card.kind == "buildings":
-            found = separate_instances(
-                probs[0] * labelled, probs[1], self._card.thresholds, self._pixel_area
-            )
-            if least := self._card.thresholds.confidence * 255:
-                is_sure = np.bincount(found.ravel(), probs[0].ravel() - least) >= 0
-                found = found * is_sure[found]
-            self.objects += match_instances(truth * labelled, found, self._min_pixels)
-            truth = truth > 0
-        classes = np.where(labelled, truth, np.uint8(IGNORE_INDEX)).astype(np.uint8)
-        self.confusion.add(classes, predict_classes(self._card, probs))
+        """Count one image.
 
-    def pixel_scores(self) -> dict[str, Any]:
+        Args:
+            truth: The class indices or, for buildings, the instance IDs, of shape (H, W).
+            labelled: Where the ground truth is known, of shape (H, W).
+            probs: The probabilities times 255, of shape (outputs, H, W).
+        """
+        if self._card.kind == "buildings":
+            predicted = self._predict_instances(probs, labelled)
+            self.objects += match_instances(truth * labelled, predicted, self._min_pixels)
+            truth = truth > 0
+        true_classes = np.where(labelled, truth, np.uint8(IGNORE_INDEX)).astype(np.uint8)
+        self.confusion.add(true_classes, predict_classes(self._card, probs))
+
+    def pixel_scores(self) -> PixelScores:
+        """Return the pixel metrics of all the images counted so far."""
         return self.confusion.scores([label.name for label in self._card.classes])
 
     def summary(self) -> dict[str, float]:
+        """Return the metrics by which models are compared, the IoU first. Undefined ones are 0."""
         scores = self.pixel_scores()
         if self._card.kind == "cover":
-            return {"mean_iou": scores["mean_iou"] or 0}
-        return {"building_iou": scores["iou"]["building"] or 0, "object_f1": self.objects.f1 or 0}
+            return {"mean_iou": scores.mean_iou or 0}
+        return {"building_iou": scores.iou["building"] or 0, "object_f1": self.objects.f1 or 0}
 
-
-def evaluate_classifier(
-    model: Classifier, truth: Path, split: Split | None, *, plot: Path | None, progress: Progress
-) -> ClassifierScores:
-    """Folders are matched to the model's classes by name, so the truth may lack some."""
-    split_name, found = _truth(truth, split)
-    names = model.card.outputs
-    if unknown := [name for name in found if name not in names]:
-        raise RsnasError(
-            f"{truth}: has the class '{unknown[0]}', which {model.path} lacks; name the folders "
-            f"as its classes: {', '.join(names[:12])}{', ...' * (len(names) > 12)}"
+    def _predict_instances(
+        self, probs: NDArray[np.uint8], labelled: NDArray[np.bool_]
+    ) -> NDArray[np.int32]:
+        """Return the instance IDs of the buildings whose mean probability is high enough."""
+        thresholds = self._card.thresholds
+        building, outline = probs
+        instances = separate_instances(
+            building * labelled, outline, thresholds, pixel_area=self._pixel_area
         )
-    classes = {image: names.index(name) for name, images in found.items() for image in images}
-    metrics = LabelScores(len(names))
-    predictions = predict_images(model, classes)
-    for done, (label, prediction) in enumerate(zip(classes.values(), predictions, strict=True)):
-        progress(f"evaluating {model.path.name}", done / len(classes))
-        if isinstance(prediction, Failure):
-            # Metrics of only the readable images would pass for the whole set's.
-            raise RsnasError(prediction.error)
-        metrics.add(label, prediction.probs)
-    if plot:
-        from rsnas.evaluation.plots import draw_confusion  # matplotlib is slow to load
-
-        draw_confusion(plot, metrics.matrix, names)
-    return ClassifierScores(
-        input=str(model.path),
-        split=split_name,
-        images=len(classes),
-        notes=model.notes,
-        **metrics.scores(names),
-    )
-
-
-def _truth(path: Path, split: Split | None) -> tuple[str, dict[str, list[Path]]]:
-    if not is_image_folder(path):
-        raise RsnasError(
-            f"{path}: a classifier is scored on a folder that holds a folder of images for each "
-            "class; give one"
-        )
-    folders = class_split_folders(path)
-    chosen, name = scored_split(path, folders, split)
-    found = {}
-    if chosen in folders:
-        found = images_by_class(folders[chosen])
-    elif chosen == "val" and "train" in folders:
-        found = hold_out(images_by_class(folders["train"]))[1]
-    if not any(found.values()):
-        raise RsnasError(f"{path}: has no images in {chosen}/; choose another --split")
-    return name, found
+        if not thresholds.confidence:
+            return instances
+        margins = building.ravel() - thresholds.confidence * 255
+        is_confident = np.bincount(instances.ravel(), weights=margins) >= 0
+        return instances * is_confident[instances]
 
 
 def evaluate_segmenter(
     model: Model,
-    truth: Path,
-    labels: LabelSpec,
+    truth: GroundTruth,
     *,
     split: Split | None,
     resolution: float | None,
     progress: Progress,
 ) -> SegmentationScores:
+    """Return a segmentation model's metrics on a dataset.
+
+    Args:
+        model: The model.
+        truth: A dataset with images/ and labels/.
+        split: The split to use; None for test, else val, else the whole dataset.
+        resolution: The pixel size in metres of images without georeferencing.
+        progress: Called for each image.
+    """
     card = model.card
-    if not is_dataset(truth):
+    if not is_dataset(truth.path):
         raise RsnasError(
-            f"{truth}: a model is scored on a dataset, with images/ and labels/; to use these "
-            "labels, run rsnas segment and evaluate its output"
+            f"{truth.path}: a model is evaluated on a dataset, with images/ and labels/; to use "
+            "these labels, run rsnas segment and evaluate its output"
         )
-    folder, split_name = scored_split(truth, split_folders(truth), split)
-    if card.kind == "cover":
-        labels = replace(labels, kind="cover", classes=labels.classes or card.classes)
-    dataset = open_dataset(truth, labels, [folder], resolution)
-    check_same_classes(truth, dataset.encoding, model.path, card)
-    metrics, pairs = SegmentationMetrics(card), dataset.splits[folder]
+    if resolution and card.imagery.pixel_size is None:
+        raise RsnasError(
+            f"{model.path}: its pixel size is unknown and nothing is resampled for it, so "
+            "--resolution does not apply; drop it"
+        )
+    chosen_split, split_name = scored_split(truth.path, split_folders(truth.path), split)
+    spec = truth.spec_for(model.path, card)
+    dataset = open_dataset(truth.path, spec, [chosen_split], resolution=resolution)
+    truth.check_classes(dataset.encoding, model.path, card)
+    pairs = dataset.splits[chosen_split]
+    _log.info(
+        "%s: evaluating on %d images (%s) of %s", model.path, len(pairs), split_name, truth.path
+    )
+
+    has_objects = card.kind == "buildings"
+    metrics = SegmentationMetrics(card)
     for done, pair in enumerate(pairs):
-        progress(f"scoring {model.path.name}", done / len(pairs))
+        progress(f"evaluating {model.path.name}", done / len(pairs))
         for example in dataset.read(pair, card.imagery):
-            numbers = example.instance_ids() if card.kind == "buildings" else example.labels
-            metrics.add(numbers, example.labels != IGNORE_INDEX, model.predict([example.patch])[0])
-    objects = describe_objects(metrics.objects) if card.kind == "buildings" else None
+            target = example.instance_ids() if has_objects else example.labels
+            (probs,) = model.predict([example.patch])
+            metrics.add(target, example.labels != IGNORE_INDEX, probs)
+
+    pixel_scores = metrics.pixel_scores()
     return SegmentationScores(
         input=str(model.path),
         split=split_name,
         images=len(pairs),
-        objects=objects,
+        pixel_accuracy=pixel_scores.pixel_accuracy,
+        mean_iou=pixel_scores.mean_iou,
+        iou=pixel_scores.iou,
+        f1=pixel_scores.f1,
+        objects=metrics.objects.to_record() if has_objects else None,
         notes=model.notes,
-        **metrics.pixel_scores(),
     )
+
+
+def evaluate_classifier(
+    classifier: Classifier,
+    dataset: Path,
+    *,
+    split: Split | None,
+    plot: Path | None,
+    progress: Progress,
+) -> ClassifierScores:
+    """Return a classifier's metrics on a dataset.
+
+    Args:
+        classifier: The classifier.
+        dataset: A folder of images for each class. The folders are matched to the model's classes
+            by name, so some classes may be missing.
+        split: The split to use; None for test, else val, else the whole dataset.
+        plot: Where to draw the confusion matrix, as a PNG.
+        progress: Called for each image.
+    """
+    split_name, class_images = _split_images(dataset, split)
+    names = classifier.card.outputs
+    if unknown := [name for name in class_images if name not in names]:
+        listed = ", ".join(names[:_MAX_LISTED_CLASSES])
+        if len(names) > _MAX_LISTED_CLASSES:
+            listed += ", ..."
+        raise RsnasError(
+            f"{dataset}: has the class '{unknown[0]}', which {classifier.path} lacks; name the "
+            f"folders as its classes: {listed}"
+        )
+    labels = {image: names.index(name) for name, images in class_images.items() for image in images}
+    _log.info(
+        "%s: evaluating on %d images (%s) of %s", classifier.path, len(labels), split_name, dataset
+    )
+
+    metrics = ClassificationMetrics(len(names))
+    predictions = predict_images(classifier, labels)
+    for done, (label, prediction) in enumerate(zip(labels.values(), predictions, strict=True)):
+        progress(f"evaluating {classifier.path.name}", done / len(labels))
+        if isinstance(prediction, Failure):
+            # Metrics of only the readable images would be mistaken for those of the whole split.
+            raise RsnasError(prediction.error)
+        metrics.add(label, prediction.probs)
+    if plot:
+        draw_confusion(plot, metrics.matrix, names)
+
+    class_scores = zip(names, metrics.class_scores(), strict=True)
+    return ClassifierScores(
+        input=str(classifier.path),
+        split=split_name,
+        images=len(labels),
+        accuracy=metrics.accuracy,
+        top5_accuracy=metrics.top5_accuracy,
+        mean_f1=metrics.mean_f1,
+        classes={name: scores.to_record() for name, scores in class_scores},
+        notes=classifier.notes,
+    )
+
+
+def _split_images(dataset: Path, split: Split | None) -> tuple[str, dict[str, list[Path]]]:
+    """Return the name of a classification dataset's split, and its images by class name."""
+    if not is_image_folder(dataset):
+        raise RsnasError(
+            f"{dataset}: a classifier is evaluated on a folder that holds a folder of images for "
+            "each class; give one"
+        )
+    folders = class_split_folders(dataset)
+    chosen_split, split_name = scored_split(dataset, folders, split)
+    class_images = {}
+    if chosen_split in folders:
+        class_images = images_by_class(folders[chosen_split])
+    elif chosen_split == "val" and "train" in folders:
+        _, class_images = hold_out(images_by_class(folders["train"]))
+    if not any(class_images.values()):
+        raise RsnasError(f"{dataset}: has no images in {chosen_split}/; choose another --split")
+    return split_name, class_images

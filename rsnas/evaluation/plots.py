@@ -1,105 +1,168 @@
-"""A confusion matrix as a picture.
-
-A map of hits, misses and false finds, as a picture or as a layer for a GIS.
-"""
+"""What `rsnas evaluate --map` writes: a map of matched buildings, or a confusion matrix."""
 
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import shapely
-from matplotlib import font_manager, rc_context
-from matplotlib.figure import Figure
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 
+from rsnas.evaluation.objects import PolygonArray
 from rsnas.imagery.grid import Grid
 from rsnas.imagery.render import draw_polygons, save_image
-from rsnas.utils.atomic import atomic_file
 from rsnas.vector.features import Footprints
 from rsnas.vector.writer import layer_writer
 
-_MAX_NAME = 32
-_MAX_NUMBERED_CLASSES = 50
-_CELL_INCHES, _MAX_INCHES = 0.45, 28
-# For the letters that the default font lacks, where one of them is installed.
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_TRUE_POSITIVE_COLOR = (0, 158, 115)
+_FALSE_NEGATIVE_COLOR = (0, 114, 178)
+_FALSE_POSITIVE_COLOR = (230, 159, 0)
+_OUTLINE_COLOR = (0, 0, 0)
+# These two follow the order of the fields of `MatchedPolygons`.
+_LAYER_CLASSES = ("hit", "miss", "false find")
+_LEGEND = {
+    "true positives": _TRUE_POSITIVE_COLOR,
+    "false negatives": _FALSE_NEGATIVE_COLOR,
+    "false positives": _FALSE_POSITIVE_COLOR,
+}
+_MAX_MAP_SIDE = 4096
+_LEGEND_HEIGHT = 24
+_LEGEND_ENTRY_WIDTH = 160
+_LEGEND_MARGIN = 6
+_SWATCH_SIDE = 12
+
+_DPI = 120
+_POINTS_PER_INCH = 72
+_CELL_INCHES = 0.45
+_MIN_FIGURE_INCHES = 3.5
+_MAX_FIGURE_INCHES = 28
+_COLORBAR_INCHES = 0.15
+_MAX_FONT_POINTS = 9
+_FONT_FRACTION_OF_CELL = 0.7
+_MAX_NAME_LENGTH = 32
+# With more classes than this, the cells are too small to hold their counts.
+_MAX_ANNOTATED_CLASSES = 50
+# These have the characters that the default font lacks. Those that are installed are used.
 _CJK_FONTS = {"Noto Sans CJK SC", "Noto Sans CJK JP", "Microsoft YaHei", "PingFang SC", "SimHei"}
 
 
-def draw_confusion(path: Path, matrix: NDArray[np.int64], names: Sequence[str]) -> None:
-    """Colours are shares of each true class, so that a rare class shows. Numbers are counts."""
-    installed = _CJK_FONTS & set(font_manager.get_font_names())
-    style: Any = {"font.family": ["DejaVu Sans", *sorted(installed)], "text.parse_math": False}
-    with rc_context(style), warnings.catch_warnings(), atomic_file(path) as draft:
+class MatchedPolygons(NamedTuple):
+    """The buildings of an evaluation, by the outcome of matching.
+
+    Attributes:
+        true_positives: The predicted polygons that have a match.
+        false_negatives: The ground-truth polygons that have none.
+        false_positives: The predicted polygons that have none.
+    """
+
+    true_positives: PolygonArray
+    false_negatives: PolygonArray
+    false_positives: PolygonArray
+
+
+def write_match_map(path: Path, grid: Grid, polygons: MatchedPolygons) -> None:
+    """Write polygons in a grid's pixels as a PNG or, for any other suffix, as a vector layer.
+
+    In a layer, the class of a true positive is "hit", that of a false negative is "miss", and that
+    of a false positive is "false find".
+    """
+    if path.suffix.lower() == ".png":
+        save_image(_draw_match_map(grid, polygons), path)
+        return
+    with layer_writer(path, grid, _LAYER_CLASSES) as layer:
+        for class_index, group in enumerate(polygons):
+            layer.write(_as_footprints(group, grid, class_index))
+
+
+def draw_confusion(path: Path, matrix: NDArray[np.int64], class_names: Sequence[str]) -> None:
+    """Write a confusion matrix, whose rows are the true classes, as a PNG.
+
+    The numbers are counts. The colours are normalized by row, so that a rare class shows.
+    """
+    import matplotlib.font_manager  # slow to import, and needed only here
+
+    cjk_fonts = sorted(_CJK_FONTS & set(matplotlib.font_manager.get_font_names()))
+    style: Any = {"font.family": ["DejaVu Sans", *cjk_fonts], "text.parse_math": False}
+    with matplotlib.rc_context(style), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")
-        _figure(matrix, names).savefig(draft, format="png", dpi=120, bbox_inches="tight")
+        figure = _confusion_figure(matrix, class_names)
+        figure.savefig(path, format="png", dpi=_DPI, bbox_inches="tight")
 
 
-def _figure(matrix: NDArray[np.int64], names: Sequence[str]) -> Figure:
-    count = len(names)
-    side = min(max(_CELL_INCHES * count, 3.5), _MAX_INCHES)
-    points = min(9, 0.7 * 72 * side / count)
-    figure = Figure(figsize=(side, side))
-    axes = figure.add_axes((0, 0, 1, 1))
-    shares = matrix / np.maximum(matrix.sum(axis=1, keepdims=True), 1)
-    image = axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
-    figure.colorbar(image, figure.add_axes((1 + 0.15 / side, 0, 0.15 / side, 1))).set_label(
-        "share of the true class"
+def _as_footprints(polygons: PolygonArray, grid: Grid, class_index: int) -> Footprints:
+    # Clipping can split a polygon, and leave lines or points beside it.
+    parts = shapely.get_parts(polygons)
+    parts = parts[shapely.area(parts) > 0]
+    return Footprints(
+        geometry=grid.to_map(parts),
+        class_index=np.full(len(parts), class_index, np.uint8),
+        area=shapely.area(parts) * (grid.pixel_area or np.nan),
+        confidence=np.full(len(parts), np.nan),
+        cut=~shapely.contains_properly(grid.window.box(), parts),
     )
-    # The numbers tell classes apart even where no font has the letters of their names.
-    labels = [f"{_shortened(name)} ({number})" for number, name in enumerate(names)]
-    axes.set_xticks(range(count), labels, rotation=45, ha="right", rotation_mode="anchor")
-    axes.set_yticks(range(count), labels)
-    axes.tick_params(labelsize=points)
-    accuracy = np.trace(matrix) / max(matrix.sum(), 1)
+
+
+def _draw_match_map(grid: Grid, polygons: MatchedPolygons) -> Image.Image:
+    scale = min(1, _MAX_MAP_SIDE / max(grid.width, grid.height))
+    width, height = round(grid.width * scale), round(grid.height * scale)
+    canvas_width = max(width, len(_LEGEND) * _LEGEND_ENTRY_WIDTH)
+    canvas = np.full((height + _LEGEND_HEIGHT, canvas_width, 3), 255, np.uint8)
+    for group, color in zip(polygons, _LEGEND.values(), strict=True):
+        draw_polygons(canvas, group, scale, color=color, filled=True)
+    predicted = np.concatenate([polygons.true_positives, polygons.false_positives])
+    draw_polygons(canvas, predicted, scale, color=_OUTLINE_COLOR)
+    # A false negative often lies under a false positive that merged or split it.
+    draw_polygons(canvas, polygons.false_negatives, scale, color=_FALSE_NEGATIVE_COLOR)
+    image = Image.fromarray(canvas)
+    _draw_legend(image, polygons, top=height + _LEGEND_MARGIN)
+    return image
+
+
+def _draw_legend(image: Image.Image, polygons: MatchedPolygons, top: int) -> None:
+    draw = ImageDraw.Draw(image)
+    for index, (group, (name, color)) in enumerate(zip(polygons, _LEGEND.items(), strict=True)):
+        left = _LEGEND_MARGIN + index * _LEGEND_ENTRY_WIDTH
+        right, bottom = left + _SWATCH_SIDE, top + _SWATCH_SIDE
+        draw.rectangle((left, top, right, bottom), color)
+        draw.text((right + _LEGEND_MARGIN, top), f"{name}: {len(group)}", "black")
+
+
+def _confusion_figure(matrix: NDArray[np.int64], class_names: Sequence[str]) -> "Figure":
+    from matplotlib.figure import Figure
+
+    num_classes = len(class_names)
+    inches = min(max(_CELL_INCHES * num_classes, _MIN_FIGURE_INCHES), _MAX_FIGURE_INCHES)
+    cell_points = _POINTS_PER_INCH * inches / num_classes
+    font_points = min(_MAX_FONT_POINTS, _FONT_FRACTION_OF_CELL * cell_points)
+    figure = Figure(figsize=(inches, inches))
+    axes = figure.add_axes((0, 0, 1, 1))
+    fractions = matrix / np.maximum(matrix.sum(axis=1, keepdims=True), 1)
+    image = axes.imshow(fractions, cmap="Blues", vmin=0, vmax=1)
+    colorbar_width = _COLORBAR_INCHES / inches
+    colorbar_axes = figure.add_axes((1 + colorbar_width, 0, colorbar_width, 1))
+    figure.colorbar(image, colorbar_axes).set_label("fraction of the true class")
+
+    # The indices tell classes apart even where no font has the characters of their names.
+    labels = [f"{_shorten(name)} ({index})" for index, name in enumerate(class_names)]
+    axes.set_xticks(range(num_classes), labels, rotation=45, ha="right", rotation_mode="anchor")
+    axes.set_yticks(range(num_classes), labels)
+    axes.tick_params(labelsize=font_points)
     axes.set(xlabel="predicted", ylabel="true")
+    accuracy = np.trace(matrix) / max(matrix.sum(), 1)
     axes.set_title(f"accuracy {accuracy:.1%} of {matrix.sum():,} images")
-    for row, column in np.argwhere(matrix) if count <= _MAX_NUMBERED_CLASSES else ():
-        color = "white" if shares[row, column] > 0.5 else "black"
-        text = str(matrix[row, column])
-        axes.text(column, row, text, ha="center", va="center", color=color, size=points)
+
+    if num_classes <= _MAX_ANNOTATED_CLASSES:
+        for row, column in np.argwhere(matrix):
+            color = "white" if fractions[row, column] > 0.5 else "black"
+            count = str(matrix[row, column])
+            axes.text(column, row, count, ha="center", va="center", color=color, size=font_points)
     return figure
 
 
-def _shortened(name: str) -> str:
-    return name if len(name) <= _MAX_NAME else f"{name[: _MAX_NAME - 1]}…"
-
-
-_COLORS = {"hit": (0, 158, 115), "miss": (0, 114, 178), "false find": (230, 159, 0)}
-_MAX_SIDE, _LEGEND_HEIGHT, _LEGEND_STEP = 4096, 24, 130
-
-
-def write_match_map(path: Path, grid: Grid, groups: Sequence[NDArray[Any]]) -> None:
-    """`groups` holds the hits, the misses and the false finds, in the grid's pixels."""
-    if path.suffix.lower() == ".png":
-        save_image(_picture(grid, groups), path)
-        return
-    with layer_writer(path, grid, list(_COLORS)) as layer:
-        for index, group in enumerate(groups):
-            parts = shapely.get_parts(group)
-            parts = parts[shapely.area(parts) > 0]
-            count, area = len(parts), shapely.area(parts) * (grid.pixel_area or np.nan)
-            is_cut = ~shapely.contains_properly(grid.window.box(), parts)
-            kinds, unknown = np.full(count, index, np.uint8), np.full(count, np.nan)
-            layer.write(Footprints(grid.to_map(parts), kinds, area, unknown, is_cut))
-
-
-def _picture(grid: Grid, groups: Sequence[NDArray[Any]]) -> Image.Image:
-    scale = min(1, _MAX_SIDE / max(grid.width, grid.height))
-    width, height = round(grid.width * scale), round(grid.height * scale)
-    canvas = np.full((height + _LEGEND_HEIGHT, max(width, 3 * _LEGEND_STEP), 3), 255, np.uint8)
-    for group, color in zip(groups, _COLORS.values(), strict=True):
-        draw_polygons(canvas, group, scale, color, filled=True)
-    hits, misses, false_finds = groups
-    draw_polygons(canvas, np.concatenate([hits, false_finds]), scale, (0, 0, 0))
-    # A miss often lies under a false find that merged or split it.
-    draw_polygons(canvas, misses, scale, _COLORS["miss"])
-    picture = Image.fromarray(canvas)
-    legend = ImageDraw.Draw(picture)
-    for index, (group, (name, color)) in enumerate(zip(groups, _COLORS.items(), strict=True)):
-        left = 4 + index * _LEGEND_STEP
-        legend.rectangle((left, height + 6, left + 12, height + 18), color)
-        legend.text((left + 18, height + 6), f"{name}: {len(group)}", "black")
-    return picture
+def _shorten(name: str) -> str:
+    return name if len(name) <= _MAX_NAME_LENGTH else f"{name[: _MAX_NAME_LENGTH - 1]}…"
