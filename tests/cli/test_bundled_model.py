@@ -1,16 +1,23 @@
+"""The building model that comes with the package."""
+
 from pathlib import Path
 
 from tests.helpers.builders import draw_houses, north_up, street_plan, write_raster
 
 
-def test_it_is_small_and_credits_its_data(rsnas):
+def test_the_bundled_model_is_small_and_credits_its_data(rsnas):
     card = rsnas("info", "buildings").record
-    assert card["bytes"] <= 1_000_000
-    for source in ("Roboflow", "OpenAerialMap", "OpenStreetMap contributors", "not established"):
+    assert card["bytes"] < 1_000_000
+    for source in (
+        "Roboflow Universe",
+        "OpenAerialMap",
+        "OpenStreetMap contributors",
+        "not established",
+    ):
         assert source in card["description"]
 
 
-def test_it_takes_gf2_pixels_as_they_are_and_refuses_sentinel_2(rsnas):
+def test_the_bundled_model_takes_gf2_without_resampling_and_refuses_sentinel_2(rsnas):
     pixels = draw_houses(96, 96, street_plan(96, 96))
     write_raster(Path("gf2.tif"), pixels, transform=north_up(0.8))
     write_raster(Path("s2.tif"), pixels, transform=north_up(10))
@@ -18,12 +25,18 @@ def test_it_takes_gf2_pixels_as_they_are_and_refuses_sentinel_2(rsnas):
     assert "far too coarse" in rsnas("segment", "s2.tif", "-o", "out").error
 
 
-def test_it_finds_the_buildings_of_a_set_that_it_was_not_trained_on(rsnas, data):
+def test_the_bundled_model_finds_the_buildings_of_an_unseen_dataset(rsnas, data):
     record = rsnas("evaluate", "buildings", "--truth", data / "buildings/whu").record
     assert record["iou"]["building"] > 0.7
 
 
-def test_its_recipe_widens_the_range_of_pixel_sizes(rsnas, few_tiles):
+def test_the_robust_recipe_widens_the_range_of_pixel_sizes(rsnas, few_tiles):
     options = ("--recipe", "robust", "--resolution", 0.5, "--epochs", 1, "--crop-size", 32)
     assert rsnas("train", few_tiles, *options, "-o", "run").record
     assert rsnas("info", "run").record["imagery"]["pixel_size"] == [0.45, 1.5]
+
+
+def test_segment_uses_the_bundled_model_by_default_and_finds_real_buildings(rsnas, data):
+    site = data / "buildings/whu"
+    assert rsnas("segment", site / "images/1009.jpg", "-o", "out").record["polygons"] > 10
+    assert rsnas("evaluate", "out", "--truth", site / "labels").record["iou"]["building"] > 0.5

@@ -1,3 +1,5 @@
+"""`rsnas classify`, with and without `--grid`, and the evaluation of classifiers."""
+
 import csv
 from pathlib import Path
 
@@ -9,10 +11,16 @@ import shapely
 from PIL import Image
 
 from tests.helpers.builders import UTM, ground_box, north_up, read_band, write_raster
-from tests.helpers.classifiers import COLORS, chances_of, painted, stub_classifier, write_picture
+from tests.helpers.classifiers import (
+    COLORS,
+    expected_probs,
+    painted,
+    stub_classifier,
+    write_picture,
+)
 
 NAMES = list(COLORS)
-PLAN = [["red", "red", "blue"], ["green", "red", "blue"]]
+LAYOUT = [["red", "red", "blue"], ["green", "red", "blue"]]
 
 
 @pytest.fixture(scope="module")
@@ -25,34 +33,34 @@ def rows_of(path):
         return list(csv.DictReader(file))
 
 
-def indices(plan):
-    return [[NAMES.index(name) for name in row] for row in plan]
+def indices(layout):
+    return [[NAMES.index(name) for name in row] for row in layout]
 
 
 def test_an_image_gets_its_label_score_and_runners_up(rsnas, colors):
     write_picture(Path("a.png"), (190, 100, 40), (50, 20))
     record = rsnas("classify", "a.png", "-m", colors, "--top", 4).record
-    wanted = sorted(chances_of((190, 100, 40)).items(), key=lambda pair: -pair[1])[:4]
-    assert [entry["label"] for entry in record["top"]] == [name for name, _ in wanted]
-    assert [e["score"] for e in record["top"]] == pytest.approx([s for _, s in wanted], rel=1e-4)
+    expected = sorted(expected_probs((190, 100, 40)).items(), key=lambda pair: -pair[1])[:4]
+    assert [entry["label"] for entry in record["top"]] == [name for name, _ in expected]
+    assert [e["score"] for e in record["top"]] == pytest.approx([s for _, s in expected], rel=1e-4)
     assert (record["label"], record["score"]) == ("red", record["top"][0]["score"])
     assert len(rsnas("classify", "a.png", "-m", colors, "--top", 99).record["top"]) == 7
 
 
 @pytest.mark.parametrize("threads", [1, 3])
-def test_many_images_keep_their_order_and_bad_ones_stop_nothing(rsnas, colors, threads):
-    wanted = {}
+def test_many_images_keep_their_order_and_bad_ones_fail_alone(rsnas, colors, threads):
+    expected = {}
     for number in range(600):
         name = NAMES[number * 5 % 7]
-        wanted[write_picture(Path(f"in/{number // 250}/x/{number:03}.jpg"), name, (8, 8))] = name
-    cut, text = list(wanted)[255:257]
+        expected[write_picture(Path(f"in/{number // 250}/x/{number:03}.jpg"), name, (8, 8))] = name
+    cut, text = list(expected)[255:257]
     cut.write_bytes(cut.read_bytes()[:-30])
     text.write_text("no image")
     Path("in/empty").mkdir()
     outcome = rsnas("classify", "in", "-", "-m", colors, "--threads", threads, stdin="in/empty\nno")
-    wanted |= {cut: None, text: None, "in/empty": None, "no": None}
-    found = [(record["input"], record.get("label")) for record in outcome.records]
-    assert found == [(str(path), name) for path, name in wanted.items()]
+    expected |= {cut: None, text: None, "in/empty": None, "no": None}
+    labels = [(record["input"], record.get("label")) for record in outcome.records]
+    assert labels == [(str(path), name) for path, name in expected.items()]
     assert (outcome.code, len(outcome.stderr.splitlines())) == (1, 4)
 
 
@@ -60,7 +68,7 @@ def test_nodata_counts_as_the_mean_and_bands_can_be_chosen(rsnas, colors):
     pixels = painted([["red", "dark"]])
     write_raster(Path("half.tif"), pixels, nodata=20)
     record = rsnas("classify", "half.tif", "-m", colors).record
-    assert record["score"] == pytest.approx(max(chances_of((160, 75, 75)).values()), rel=1e-4)
+    assert record["score"] == pytest.approx(max(expected_probs((160, 75, 75)).values()), rel=1e-4)
     assert record["nodata_share"] == 0.5
     write_raster(Path("none.tif"), painted([["dark"]]), nodata=20)
     assert "nodata" in rsnas("classify", "none.tif", "-m", colors).error
@@ -69,7 +77,7 @@ def test_nodata_counts_as_the_mean_and_bands_can_be_chosen(rsnas, colors):
     assert rsnas("classify", "four.tif", "-m", colors, "--bands", "3,2,1").record["label"] == "red"
 
 
-def test_a_deep_model_leaves_a_dark_image_dark_and_flags_another_type(rsnas):
+def test_a_12_bit_model_leaves_a_dark_image_dark_and_warns_of_an_8_bit_one(rsnas):
     model = stub_classifier(Path("deep.onnx"), scale=10, bits=12)
     write_raster(Path("dark.tif"), painted([["dark"]]).astype(np.uint16) * 10)
     write_picture(Path("bytes.png"), "red")
@@ -78,13 +86,14 @@ def test_a_deep_model_leaves_a_dark_image_dark_and_flags_another_type(rsnas):
     assert other["label"] == "red"
 
 
-def test_a_whole_scene_is_reduced_in_pieces_and_pointed_to_the_grid(rsnas, colors):
+def test_a_whole_scene_is_downscaled_with_a_warning_that_suggests_grid(rsnas, colors):
     write_raster(Path("big.tif"), painted([["green"]], 2100), compress="zstd")
     record = rsnas("classify", "big.tif", "-m", colors).record
-    assert record["label"] == "green" and "--grid" in record["warning"]
+    assert record["label"] == "green"
+    assert "--grid" in record["warning"]
 
 
-def test_a_csv_keeps_names_as_text(rsnas):
+def test_a_csv_escapes_names_that_look_like_formulas(rsnas):
     model = stub_classifier(Path("m.onnx"), ("=1+1", "b", "农田", "d", "@x", "f", "g"))
     files = [write_picture(Path(n), c) for n, c in [("=cmd.png", "blue"), ('城,"a".png', "green")]]
     outcome = rsnas("classify", *files, "+gone.png", "-m", model, "--top", 2, "-o", "out/a.csv")
@@ -112,7 +121,7 @@ def test_an_earlier_csv_is_replaced_only_when_asked_and_only_by_labels(rsnas, co
     assert rows_of("a.csv")[0]["label"] == "red"
 
 
-def test_each_kind_of_model_names_its_own_command(rsnas, colors, stub, town):
+def test_a_model_of_the_wrong_task_is_refused_with_the_right_command(rsnas, colors, stub, town):
     scene = town / "town.tif"
     assert "run rsnas classify" in rsnas("segment", scene, "-m", colors, "-o", "out").error
     assert "run rsnas segment" in rsnas("classify", scene, "-m", stub).error
@@ -123,45 +132,45 @@ def test_each_kind_of_model_names_its_own_command(rsnas, colors, stub, town):
     "extra",
     [["-o", "out"], ["--grid"], ["--grid", "-o", "a.csv"], ["--cell", "5"], ["--skip-existing"]],
 )
-def test_options_that_do_not_go_together(rsnas, colors, extra):
+def test_classify_refuses_options_that_do_not_go_together(rsnas, colors, extra):
     assert rsnas("classify", "a.png", "-m", colors, *extra).code == 2
 
 
 def test_a_grid_becomes_a_raster_and_polygons(rsnas, colors):
-    plan = [[*row, "white"] for row in PLAN] + [["dark", "yellow", "yellow", "white"]]
+    layout = [[*row, "white"] for row in LAYOUT] + [["dark", "yellow", "yellow", "white"]]
     # The last column of cells is only five pixels wide.
-    write_raster(Path("in/a.tif"), painted(plan)[:, :, :101], nodata=20)
+    write_raster(Path("in/a.tif"), painted(layout)[:, :, :101], nodata=20)
     record = rsnas("classify", "in", "-m", colors, "--grid", "-o", "in").record
     assert (record["cell_m"], record["nodata_cells"], record["cells"]["red"]) == (16, 1, 3)
     assert record["area_m2"]["white"] == 2.5 * 48
     with rasterio.open("in/a.classes.tif") as raster:
         assert (raster.crs, raster.transform, raster.nodata) == (UTM, north_up(16), 255)
-        assert raster.read(1).tolist() == [*indices(plan[:2]), [255, 6, 6, 5]]
-        assert (raster.tags()["CLASS_4"], len(set(raster.colormap(1).values())) > 7) == (
-            "red",
-            True,
-        )
+        assert raster.read(1).tolist() == [*indices(layout[:2]), [255, 6, 6, 5]]
+        assert raster.tags()["CLASS_4"] == "red"
+        assert len(set(raster.colormap(1).values())) > 7
     layer = geopandas.read_file(record["vectors"]).set_index("class")
     assert sorted(layer.index) == ["blue", "green", "red", "white", "yellow"]
     red = shapely.union(ground_box(0, 0, 64, 32), ground_box(32, 32, 64, 64))
     assert layer.geometry["red"].equals(red)
     assert layer.geometry["white"].equals(ground_box(96, 0, 101, 96))
     assert layer["area_m2"]["white"] == 2.5 * 48
-    # The edge cells are mirrored, not thinned with the mean.
-    assert layer["confidence"]["white"] == pytest.approx(chances_of((240,) * 3)["white"], abs=0.003)
+    # The edge cells are padded by reflection, and not with the mean.
+    assert layer["confidence"]["white"] == pytest.approx(
+        expected_probs((240,) * 3)["white"], abs=0.003
+    )
     again = rsnas("classify", "in", "-m", colors, "--grid", "-o", "in", "--skip-existing")
     assert again.record["status"] == "skipped"
 
 
-def test_cells_join_across_blocks_and_need_not_be_whole_pixels(rsnas, colors):
-    plan = np.random.default_rng(0).choice(["red", "blue", "green"], (70, 90))
-    pixels = painted(plan, 25)[:, ::2, ::2]  # cells of 12.5 pixels
+def test_cells_join_across_blocks_and_may_have_a_fractional_size(rsnas, colors):
+    layout = np.random.default_rng(0).choice(["red", "blue", "green"], (70, 90))
+    pixels = painted(layout, 25)[:, ::2, ::2]  # cells of 12.5 pixels
     write_raster(Path("a.tif"), pixels, transform=north_up(2))
     record = rsnas("classify", "a.tif", "-m", colors, "--grid", "--cell", 25, "-o", ".").record
-    assert read_band(record["raster"]).tolist() == indices(plan)
+    assert read_band(record["raster"]).tolist() == indices(layout)
     layer = geopandas.read_file(record["vectors"])
     assert layer.is_valid.all()
-    assert layer.area.groupby(layer["class"]).sum()["red"] == (plan == "red").sum() * 25**2
+    assert layer.area.groupby(layer["class"]).sum()["red"] == (layout == "red").sum() * 25**2
 
 
 @pytest.mark.parametrize(
@@ -173,16 +182,17 @@ def test_cells_join_across_blocks_and_need_not_be_whole_pixels(rsnas, colors):
         (16, None, (0.5, 0.5), ["--resolution", 1]),
     ],
 )
-def test_a_cell_is_the_ground_of_a_training_image(rsnas, side, pixel, trained, extra):
+def test_a_cell_has_the_extent_of_a_training_image_by_default(rsnas, side, pixel, trained, extra):
     model = stub_classifier(Path("m.onnx"), pixel_size=trained)
-    write_raster(Path("a.tif"), painted(PLAN, side), pixel and UTM, north_up(pixel or 1))
+    crs = UTM if pixel else None
+    write_raster(Path("a.tif"), painted(LAYOUT, side), crs=crs, transform=north_up(pixel or 1))
     record = rsnas("classify", "a.tif", "-m", model, "--grid", "-o", "out", *extra).record
-    assert read_band(record["raster"]).tolist() == indices(PLAN)
+    assert read_band(record["raster"]).tolist() == indices(LAYOUT)
 
 
 def test_cells_that_cannot_be_laid_out_are_refused(rsnas, colors):
     write_picture(Path("a.png"), "red")
-    write_raster(Path("b.tif"), painted(PLAN), transform=north_up(30))
+    write_raster(Path("b.tif"), painted(LAYOUT), transform=north_up(30))
     command = ("-m", colors, "--grid", "-o", "out")
     assert "--resolution" in rsnas("classify", "a.png", "--cell", 9, *command).error
     assert "too coarse" in rsnas("classify", "b.tif", *command).error
@@ -200,7 +210,7 @@ def truth():
     return Path("set")
 
 
-def test_evaluate_scores_a_classifier_by_class(rsnas, colors, truth):
+def test_evaluate_gives_a_classifier_per_class_metrics(rsnas, colors, truth):
     record = rsnas("evaluate", colors, "--truth", truth, "--map", "confusion.png").record
     assert (record["split"], record["images"], record["accuracy"]) == ("test", 8, 0.75)
     # To a dark image, white is the least likely of the seven.
@@ -216,7 +226,9 @@ def test_evaluate_scores_a_classifier_by_class(rsnas, colors, truth):
     assert rsnas("evaluate", colors, "--truth", "set/test").record["split"] == "all"
 
 
-def test_evaluate_refuses_a_truth_that_it_cannot_score_in_full(rsnas, colors, truth, tiles):
+def test_evaluate_refuses_a_dataset_that_a_classifier_cannot_use_in_full(
+    rsnas, colors, truth, tiles
+):
     assert "folder of images for each" in rsnas("evaluate", colors, "--truth", tiles).error
     Path("set/test/red/0.png").write_text("no image")
     assert "0.png" in rsnas("evaluate", colors, "--truth", truth).error
@@ -224,12 +236,18 @@ def test_evaluate_refuses_a_truth_that_it_cannot_score_in_full(rsnas, colors, tr
     assert "'pink'" in rsnas("evaluate", colors, "--truth", truth).error
 
 
+@pytest.mark.parametrize(
+    ("flag", "value"), [("--resolution", 0.5), ("--kind", "cover"), ("--classes", "red,blue")]
+)
+def test_evaluate_refuses_segmentation_options_for_a_classifier(rsnas, colors, truth, flag, value):
+    outcome = rsnas("evaluate", colors, "--truth", truth, flag, value)
+    assert outcome.code == 2
+    assert f"{flag} does not apply to a classifier" in outcome.stderr
+
+
 def test_info_takes_folders_for_classes_only_under_train(rsnas, truth):
     record = rsnas("info", truth).record
-    assert (record["type"], record["task"], record["image_size"]) == (
-        "dataset",
-        "classification",
-        32,
-    )
+    assert (record["type"], record["task"]) == ("dataset", "classification")
+    assert record["image_size"] == 32
     assert record["splits"]["test"] == {"images": 8, "by_class": {"blue": 2, "red": 4, "white": 2}}
     assert [record["type"] for record in rsnas("info", "set/test").records] == ["scene"] * 8

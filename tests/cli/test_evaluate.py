@@ -1,3 +1,5 @@
+"""`rsnas evaluate` of masks, polygons and segmentation models."""
+
 import shutil
 from pathlib import Path
 
@@ -17,41 +19,42 @@ from tests.helpers.builders import (
     write_raster,
 )
 
-# One exact hit, one hit shifted by a quarter, one miss, one false find; each 20 x 20 pixels.
+# An exact true positive, one that is shifted by a quarter, a false negative and a false positive.
+# Each is 20 x 20 pixels.
 TRUE = [(10, 10, 30, 30), (50, 10, 70, 30), (10, 60, 30, 80)]
-FOUND = [(10, 10, 30, 30), (55, 10, 75, 30), (50, 60, 70, 80)]
+PREDICTED = [(10, 10, 30, 30), (55, 10, 75, 30), (50, 60, 70, 80)]
 IOU = (400 + 300) / (1200 + 1200 - 700)
 
 
 @pytest.fixture
 def segmented(rsnas, stub, tmp_path):
-    scene = write_raster(tmp_path / "a.tif", draw_houses(100, 100, FOUND))
+    scene = write_raster(tmp_path / "a.tif", draw_houses(100, 100, PREDICTED))
     assert rsnas("segment", scene, "-m", stub, "--shape", "raw", "-o", "out").record
     write_polygons(tmp_path / "all.gpkg", [ground_box(0, 0, 100, 100)])
-    # The last footprint lies off the scene, so nobody could have found it.
+    # The last footprint lies off the scene, so it is no false negative.
     boxes = [*TRUE, (105, 10, 125, 30)]
     write_polygons(tmp_path / "truth.geojson", [ground_box(*box) for box in boxes], to_crs=4326)
     write_raster(tmp_path / "truth.tif", (draw_houses(100, 100, TRUE)[0] > 120) * np.uint8(255))
 
 
-@pytest.mark.parametrize("result", ["out/a.gpkg", "out/a.mask.tif"])
+@pytest.mark.parametrize("prediction", ["out/a.gpkg", "out/a.mask.tif"])
 @pytest.mark.parametrize("truth", ["truth.geojson", "truth.tif"])
-def test_scores_match_those_worked_out_by_hand(rsnas, segmented, result, truth):
-    record = rsnas("evaluate", result, "--truth", truth, "--labelled-area", "all.gpkg").record
+def test_metrics_match_those_worked_out_by_hand(rsnas, segmented, prediction, truth):
+    record = rsnas("evaluate", prediction, "--truth", truth, "--labelled-area", "all.gpkg").record
     assert record["pixel_accuracy"] == 0.9
     assert record["iou"] == pytest.approx({"background": 8300 / 9300, "building": IOU}, 1e-5)
     assert record["mean_iou"] == pytest.approx((8300 / 9300 + IOU) / 2, 1e-5)
     assert record["f1"]["building"] == pytest.approx(1400 / 2400, 1e-5)
     counts = {"hits": 2, "predicted": 3, "truth": 3}
-    shares = dict.fromkeys(("precision", "recall", "f1"), 2 / 3)
-    assert record["objects"] == pytest.approx(counts | shares, 1e-5)
+    metrics = dict.fromkeys(("precision", "recall", "f1"), 2 / 3)
+    assert record["objects"] == pytest.approx(counts | metrics, 1e-5)
     # In the shifted pair, half of the corners lie 2.5 m from the other outline.
     assert record["polis_m"] == pytest.approx(1.25 / 2, abs=0.001)
     assert record["corner_ratio"] == 1
 
 
-def test_nodata_is_not_scored(rsnas, stub, segmented, tmp_path):
-    pixels = draw_houses(100, 100, FOUND)
+def test_nodata_is_left_out_of_the_metrics(rsnas, stub, segmented, tmp_path):
+    pixels = draw_houses(100, 100, PREDICTED)
     pixels[:, 50:] = 0
     scene = write_raster(tmp_path / "b.tif", pixels, nodata=0)
     assert rsnas("segment", scene, "-m", stub, "--shape", "raw", "-o", "out").record
@@ -60,7 +63,7 @@ def test_nodata_is_not_scored(rsnas, stub, segmented, tmp_path):
     assert record["objects"]["f1"] == 1
 
 
-def test_polygons_without_their_mask_are_scored_within_their_bounds(rsnas, segmented):
+def test_polygons_without_their_mask_are_evaluated_within_their_bounds(rsnas, segmented):
     Path("out/a.mask.tif").unlink()
     record = rsnas("evaluate", "out/a.gpkg", "--truth", "truth.geojson").record
     assert "bounding box" in record["extent"]
@@ -68,29 +71,29 @@ def test_polygons_without_their_mask_are_scored_within_their_bounds(rsnas, segme
     assert record["objects"]["truth"] == 3
 
 
-def test_map_shows_hits_misses_and_false_finds(rsnas, segmented):
+def test_map_shows_true_positives_false_negatives_and_false_positives(rsnas, segmented):
     for name in ("map.gpkg", "map.png"):
         assert rsnas("evaluate", "out/a.gpkg", "--truth", "truth.tif", "--map", name).record
     drawn = geopandas.read_file("map.gpkg").set_index("class").geometry
     assert sorted(drawn.index) == ["false find", "hit", "hit", "miss"]
     assert drawn["miss"].equals(ground_box(*TRUE[2]))
-    picture = Image.open("map.png")
-    assert len({picture.getpixel(p) for p in [(20, 20), (20, 70), (60, 70), (90, 90)]}) == 4
+    image = Image.open("map.png")
+    assert len({image.getpixel(p) for p in [(20, 20), (20, 70), (60, 70), (90, 90)]}) == 4
 
 
-def test_truth_from_elsewhere_is_an_error(rsnas, segmented, tmp_path):
+def test_ground_truth_of_another_place_is_an_error(rsnas, segmented, tmp_path):
     far = write_raster(tmp_path / "far.tif", np.eye(9, dtype=np.uint8), transform=north_up(1, 9e5))
     assert "far.tif" in rsnas("evaluate", "out/a.gpkg", "--truth", far).error
 
 
-def test_a_model_is_scored_on_the_test_split_with_one_pooled_matrix(rsnas, stub, tmp_path):
-    for split, name, found, true in [
-        ("test", "a", FOUND, TRUE),
+def test_a_model_is_evaluated_on_the_test_split_with_one_confusion_matrix(rsnas, stub, tmp_path):
+    for split, name, predicted, true in [
+        ("test", "a", PREDICTED, TRUE),
         ("test", "b", TRUE[:1], TRUE[:1]),
         ("train", "c", [], TRUE),
     ]:
         write_raster(
-            tmp_path / f"set/{split}/images/{name}.png", draw_houses(100, 100, found), None
+            tmp_path / f"set/{split}/images/{name}.png", draw_houses(100, 100, predicted), None
         )
         mask = (draw_houses(100, 100, true)[0] > 120) * np.uint8(255)
         write_raster(tmp_path / f"set/{split}/labels/{name}.png", mask, None)
@@ -109,33 +112,36 @@ def test_whu_one_bit_labels_are_not_inverted(rsnas, data):
     assert sum(split["pixels"]["building"] for split in splits) == white.sum()
 
 
-def test_a_folder_of_results_pairs_with_a_folder_of_labels(rsnas, segmented):
+def test_a_folder_of_predictions_pairs_with_a_folder_of_labels(rsnas, segmented):
     Path("labels").mkdir()
     shutil.copy("truth.tif", "labels/a_label.tif")
     record = rsnas("evaluate", "out", "--truth", "labels").record
     assert (record["input"], record["objects"]["hits"]) == (str(Path("out/a.gpkg")), 2)
 
 
-def test_other_values_are_buildings_only_when_the_user_says_so(rsnas, segmented, tmp_path):
-    numbers = np.zeros((100, 100), np.uint8)
-    numbers[10:30, 10:30], numbers[10:30, 30:50] = 1, 2
-    truth = ("--truth", write_raster(tmp_path / "numbers.tif", numbers))
+def test_an_instance_raster_is_read_as_buildings_only_with_kind_buildings(
+    rsnas, segmented, tmp_path
+):
+    instances = np.zeros((100, 100), np.uint8)
+    instances[10:30, 10:30] = 1
+    instances[10:30, 30:50] = 2
+    truth = ("--truth", write_raster(tmp_path / "instances.tif", instances))
     assert "--kind buildings" in rsnas("evaluate", "out/a.gpkg", *truth).error
     objects = rsnas("evaluate", "out/a.gpkg", *truth, "--kind", "buildings").record["objects"]
     assert (objects["truth"], objects["hits"]) == (2, 1)
 
 
-def test_land_cover_truth_is_read_as_the_model_learned_it(rsnas, tmp_path):
+def test_land_cover_ground_truth_is_read_with_the_classes_of_the_model(rsnas, tmp_path):
     colors = {"rock": "#ff0000", "wood": "#00ff00", "lake": "#0000ff"}
     classes = tuple(
         LabelClass(name=n, color=c, value=v) for v, (n, c) in enumerate(colors.items(), 1)
     )
     model = stub_model(tmp_path / "cover.onnx", kind="cover", classes=classes)
     pixels = np.zeros((3, 60, 60), np.uint8)
-    pixels[0, :40], pixels[1, 40:] = 255, 255
-    assert rsnas(
-        "segment", write_raster(tmp_path / "a.tif", pixels), "-m", model, "-o", "out"
-    ).record
+    pixels[0, :40] = 255
+    pixels[1, 40:] = 255
+    scene = write_raster(tmp_path / "a.tif", pixels)
+    assert rsnas("segment", scene, "-m", model, "-o", "out").record
     write_raster(tmp_path / "values.tif", pixels.argmax(axis=0).astype(np.uint8) + 1)
     palette = Image.fromarray(2 - pixels.argmax(axis=0).astype(np.uint8))
     palette.putpalette([0, 0, 255, 0, 255, 0, 255, 0, 0])
@@ -145,15 +151,15 @@ def test_land_cover_truth_is_read_as_the_model_learned_it(rsnas, tmp_path):
         assert record["iou"] == {"rock": 1, "wood": 1, "lake": None}
 
 
-def test_the_picture_outlines_a_miss_that_lies_under_a_false_find(rsnas, segmented, tmp_path):
+def test_the_png_map_outlines_a_false_negative_under_a_false_positive(rsnas, segmented, tmp_path):
     covered = ground_box(54, 64, 64, 74)
     truth = write_polygons(tmp_path / "small.gpkg", [ground_box(*TRUE[2]), covered])
     assert rsnas("evaluate", "out/a.gpkg", "--truth", truth, "--map", "map.png").record
-    picture = Image.open("map.png")
-    assert picture.getpixel((20, 70)) in {picture.getpixel((x, 69)) for x in (53, 54)}
+    image = Image.open("map.png")
+    assert image.getpixel((20, 70)) in {image.getpixel((x, 69)) for x in (53, 54)}
 
 
-def test_a_folder_is_not_scored_by_polygons_that_an_earlier_run_left(rsnas, stub, town):
+def test_stale_polygons_in_a_folder_are_not_evaluated(rsnas, stub, town):
     segment = ("segment", town / "town.tif", "-m", stub, "-o", "out")
     assert rsnas(*segment).record
     assert rsnas(*segment, "--overwrite", "-f", "fgb").record
@@ -177,10 +183,65 @@ def test_an_impossible_path_fails_alone(rsnas, town):
     assert [record["status"] for record in outcome.records] == ["failed", "ok"]
 
 
-def test_a_plain_dataset_of_another_range_is_stretched_as_segment_would(rsnas):
+def test_a_plain_dataset_of_another_value_range_is_stretched_as_segment_would(rsnas):
     values = ValueRange(bits=9, low=(20,) * 3, high=(220,) * 3)
     stub_model("deep.onnx", values=values)
     pixels = draw_houses(96, 96, street_plan(96, 96))
     write_raster(Path("set/images/a.tif"), pixels.astype(np.uint16) * 200)
     write_raster(Path("set/labels/a.tif"), (pixels[0] > 120).astype(np.uint8))
     assert rsnas("evaluate", "deep.onnx", "--truth", "set").record["iou"]["building"] == 1
+
+
+@pytest.mark.parametrize(
+    ("flag", "value"), [("--split", "val"), ("--resolution", 0.5), ("--device", "cpu")]
+)
+def test_options_for_models_are_refused_for_a_mask(rsnas, segmented, flag, value):
+    outcome = rsnas("evaluate", "out/a.mask.tif", "--truth", "truth.tif", flag, value)
+    assert outcome.code == 2
+    assert f"{flag} does not apply to masks" in outcome.stderr
+
+
+@pytest.mark.parametrize(
+    ("flag", "value"),
+    [("--label-field", "class"), ("--labelled-area", "area.gpkg"), ("--map", "map.png")],
+)
+def test_options_for_masks_are_refused_for_a_model(rsnas, stub, few_tiles, flag, value):
+    outcome = rsnas("evaluate", stub, "--truth", few_tiles, flag, value)
+    assert outcome.code == 2
+    assert f"{flag} does not apply to a" in outcome.stderr
+
+
+def test_label_field_is_refused_for_raster_ground_truth(rsnas, segmented):
+    outcome = rsnas("evaluate", "out/a.gpkg", "--truth", "truth.tif", "--label-field", "class")
+    assert outcome.code == 2
+    assert "--label-field is for vector labels" in outcome.stderr
+
+
+def test_overwrite_is_refused_without_a_map(rsnas, segmented):
+    outcome = rsnas("evaluate", "out/a.gpkg", "--truth", "truth.tif", "--overwrite")
+    assert outcome.code == 2
+    assert "--overwrite does not apply without --map" in outcome.stderr
+
+
+def test_kind_buildings_is_refused_for_a_land_cover_model_and_its_mask(rsnas, few_tiles):
+    classes = tuple(LabelClass(name=name, color="#00ff00") for name in ("field", "roof"))
+    model = stub_model(Path("cover.onnx"), kind="cover", classes=classes)
+    assert rsnas("segment", few_tiles / "images/0.tif", "-m", model, "-o", "out").record
+    for prediction, truth in [(model, few_tiles), ("out/0.mask.tif", few_tiles / "labels")]:
+        command = ("evaluate", prediction, "--truth", truth)
+        assert rsnas(*command, "--kind", "cover").record
+        assert "--kind buildings does not apply" in rsnas(*command, "--kind", "buildings").error
+
+
+def test_resolution_is_refused_for_a_dataset_that_knows_its_pixel_size(rsnas, stub, tiles):
+    error = rsnas("evaluate", stub, "--truth", tiles, "--resolution", 1).error
+    assert error.startswith(f"{tiles}: ")
+    assert "--resolution does not apply" in error
+
+
+def test_resolution_is_refused_for_a_model_without_a_pixel_size(rsnas, stub, few_tiles):
+    options = ("--truth", few_tiles, "--resolution", 1)
+    assert rsnas("evaluate", stub, *options).record
+    error = rsnas("evaluate", stub_model(Path("m.onnx"), pixel_size=None), *options).error
+    assert error.startswith("m.onnx: ")
+    assert "--resolution does not apply" in error

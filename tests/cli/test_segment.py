@@ -1,3 +1,5 @@
+"""`rsnas segment`, with stub models whose predictions are known."""
+
 import shutil
 from pathlib import Path
 
@@ -46,10 +48,10 @@ def test_mask_is_a_colored_cog_on_the_input_grid(segment, tmp_path):
         assert mask.colormap(1)[1] != mask.colormap(1)[0]
         assert (mask.read(1) == TRUTH).all()
     assert record["area_m2"]["building"] == len(HOUSES) * 80
-    found = geopandas.read_file("out/a.b.gpkg")
-    assert (found.crs, len(found), record["polygons"]) == (UTM, len(HOUSES), len(HOUSES))
+    predicted = geopandas.read_file("out/a.b.gpkg")
+    assert (predicted.crs, len(predicted), record["polygons"]) == (UTM, len(HOUSES), len(HOUSES))
     true = shapely.union_all([ground_box(*box) for box in HOUSES])
-    assert found.union_all().symmetric_difference(true).area < 0.02 * true.area
+    assert predicted.union_all().symmetric_difference(true).area < 0.02 * true.area
 
 
 @pytest.mark.parametrize("shape", [(56, 67), (1, 1), (600, 600), (1100, 2100)])
@@ -59,7 +61,7 @@ def test_every_pixel_is_predicted(segment, tmp_path, shape):
     assert (read_band("out/a.mask.tif") == (pixels[0] > 120)).all()
 
 
-def test_window_edges_leave_no_grid(segment, tmp_path):
+def test_the_halo_hides_errors_at_window_edges(segment, tmp_path):
     scene = write_raster(tmp_path / "a.tif", draw_houses(2100, 2100, []))
     assert segment(scene, model=stub_model(tmp_path / "edgy.onnx", edge=8)).record
     mask = read_band("out/a.mask.tif")
@@ -78,7 +80,9 @@ def test_a_courtyard_over_four_windows_is_one_polygon_with_its_hole(segment, tmp
 
 def test_a_terrace_is_split_along_its_outlines(segment, tmp_path):
     terrace = [(left, 30, left + 24, 60) for left in (20, 44, 68)]
-    assert segment(write_raster(tmp_path / "a.tif", draw_houses(99, 128, terrace, True))).record
+    assert segment(
+        write_raster(tmp_path / "a.tif", draw_houses(99, 128, terrace, outlines=True))
+    ).record
     houses = geopandas.read_file("out/a.gpkg")
     assert houses.area_m2.tolist() == pytest.approx([180] * 3, rel=0.02)
     assert houses.union_all().geom_type == "Polygon"
@@ -102,15 +106,15 @@ def _with_collar(path, how):
 
 
 @pytest.mark.parametrize("how", ["value", "nan", "alpha", "mask"])
-def test_nodata_stays_nodata(segment, tmp_path, how):
+def test_nodata_stays_nodata_in_every_output(segment, tmp_path, how):
     valid = _with_collar(tmp_path / "a.tif", how)
     assert segment("a.tif", "--probabilities").record
     assert (read_band("out/a.mask.tif") == np.where(valid, TRUTH, 255)).all()
     probs = read_band("out/a.probability.tif")
     np.testing.assert_array_equal(probs, np.where(valid, TRUTH, np.nan))
-    found = geopandas.read_file("out/a.gpkg")
-    assert found.total_bounds[0] == pytest.approx(LEFT + 56, abs=0.01)
-    assert found.cut.sum() == 6
+    predicted = geopandas.read_file("out/a.gpkg")
+    assert predicted.total_bounds[0] == pytest.approx(LEFT + 56, abs=0.01)
+    assert predicted.cut.sum() == 6
 
 
 @pytest.mark.parametrize(
@@ -129,7 +133,9 @@ def test_nodata_stays_nodata(segment, tmp_path, how):
         (PIXELS / np.float32(255), {}, [], "stretched"),
     ],
 )
-def test_bands_and_values_are_fitted(segment, tmp_path, pixels, profile, arguments, note):
+def test_bands_and_values_are_preprocessed_for_the_model(
+    segment, tmp_path, pixels, profile, arguments, note
+):
     record = segment(write_raster(tmp_path / "a.tif", pixels, **profile), *arguments).record
     assert (read_band("out/a.mask.tif") == TRUTH).all()
     assert {"bands_used", "stretched", "resampled"} & record.keys() == {note} - {None}
@@ -153,30 +159,77 @@ def test_far_too_coarse_imagery_is_refused(segment, tmp_path):
     assert "too coarse" in segment(scene).error
 
 
-def test_a_plain_picture_gets_pixel_coordinates_and_no_crs(segment):
+def test_a_plain_png_gets_pixel_coordinates_and_no_crs(segment):
     Image.fromarray(PIXELS.transpose(1, 2, 0)).save("a.png")
     record = segment("a.png", "--shape", "raw").record
-    found = geopandas.read_file("out/a.gpkg")
-    assert found.crs is None
-    assert found.total_bounds.tolist() == [6, 6, 282, 182]
+    predicted = geopandas.read_file("out/a.gpkg")
+    assert predicted.crs is None
+    assert predicted.total_bounds.tolist() == [6, 6, 282, 182]
     assert "no CRS" in record["warning"]
     assert record["pixel_size"] is None
     assert "unknown" in record["not_resampled"]
 
 
+def test_four_bands_without_a_crs_give_both_warnings(segment, tmp_path):
+    rgb_and_other = {"photometric": "rgb", "alpha": "unspecified"}
+    scene = write_raster(tmp_path / "a.tif", PIXELS[[0, 1, 2, 2]], crs=None, **rgb_and_other)
+    outcome = segment(scene)
+    for warning in ("has no CRS", "four bands"):
+        assert warning in outcome.record["warning"]
+        assert warning in outcome.stderr
+
+
+@pytest.mark.parametrize(
+    ("flag", "value"),
+    [("--resolution", 0.5), ("--crs", "EPSG:32634"), ("--crs", UTM), ("--dem", "dem.tif")],
+)
+def test_options_for_raw_imagery_are_refused_for_a_georeferenced_scene(segment, flag, value):
+    write_raster(Path("a.tif"), PIXELS)
+    write_raster(Path("dem.tif"), np.zeros((200, 300), np.float32))
+    error = segment("a.tif", flag, value).error
+    assert error.startswith("a.tif: ")
+    assert f"{flag} does not apply" in error
+    assert not list(Path().glob("out/*"))
+
+
+@pytest.mark.parametrize("kind", ["buildings", "cover"])
+@pytest.mark.parametrize(
+    ("flag", "value"),
+    [("--format", "fgb"), ("--shape", "raw"), ("--min-area", 9), ("--tolerance", 1)],
+)
+def test_polygon_options_are_refused_without_polygons(segment, kind, flag, value):
+    model = stub_model(Path("m.onnx"), kind=kind)
+    # A land-cover model writes no polygons unless it is asked to.
+    no_polygons = ["--no-polygons"] if kind == "buildings" else []
+    scene = write_raster(Path("a.tif"), PIXELS)
+    outcome = segment(scene, *no_polygons, flag, value, model=model)
+    assert outcome.code == 2
+    assert f"{flag} does not apply without --polygons" in outcome.stderr
+    assert not Path("out").exists()
+
+
+def test_verbose_logs_the_model_and_its_device(segment, stub):
+    scene = write_raster(Path("a.tif"), PIXELS)
+    assert segment(scene, "--device", "cpu").stderr == ""
+    log = segment(scene, "--device", "cpu", "--overwrite", "-v").stderr
+    (line,) = [line for line in log.splitlines() if "loaded" in line]
+    assert str(stub) in line
+    assert "cpu" in line
+
+
 @pytest.mark.parametrize("name", ["gpkg", "geojson", "fgb", "shp", "parquet"])
-def test_formats_hold_the_same_buildings_or_none(segment, tmp_path, name):
+def test_every_vector_format_holds_the_same_buildings_or_none(segment, tmp_path, name):
     write_raster(tmp_path / "in/full.tif", PIXELS)
     write_raster(tmp_path / "in/empty.tif", draw_houses(64, 64, []))
     assert [r["polygons"] for r in segment("in", "--format", name).records] == [0, len(HOUSES)]
     read = geopandas.read_parquet if name == "parquet" else geopandas.read_file
     assert len(read(f"out/empty.{name}")) == 0
-    found = read(f"out/full.{name}")
-    assert found.crs.to_epsg() == (4326 if name == "geojson" else 32633)
-    assert found.to_crs(UTM).area.tolist() == pytest.approx([80] * len(HOUSES), rel=0.02)
+    predicted = read(f"out/full.{name}")
+    assert predicted.crs.to_epsg() == (4326 if name == "geojson" else 32633)
+    assert predicted.to_crs(UTM).area.tolist() == pytest.approx([80] * len(HOUSES), rel=0.02)
 
 
-def test_mosaic_joins_buildings_across_sheets(segment, tmp_path):
+def test_mosaic_joins_buildings_across_tiles(segment, tmp_path):
     write_raster(tmp_path / "in/east.tif", PIXELS[:, :, 112:], transform=north_up(0.5, LEFT + 56))
     write_raster(tmp_path / "in/west.tif", PIXELS[:, :, :112])
     assert segment("in", "--mosaic").record["polygons"] == len(HOUSES)
@@ -195,25 +248,27 @@ def test_aoi_limits_the_result(segment, tmp_path):
         assert (mask.read(1) == TRUTH[32:128, 32:96]).all()
 
 
-def test_averaged_turns_are_turned_back(segment, tmp_path):
+def test_tta_undoes_its_flips_and_rotations(segment, tmp_path):
     assert segment(write_raster(tmp_path / "a.tif", PIXELS), "--tta", "--probabilities").record
     assert (read_band("out/a.probability.tif") == TRUTH).all()
 
 
 def test_preview_shows_buildings_over_the_image(segment, tmp_path):
     assert segment(write_raster(tmp_path / "a.tif", PIXELS), "--preview").record
-    picture = np.array(Image.open("out/a.preview.png"))
-    assert picture.shape == (200, 300, 3)
-    assert picture[30, 30].tolist() == [0, 0, 0]
-    assert picture[14, 16, 0] > 200
-    assert (picture[14, 4:8] == (255, 255, 0)).all(axis=1).any()
+    preview = np.array(Image.open("out/a.preview.png"))
+    assert preview.shape == (200, 300, 3)
+    assert preview[30, 30].tolist() == [0, 0, 0]
+    assert preview[14, 16, 0] > 200
+    assert (preview[14, 4:8] == (255, 255, 0)).all(axis=1).any()
 
 
 def test_land_cover_gives_areas_and_polygons_on_request(segment, tmp_path):
     classes = tuple(LabelClass(name=n, color="#00ff00") for n in ("rock", "wood", "lake"))
     model = stub_model(tmp_path / "cover.onnx", kind="cover", classes=classes)
     pixels = np.full((3, 100, 2500), 20, np.uint8)
-    pixels[0, :40], pixels[1, 40:70], pixels[2, 70:] = 220, 220, 220
+    pixels[0, :40] = 220
+    pixels[1, 40:70] = 220
+    pixels[2, 70:] = 220
     scene = write_raster(tmp_path / "a.tif", pixels)
     areas = {"rock": 25_000, "wood": 18_750, "lake": 18_750}
     assert segment(scene, model=model).record["area_m2"] == areas
@@ -230,7 +285,7 @@ def test_outputs_are_never_replaced_unasked(segment, tmp_path):
     assert (read_band("out/a.mask.tif") == TRUTH).all()
 
 
-def test_a_scene_that_breaks_half_way_leaves_nothing(segment, tmp_path):
+def test_a_truncated_scene_leaves_no_outputs(segment, tmp_path):
     scene = write_raster(tmp_path / "a.tif", draw_houses(3000, 300, []))
     scene.write_bytes(scene.read_bytes()[:2_000_000])
     assert "a.tif" in segment(scene).error
@@ -247,7 +302,8 @@ def test_cuda_without_a_gpu_fails_before_any_work(segment, tmp_path):
 
 
 def test_foreign_and_newer_models_are_refused_by_name(segment, stub, tmp_path):
-    scene, graph = write_raster(tmp_path / "a.tif", PIXELS), onnx.load(stub)
+    scene = write_raster(tmp_path / "a.tif", PIXELS)
+    graph = onnx.load(stub)
     Path("junk.onnx").write_text("junk")
     assert "junk.onnx: not an ONNX model" in segment(scene, model="junk.onnx").error
     graph.metadata_props[0].value = graph.metadata_props[0].value.replace(
@@ -261,16 +317,17 @@ def test_foreign_and_newer_models_are_refused_by_name(segment, stub, tmp_path):
 
 
 @pytest.mark.parametrize("pixel", [0.5, 0.3])
-def test_within_an_aoi_the_answer_is_that_of_the_whole_scene(rsnas, tmp_path, pixel):
+def test_the_prediction_within_an_aoi_is_that_of_the_whole_scene(rsnas, tmp_path, pixel):
     model = stub_model(tmp_path / "edgy.onnx", edge=8)
-    deep = PIXELS * np.linspace(10, 60, 300).astype(np.uint16)
-    scene = write_raster(tmp_path / "a.tif", deep, transform=north_up(pixel))
+    high_depth = PIXELS * np.linspace(10, 60, 300).astype(np.uint16)
+    scene = write_raster(tmp_path / "a.tif", high_depth, transform=north_up(pixel))
     area = write_polygons(
         tmp_path / "aoi.gpkg", [ground_box(50, 50, 150, 150, pixel).centroid.buffer(50 * pixel)]
     )
     assert rsnas("segment", scene, "-m", model, "-o", "whole").record
     assert rsnas("segment", scene, "-m", model, "--aoi", area, "-o", "part").record
-    whole, part = read_band("whole/a.mask.tif")[50:150, 50:150], read_band("part/a.mask.tif")
+    whole = read_band("whole/a.mask.tif")[50:150, 50:150]
+    part = read_band("part/a.mask.tif")
     assert (part != 255).mean() == pytest.approx(np.pi / 4, abs=0.01)
     assert (part == whole)[part != 255].all()
     outside = geopandas.read_file("part/a.gpkg").difference(geopandas.read_file(area).buffer(1)[0])
@@ -285,21 +342,9 @@ def test_a_shapefile_does_not_replace_a_sidecar_unasked(segment, tmp_path):
     assert Path("out/a.prj").read_text() == "mine"
 
 
-def test_an_unsure_building_stays_in_the_mask_but_gets_no_polygon(segment, tmp_path):
+def test_a_low_confidence_building_stays_in_the_mask_but_gets_no_polygon(segment, tmp_path):
     pixels = draw_houses(64, 64, [(5, 5, 25, 25)])
     pixels[0, 40:60, 40:60] = 121  # a probability of 0.73
     model = stub_model(tmp_path / "m.onnx", thresholds={"confidence": 0.75})
     record = segment(write_raster(tmp_path / "a.tif", pixels), model=model).record
     assert (record["area_m2"]["building"], record["polygons"]) == (200, 1)
-
-
-def test_without_a_model_the_bundled_one_finds_real_buildings(rsnas, data):
-    site = data / "buildings/whu"
-    assert rsnas("segment", site / "images/1009.jpg", "-o", "out").record["polygons"] > 10
-    assert rsnas("evaluate", "out", "--truth", site / "labels").record["iou"]["building"] > 0.5
-
-
-def test_the_bundled_model_credits_its_data(rsnas):
-    record = rsnas("info", "buildings").record
-    assert "Roboflow Universe" in record["description"]
-    assert record["bytes"] < 1_000_000

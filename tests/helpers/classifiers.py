@@ -1,4 +1,4 @@
-"""A classifier with known answers, and images for it."""
+"""A stub classifier with known predictions, and images for it."""
 
 import numpy as np
 import onnx
@@ -18,17 +18,22 @@ COLORS = {
     "white": (240, 240, 240),
     "yellow": (200, 200, 30),
 }
-_SOFTNESS = 10_000
+# The softmax temperature, in squared distance between colours.
+_TEMPERATURE = 10_000
 
 
-def chances_of(mean):
-    """What `stub_classifier` says of an image with this mean colour."""
-    weights = np.exp(-np.square(np.subtract(list(COLORS.values()), mean)).sum(1) / _SOFTNESS)
+def expected_probs(mean):
+    """Return the probabilities, by class name, that `stub_classifier` gives a mean colour."""
+    squared_distances = np.square(np.subtract(list(COLORS.values()), mean)).sum(axis=1)
+    weights = np.exp(-squared_distances / _TEMPERATURE)
     return dict(zip(COLORS, weights / weights.sum(), strict=True))
 
 
 def stub_classifier(path, names=tuple(COLORS), pixel_size=(0.5, 0.5), scale=1, bits=8):
-    """The class of the colour nearest to the image's mean, both times `scale`. Nodata is grey."""
+    """Write a model that predicts the one of `COLORS` that is nearest to an image's mean.
+
+    The colours are multiplied by `scale`. Nodata counts as grey.
+    """
     values = ValueRange(bits=bits, low=(20 * scale,) * 3, high=(240 * scale,) * 3)
     card = ModelCard(
         task="classification",
@@ -45,8 +50,8 @@ def stub_classifier(path, names=tuple(COLORS), pixel_size=(0.5, 0.5), scale=1, b
     )
     colors = np.array(list(COLORS.values()), float)
     constants = {
-        "weights": 2 * colors.T / scale / _SOFTNESS,
-        "bias": -np.square(colors).sum(1) / _SOFTNESS,
+        "weights": 2 * colors.T / scale / _TEMPERATURE,
+        "bias": -np.square(colors).sum(1) / _TEMPERATURE,
     }
     nodes = [
         helper.make_node("GlobalAveragePool", ["image"], ["pooled"]),
@@ -54,12 +59,12 @@ def stub_classifier(path, names=tuple(COLORS), pixel_size=(0.5, 0.5), scale=1, b
         helper.make_node("Gemm", ["mean", "weights", "bias"], ["logits"]),
         helper.make_node("Softmax", ["logits"], ["probabilities"]),
     ]
-    tensors = [
-        [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape)]
-        for name, shape in (("image", ["n", 3, 16, 16]), ("probabilities", ["n", len(names)]))
-    ]
+    image = helper.make_tensor_value_info("image", onnx.TensorProto.FLOAT, ["n", 3, 16, 16])
+    probs = helper.make_tensor_value_info(
+        "probabilities", onnx.TensorProto.FLOAT, ["n", len(names)]
+    )
     weights = [numpy_helper.from_array(v.astype(np.float32), k) for k, v in constants.items()]
-    graph = helper.make_graph(nodes, "stub", *tensors, weights)
+    graph = helper.make_graph(nodes, "stub", inputs=[image], outputs=[probs], initializer=weights)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
     helper.set_model_props(model, {"rsnas": card.to_json()})
     onnx.save(model, path)
@@ -67,13 +72,15 @@ def stub_classifier(path, names=tuple(COLORS), pixel_size=(0.5, 0.5), scale=1, b
 
 
 def painted(names, side=32):
-    """Bands by rows by columns: a square for each name in a list of rows."""
+    """Return pixels of shape (3, H, W), with a square for each colour name in a list of rows."""
     squares = np.array([[COLORS[name] for name in row] for row in names], np.uint8)
     return squares.transpose(2, 0, 1).repeat(side, 1).repeat(side, 2)
 
 
 def write_picture(path, color, size=(32, 32), mode="RGB"):
+    """Write an image of one colour, which is a name from `COLORS` or an RGB tuple."""
     path.parent.mkdir(parents=True, exist_ok=True)
     image = Image.new("RGB", size, COLORS.get(color, color))
-    (image.quantize() if mode == "P" else image.convert(mode)).save(path)
+    image = image.quantize() if mode == "P" else image.convert(mode)
+    image.save(path)
     return path
