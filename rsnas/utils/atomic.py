@@ -1,13 +1,14 @@
-"""Give a set of files their final names: all of them, or none.
+"""Atomic writes: files are made in a staging directory, and committed all together or not at all.
 
-No file system renames several files at once, so the earlier set is moved aside first, and is put
-back if anything fails. After `kill -9` in that instant, the next attempt at the set puts it back.
-
-Output names, and writes that appear whole or not at all.
+No file system renames several files at once. So a commit moves the earlier files aside, moves the
+new ones in, and rolls back if anything fails. If the process is killed in that instant, the next
+attempt to write those files rolls back first. This is written by hand because no library commits a
+set of files; the tests kill it at every rename.
 """
 
 import hashlib
 import json
+import logging
 import os
 import sys
 import tempfile
@@ -18,117 +19,108 @@ from pathlib import Path
 from rsnas.errors import RsnasError
 from rsnas.utils.signals import uninterrupted
 
+# The name of every staging or scratch directory starts with this.
 SCRATCH_PREFIX = ".rsnas-"
-_NEW, _OLD, _ARRIVING = "new", "old", "arriving.json"
+
+# A transaction is a directory with the staged files, the files that they replace, and a journal
+# that lists the staged names.
+_NEW = "new"
+_OLD = "old"
+_JOURNAL = "arriving.json"
+
+_log = logging.getLogger(__name__)
 
 
 @contextmanager
 def staged_files(
     folder: Path, names: Sequence[str], check: Callable[[], None] = lambda: None, tag: str = ""
 ) -> Iterator[Path]:
-    """Yield a hidden folder whose entries move into `folder` on success.
+    """Yield a staging directory whose entries are committed to `folder` on success.
 
-    They replace all of `names`, of which the first marks the set as complete. `check` may refuse,
-    both before the work and after it, since another process may have written there meanwhile.
-    `tag` goes into the hidden folder's name.
+    Args:
+        folder: The destination, which is created if need be.
+        names: Every entry of `folder` that the commit replaces or removes. The first is the
+            marker: it is moved out first and in last, so it exists only beside a complete set.
+        check: Raises to refuse the write. It is called before the work and again before the
+            commit, since another process may have written there meanwhile.
+        tag: Goes into the name of the hidden directory, so that its owner can be told.
     """
-    recover(folder, names[0])
+    marker = names[0]
+    recover(folder, marker)
     check()
     folder.mkdir(parents=True, exist_ok=True)
     scratch = tempfile.TemporaryDirectory(
-        None, SCRATCH_PREFIX + tag, folder, ignore_cleanup_errors=True
+        prefix=SCRATCH_PREFIX + tag, dir=folder, ignore_cleanup_errors=True
     )
     try:
-        staged = Path(scratch.name, "set")
-        (staged / _NEW).mkdir(parents=True)
-        yield staged / _NEW
+        transaction = Path(scratch.name, "set")
+        (transaction / _NEW).mkdir(parents=True)
+        yield transaction / _NEW
         with _locked(folder), uninterrupted():
-            _undo(folder, names[0])
+            _roll_back(folder, marker)
             check()
-            _swap(staged, folder, names)
+            _commit(transaction, folder, names)
     finally:
         with uninterrupted():
             scratch.cleanup()
 
 
-def recover(folder: Path, marker: str) -> None:
-    """Put back the earlier set, if a process was killed while it replaced that."""
-    if os.path.lexists(_swap_folder(folder, marker)):
-        with _locked(folder), uninterrupted():
-            _undo(folder, marker)
-
-
-def _swap(staged: Path, folder: Path, names: Sequence[str]) -> None:
-    marker = names[0]
-    arriving = sorted((path.name for path in (staged / _NEW).iterdir()), key=marker.__eq__)
-    leaving = [n for n in dict.fromkeys([*names, *arriving]) if os.path.lexists(folder / n)]
-    for name in leaving:
-        if (folder / name).is_dir() and (staged / _NEW / name).is_file():
-            raise RsnasError(f"{folder / name}: is a folder, but a file goes here; change -o")
-    if arriving == [marker] and leaving in ([], arriving) and (staged / _NEW / marker).is_file():
-        (staged / _NEW / marker).replace(folder / marker)
-        return
-    (staged / _OLD).mkdir()
-    (staged / _ARRIVING).write_text(json.dumps(arriving))
-    swap = staged.rename(_swap_folder(folder, marker))
-    try:
-        for name in leaving:
-            (folder / name).rename(swap / _OLD / name)
-        for name in arriving:
-            (swap / _NEW / name).rename(folder / name)
-    except BaseException:
-        _undo(folder, marker)
-        raise
-    swap.rename(staged)
-
-
-def _undo(folder: Path, marker: str) -> None:
-    """Can itself be killed and run again at any point."""
-    swap = _swap_folder(folder, marker)
-    if not swap.exists():
-        return
-    if any((swap / _NEW).iterdir()):
-        for name in json.loads((swap / _ARRIVING).read_text()):
-            # The name comes from a file, so it must not lead out of the folder.
-            is_moved = name == Path(name).name and not os.path.lexists(swap / _NEW / name)
-            if is_moved and os.path.lexists(folder / name):
-                (folder / name).rename(swap / _NEW / name)
-        for old in sorted((swap / _OLD).iterdir(), key=lambda path: path.name == marker):
-            if not os.path.lexists(folder / old.name):
-                old.rename(folder / old.name)
-    with tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX, dir=folder) as rubbish:
-        swap.rename(Path(rubbish, "set"))
-
-
-def _swap_folder(folder: Path, marker: str) -> Path:
-    return folder / f".rsnas.swap-{hashlib.sha256(os.fsencode(marker)).hexdigest()[:16]}"
+@contextmanager
+def atomic_file(path: Path) -> Iterator[Path]:
+    """Yield a staging path. On success that file, and any sidecars, take their final names."""
+    with staged_files(path.parent, [path.name]) as staging:
+        yield staging / path.name
 
 
 @contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """Keep other writers out, where the file system can. The lock dies with its process."""
-    with ExitStack() as stack:
-        if sys.platform != "win32":
-            import fcntl
+def atomic_folder(
+    path: Path,
+    owned: Iterable[str],
+    overwrite: bool,  # noqa: FBT001
+    inputs: Iterable[Path] = (),
+) -> Iterator[Path]:
+    """Yield a staging directory whose entries are committed to an output folder on success.
 
-            with suppress(OSError):
-                descriptor = os.open(folder, os.O_RDONLY)
-                stack.callback(os.close, descriptor)
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
+    Args:
+        path: The output folder.
+        owned: Every entry that the command can write, with the one that marks the folder as
+            complete first. Only these are ever replaced, so other files in the folder are safe.
+        overwrite: Whether existing entries may be replaced.
+        inputs: Files that may never be replaced.
+    """
+    require_no_file(path)
+    names = list(owned)
+    guard = OutputGuard(overwrite=overwrite, inputs=inputs)
+
+    def check() -> None:
+        for name in names:
+            guard.check(path / name)
+            require_own_folder(path / name, marker=path / names[0])
+
+    with removed_if_unused(path), staged_files(path, names, check) as staging:
+        yield staging
+
+
+def recover(folder: Path, marker: str) -> None:
+    """Roll back the commit of `marker` and its set of files, if a killed process left one."""
+    if os.path.lexists(_open_transaction(folder, marker)):
+        with _locked(folder), uninterrupted():
+            _roll_back(folder, marker)
 
 
 class OutputGuard:
-    """Refuses to replace an input ever, and anything else unasked."""
+    """Refuses ever to replace an input, and to replace anything else without `overwrite`."""
 
-    def __init__(self, overwrite: bool, inputs: Iterable[Path] = ()) -> None:
+    def __init__(self, overwrite: bool, inputs: Iterable[Path] = ()) -> None:  # noqa: FBT001
         self.overwrite = overwrite
-        resolved = {Path(os.path.realpath(source)): source for source in inputs}
-        self._input_in = {
-            at: source for own, source in resolved.items() for at in (own, *own.parents)
-        }
+        # For each input, and each folder above one, an input that replacing it would destroy.
+        self._input_within: dict[Path, Path] = {}
+        for source in inputs:
+            real = Path(os.path.realpath(source))
+            self._input_within.update(dict.fromkeys((real, *real.parents), source))
 
     def check(self, path: Path) -> None:
+        """Refuse an output that exists and may not be replaced. An empty folder always may."""
         if not path.exists():
             return
         self.protect_inputs(path)
@@ -138,51 +130,39 @@ class OutputGuard:
             )
 
     def protect_inputs(self, path: Path) -> None:
-        if source := self._input_in.get(path.resolve()):
+        """Refuse an output that is an input, or a folder that holds one."""
+        if source := self._input_within.get(path.resolve()):
             raise RsnasError(f"{path}: writing here would replace the input {source}; change -o")
+
+
+def require_no_file(folder: Path) -> None:
+    """Refuse an output folder that exists as a file."""
+    if folder.exists() and not folder.is_dir():
+        raise RsnasError(f"{folder}: is a file, but this command writes a folder; change -o")
+
+
+def require_own_folder(path: Path, marker: Path) -> None:
+    """Refuse to replace a non-empty folder unless `marker` shows that rsnas wrote it.
+
+    Not even `--overwrite` lifts this rule.
+    """
+    if path.is_dir() and any(path.iterdir()) and not marker.exists():
+        raise RsnasError(f"{path}: was not written by this command; change -o")
 
 
 @contextmanager
 def scratch_folder(beside: Path) -> Iterator[Path]:
-    """A hidden folder on the same disk as `beside`, removed afterwards."""
+    """Yield a hidden directory on the same disk as `beside`, and remove it afterwards."""
     beside.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(
-        None, SCRATCH_PREFIX, beside.parent, ignore_cleanup_errors=True
+        prefix=SCRATCH_PREFIX, dir=beside.parent, ignore_cleanup_errors=True
     ) as folder:
         yield Path(folder)
 
 
 @contextmanager
-def atomic_file(path: Path) -> Iterator[Path]:
-    """Yield a draft path; on success the draft, and any sidecars, take their final names."""
-    with staged_files(path.parent, [path.name]) as folder:
-        yield folder / path.name
-
-
-@contextmanager
-def atomic_folder(
-    path: Path, owned: Iterable[str], overwrite: bool, inputs: Iterable[Path] = ()
-) -> Iterator[Path]:
-    """Yield a draft folder whose entries move into `path` on success.
-
-    `owned` names every entry that the command can write, with the one that marks the folder as
-    complete first. Only those are ever replaced, so other files in the folder are safe.
-    """
-    require_no_file(path)
-    names, guard = list(owned), OutputGuard(overwrite, inputs)
-
-    def check() -> None:
-        for name in names:
-            guard.check(path / name)
-            require_own_folder(path / name, path / names[0])
-
-    with removed_if_unused(path), staged_files(path, names, check) as draft:
-        yield draft
-
-
-@contextmanager
 def removed_if_unused(folder: Path) -> Iterator[None]:
-    """A failure should not leave an empty output folder that was not there before."""
+    """Remove `folder` afterwards if the block created it and left it empty, as a failure does."""
     is_new = not folder.exists()
     try:
         yield
@@ -192,19 +172,90 @@ def removed_if_unused(folder: Path) -> Iterator[None]:
 
 
 def nearest_folder(path: Path) -> Path:
-    """For scratch on the output's disk, without making a folder that a failure would leave."""
+    """Return `path` if it is a folder, or else its nearest ancestor that exists.
+
+    Scratch files go there to be on the output's disk, without a new folder that a failure would
+    leave behind.
+    """
     return next(filter(Path.is_dir, (path, *path.resolve().parents)))
 
 
-def require_no_file(folder: Path) -> None:
-    if folder.exists() and not folder.is_dir():
-        raise RsnasError(f"{folder}: is a file, but this command writes a folder; change -o")
+def _commit(transaction: Path, folder: Path, names: Sequence[str]) -> None:
+    """Replace `names` in `folder` with the staged files of a transaction."""
+    marker = names[0]
+    staging = transaction / _NEW
+    incoming = _marker_last((path.name for path in staging.iterdir()), marker)
+    outgoing = [
+        name for name in dict.fromkeys([*names, *incoming]) if os.path.lexists(folder / name)
+    ]
+    for name in outgoing:
+        if (folder / name).is_dir() and (staging / name).is_file():
+            raise RsnasError(f"{folder / name}: is a folder, but a file goes here; change -o")
+
+    is_one_file = incoming == [marker] and (staging / marker).is_file()
+    if is_one_file and outgoing in ([], [marker]):
+        # One rename is atomic by itself.
+        (staging / marker).replace(folder / marker)
+        return
+
+    (transaction / _OLD).mkdir()
+    (transaction / _JOURNAL).write_text(json.dumps(incoming))
+    opened = transaction.rename(_open_transaction(folder, marker))
+    try:
+        for name in outgoing:
+            (folder / name).rename(opened / _OLD / name)
+        for name in incoming:
+            (opened / _NEW / name).rename(folder / name)
+    except BaseException:
+        _roll_back(folder, marker)
+        raise
+    opened.rename(transaction)
 
 
-def require_own_folder(path: Path, marker: Path) -> None:
-    """Not even --overwrite removes a folder that lacks the marker of our own output beside it."""
-    if path.is_dir() and any(path.iterdir()) and not marker.exists():
-        raise RsnasError(f"{path}: was not written by this command; change -o")
+def _roll_back(folder: Path, marker: str) -> None:
+    """Undo an unfinished commit. This can itself be killed at any point, and run again."""
+    opened = _open_transaction(folder, marker)
+    if not opened.exists():
+        return
+    # If no staged file is left, the commit was complete and only its cleanup is missing.
+    if any((opened / _NEW).iterdir()):
+        _log.info("%s: rolling back an unfinished commit", folder / marker)
+        for name in json.loads((opened / _JOURNAL).read_text()):
+            # The name comes from a file, so it must not lead out of the folder.
+            is_bare_name = name == Path(name).name
+            was_moved = is_bare_name and not os.path.lexists(opened / _NEW / name)
+            if was_moved and os.path.lexists(folder / name):
+                (folder / name).rename(opened / _NEW / name)
+        for name in _marker_last((path.name for path in (opened / _OLD).iterdir()), marker):
+            if not os.path.lexists(folder / name):
+                (opened / _OLD / name).rename(folder / name)
+    # The transaction ends by one rename, so that a kill cannot leave it half deleted.
+    with tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX, dir=folder) as trash:
+        opened.rename(Path(trash, "set"))
+
+
+def _open_transaction(folder: Path, marker: str) -> Path:
+    """Return where a transaction lies during its commit, so that another process can find it."""
+    digest = hashlib.sha256(os.fsencode(marker)).hexdigest()[:16]
+    return folder / f".rsnas.swap-{digest}"
+
+
+def _marker_last(names: Iterable[str], marker: str) -> list[str]:
+    return sorted(names, key=lambda name: name == marker)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Keep other writers out, where the file system can. The lock ends with its process."""
+    with ExitStack() as stack:
+        if sys.platform != "win32":
+            import fcntl
+
+            with suppress(OSError):
+                descriptor = os.open(folder, os.O_RDONLY)
+                stack.callback(os.close, descriptor)
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
 
 
 def _is_empty_folder(path: Path) -> bool:

@@ -1,9 +1,4 @@
-"""Inputs named by http(s) URL. They pass wherever a path does, and never show their secrets.
-
-The entries of folders as people keep them.
-
-Local paths spelt so that GDAL's bindings take them literally.
-"""
+"""The names of inputs: local paths and URLs, folder listings, and paths as GDAL needs them."""
 
 import os
 import re
@@ -18,26 +13,39 @@ from urllib.parse import unquote, urlsplit
 
 from rsnas.errors import RsnasError, UsageError
 
+# Folders that macOS, Windows, Linux and network drives create. Some of them hold thumbnails.
+_SYSTEM_FOLDERS = {
+    "__macosx",
+    "$recycle.bin",
+    "system volume information",
+    "lost+found",
+    "@eadir",
+    "#recycle",
+}
+# A URL of any scheme, even after `Path` has merged its slashes. The groups leave out its secrets.
+_ANY_URL = re.compile(r"(?P<scheme>\w{2,}):/+(?:[^/?]*@)?(?P<location>[^?]*)")
+
 
 @dataclass(frozen=True)
 class Url:
-    """An input that is named by an http(s) URL.
+    """An input that is named by an http(s) URL. It prints without its query and password.
 
-    It prints without its query and password, which only `address` has. That is to fetch, and
-    never to show.
+    Attributes:
+        address: The whole URL. Use it to fetch, and never show or log it.
     """
 
     address: str = field(repr=False)
 
     def __str__(self) -> str:
         parts = urlsplit(self.address)
-        return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+        host = parts.netloc.rpartition("@")[2]
+        return f"{parts.scheme}://{host}{parts.path}"
 
     @property
     def name(self) -> str:
-        """The name of the file, without any folder that its escapes may hold."""
-        path = unquote(urlsplit(self.address).path)
-        return Path(path).name or str(urlsplit(self.address).hostname)
+        """The name of the file, without any folder that its percent-escapes may hold."""
+        parts = urlsplit(self.address)
+        return Path(unquote(parts.path)).name or str(parts.hostname)
 
 
 # What a user names as an input.
@@ -45,7 +53,7 @@ Source = Path | Url
 
 
 def as_source(text: str) -> Source:
-    """Return a URL or else a local path, even one with a drive letter."""
+    """Parse an input as an http(s) URL or else as a local path, even one with a drive letter."""
     if not text.lower().startswith(("http://", "https://")):
         return Path(text)
     try:
@@ -61,103 +69,118 @@ def absolute(source: Source) -> Source:
     return source if isinstance(source, Url) else source.absolute()
 
 
-# What macOS, Windows, Linux and network drives leave behind. Some of them hold thumbnails.
-_SYSTEM_FOLDERS = {
-    "__macosx",
-    "$recycle.bin",
-    "system volume information",
-    "lost+found",
-    "@eadir",
-    "#recycle",
-}
-
-
-def visible_entries(folder: Path) -> list[Path]:
-    """In order of name, without hidden files, system folders and links that lead in a circle."""
-    return sorted(
-        path
-        for path in folder.iterdir()
-        if not path.name.startswith(".")
-        and path.name.lower() not in _SYSTEM_FOLDERS
-        and not (path.is_symlink() and _leads_back(path))
-    )
-
-
-def subfolder(folder: Path, *names: str) -> Path | None:
-    """The first of these lower-case names that is a folder here, in any usual case."""
-    spellings = (folder / spelt for name in names for spelt in (name, name.title(), name.upper()))
-    return next(filter(Path.is_dir, spellings), None)
-
-
-def unique_paths(paths: Iterable[Path]) -> list[Path]:
-    """In order of name. A file reached both directly and through a linked folder counts once."""
-    by_folder = defaultdict(list)
-    for path in paths:
-        by_folder[path.parent].append(path)
-    direct: dict[Path, Path] = {}
-    for folder in sorted(by_folder, key=lambda at: (at.is_symlink(), len(at.parts), at)):
-        direct.setdefault(_real(folder), folder)
-    return sorted(path for folder in direct.values() for path in by_folder[folder])
-
-
-def _leads_back(link: Path) -> bool:
-    target = _real(link)
-    way_here = Path(os.path.normpath(link.absolute())).parents
-    return any(_real(folder).is_relative_to(target) for folder in way_here)
-
-
-def _real(path: Path) -> Path:
-    return Path(os.path.realpath(path))  # Path.resolve raises at a link to itself
-
-
-def raster_name(path: Path) -> str:
-    """Absolute, so that no name is taken for a URL scheme."""
-    name = str(path.absolute())
-    if name.encode(errors="replace").decode() != name:
-        raise RsnasError(f"{path}: its path is not UTF-8, which GDAL needs; rename it")
-    return name
-
-
-def vector_name(path: Path) -> str:
-    """For reading. pyogrio leaves GDAL's virtual paths alone, such as that for a whole file."""
-    name = raster_name(path)
-    if not _would_be_cut(name):
-        return name
-    return f"/vsizip/{name}" if path.suffix.lower() == ".zip" else f"/vsisubfile/0,{name}"
-
-
-@contextmanager
-def new_vector_name(path: Path) -> Iterator[str]:
-    """For writing. No virtual path makes a new file, so such a layer is made elsewhere first."""
-    if not _would_be_cut(raster_name(path)):
-        yield raster_name(path)
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        yield str(Path(folder, f"layer{path.suffix}"))
-        for part in Path(folder).iterdir():
-            shutil.move(part, path.with_suffix(part.suffix))
-
-
-def _would_be_cut(name: str) -> bool:
-    """pyogrio parses every path as a URI, and keeps only a part of one that has ! or ;."""
-    return "!" in name or ";" in name
-
-
 def stem(path: Source) -> str:
-    """The file name less its format suffix; other dots stay."""
+    """Return a folder's name, or a file's name without its format suffix. Other dots stay."""
     if isinstance(path, Url):
         path = Path(path.name)
     elif path.is_dir():
         return path.resolve().name
-    return path.name[: -len(".tar.gz")] if path.name.lower().endswith(".tar.gz") else path.stem
+    if path.name.lower().endswith(".tar.gz"):
+        return path.name[: -len(".tar.gz")]
+    return path.stem
 
 
 def require_file(path: Source) -> Path:
     """Return a local path that exists, and refuse anything else."""
     if isinstance(path, Path) and path.exists():
         return path
-    if url := re.match(r"(\w{2,}):/+(?:[^/?]*@)?([^?]*)", str(path)):
+    if url := _ANY_URL.match(str(path)):
         raise RsnasError(
-            f"{url[1]}://{url[2]}: only scenes are read by URL, and only over http(s); download it"
+            f"{url['scheme']}://{url['location']}: only scenes are read by URL, and only over "
+            "http(s); download it"
         )
     raise RsnasError(f"{path}: no such file; check the path")
+
+
+def visible_entries(folder: Path) -> list[Path]:
+    """List a folder by name, without hidden files, system folders and cyclic links."""
+    return sorted(
+        path
+        for path in folder.iterdir()
+        if not path.name.startswith(".")
+        and path.name.lower() not in _SYSTEM_FOLDERS
+        and not _is_cyclic_link(path)
+    )
+
+
+def subfolder(folder: Path, *names: str) -> Path | None:
+    """Return the first of the lower-case `names` that is a subfolder, in any usual letter case."""
+    for name in names:
+        for spelling in (name, name.title(), name.upper()):
+            if (folder / spelling).is_dir():
+                return folder / spelling
+    return None
+
+
+def unique_paths(paths: Iterable[Path]) -> list[Path]:
+    """Sort paths, and keep only the most direct one to a file that a linked folder also reaches."""
+    by_folder = defaultdict(list)
+    for path in paths:
+        by_folder[path.parent].append(path)
+
+    def indirectness(folder: Path) -> tuple[bool, int, Path]:
+        return folder.is_symlink(), len(folder.parts), folder
+
+    most_direct: dict[Path, Path] = {}
+    for folder in sorted(by_folder, key=indirectness):
+        most_direct.setdefault(_real_path(folder), folder)
+    return sorted(path for folder in most_direct.values() for path in by_folder[folder])
+
+
+def raster_name(path: Path) -> str:
+    """Return the name to give rasterio. It is absolute, so that no part is taken for a scheme."""
+    name = str(path.absolute())
+    is_utf8 = name.encode(errors="replace").decode() == name
+    if not is_utf8:
+        raise RsnasError(f"{path}: its path is not UTF-8, which GDAL needs; rename it")
+    return name
+
+
+def vector_name(path: Path) -> str:
+    """Return the name to give pyogrio for reading.
+
+    A name that pyogrio would truncate is wrapped in a GDAL virtual path, which it leaves alone.
+    """
+    name = raster_name(path)
+    if not _pyogrio_truncates(name):
+        return name
+    if path.suffix.lower() == ".zip":
+        return f"/vsizip/{name}"
+    # From offset 0 and without a size, the subfile is the whole file.
+    return f"/vsisubfile/0,{name}"
+
+
+@contextmanager
+def new_vector_name(path: Path) -> Iterator[str]:
+    """Yield the name to give pyogrio for writing.
+
+    No virtual path can create a file. So if pyogrio would truncate the name, the layer is written
+    in a temporary folder, and moved to `path` with its sidecars afterwards.
+    """
+    name = raster_name(path)
+    if not _pyogrio_truncates(name):
+        yield name
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        yield str(Path(folder, f"layer{path.suffix}"))
+        for file in Path(folder).iterdir():
+            shutil.move(file, path.with_suffix(file.suffix))
+
+
+def _pyogrio_truncates(name: str) -> bool:
+    """Whether pyogrio, which parses every path as a URI, would keep only a part of this one."""
+    return "!" in name or ";" in name
+
+
+def _is_cyclic_link(path: Path) -> bool:
+    """Whether a path is a link to a folder that holds the link itself."""
+    if not path.is_symlink():
+        return False
+    target = _real_path(path)
+    ancestors = Path(os.path.normpath(path.absolute())).parents
+    return any(_real_path(folder).is_relative_to(target) for folder in ancestors)
+
+
+def _real_path(path: Path) -> Path:
+    """Resolve links. `Path.resolve` would raise at a link to itself."""
+    return Path(os.path.realpath(path))

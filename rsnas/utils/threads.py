@@ -1,4 +1,4 @@
-"""Work on threads, in order and in bounded memory."""
+"""Run work on threads, in order and in bounded memory."""
 
 import os
 from collections import deque
@@ -10,30 +10,37 @@ from typing import TypeVar
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_sharers = 1
+_concurrent_tasks = 1
 
 
 def share_cores(tasks: int) -> None:
-    """Say that this process runs several tasks at once, as a cluster's worker does."""
-    global _sharers
-    _sharers = tasks
+    """Divide this process's cores among `tasks` that run at once, as on a Dask worker."""
+    global _concurrent_tasks
+    _concurrent_tasks = tasks
 
 
 def available_cores() -> int:
-    """The cores that this task may use, which under Slurm or taskset are not all of them."""
+    """Return the number of cores that one task may use. Slurm and taskset may allow only some."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, (cores or 1) // _sharers)
+    return max(1, (cores or 1) // _concurrent_tasks)
 
 
 def in_batches(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    """Yield lists of `size` items, lazily. The last may be shorter."""
     remaining = iter(items)
-    return iter(lambda: list(islice(remaining, size)), [])
+    while batch := list(islice(remaining, size)):
+        yield batch
 
 
 def map_ahead(
     work: Callable[[Item], Result], items: Iterable[Item], threads: int
 ) -> Generator[Result, None, None]:
-    """Like `map`, but working a few items ahead of the consumer, and never more."""
+    """Yield `work(item)` for each item in order, computed on a pool of threads.
+
+    `Executor.map` would submit every item at once, and so hold every result that a slow consumer
+    has not yet taken. Here at most `threads + 2` are pending. Closing the generator cancels those
+    that have not started.
+    """
     pool = ThreadPoolExecutor(threads)
     pending: deque[Future[Result]] = deque()
     try:
