@@ -1,4 +1,4 @@
-"""Raw packages through the command line."""
+"""Raw Gaofen packages through the command line."""
 
 import shutil
 
@@ -16,9 +16,10 @@ from tests.helpers.gaofen_standins import NAME, Cameras, hills
 
 @pytest.fixture(scope="module")
 def delivery(tmp_path_factory):
-    """A folder with an archive of markers and a DEM, and the markers' places."""
-    folder, cameras = tmp_path_factory.mktemp("delivery"), Cameras.synthetic()
-    markers = standins.marker_package(folder / NAME, cameras, hills, (6, -5))
+    """An archive of markers, a DEM beside it, and the markers' longitudes and latitudes."""
+    folder = tmp_path_factory.mktemp("delivery")
+    cameras = Cameras.synthetic()
+    markers = standins.marker_package(folder / NAME, cameras, hills, shift=(6, -5))
     archive = standins.pack(folder / NAME, folder / f"{NAME}.tar.gz")
     shutil.rmtree(folder / NAME)
     return archive, standins.write_dem(folder / "dem.tif", cameras, hills), markers
@@ -47,7 +48,8 @@ def test_an_archive_becomes_one_cog(rsnas, delivery, tmp_path):
 
 def test_an_archive_becomes_labelled_tiles(rsnas, delivery, tmp_path):
     archive, dem, markers = delivery
-    labels, tiles = squares_around(markers, tmp_path / "spots.gpkg"), tmp_path / "tiles"
+    labels = squares_around(markers, tmp_path / "spots.gpkg")
+    tiles = tmp_path / "tiles"
     assert rsnas("tile", archive, "--dem", dem, "--labels", labels, "-o", tiles).code == 0
     assert not list(tmp_path.rglob(".rsnas-*"))
     on_spots = []
@@ -68,7 +70,9 @@ def test_an_archive_becomes_labelled_tiles(rsnas, delivery, tmp_path):
         (["--reflectance", "--gains", "0.1,0.2,0.2,0.2", "--geoid", "egm96"], 4, "float32", 0.8),
     ],
 )
-def test_other_products(rsnas, delivery, tmp_path, options, count, dtype, size):
+def test_product_options_set_the_bands_dtype_and_pixel_size(
+    rsnas, delivery, tmp_path, options, count, dtype, size
+):
     outcome = rsnas("tile", delivery[0], "--height", 600, "--whole", "-o", tmp_path, *options)
     assert outcome.record["height_m"] == 600
     with rasterio.open(outcome.record["output"]) as cog:
@@ -76,7 +80,7 @@ def test_other_products(rsnas, delivery, tmp_path, options, count, dtype, size):
         assert 0.5 < (cog.dataset_mask() > 0).mean() < 0.8
 
 
-def test_an_area_limits_the_output(rsnas, delivery, tmp_path):
+def test_an_aoi_limits_the_orthorectified_output(rsnas, delivery, tmp_path):
     archive, dem, markers = delivery
     one = np.array(markers)[:, 5:6]
     area = squares_around(one, tmp_path / "area.gpkg", side=80)
@@ -97,13 +101,13 @@ def test_segment_takes_an_archive(rsnas, delivery, tmp_path):
         assert mask.read(1)[0, 0] == 255
 
 
-def test_info_says_which_height_it_would_use(rsnas, delivery):
+def test_info_reports_the_terrain_height_of_an_archive(rsnas, delivery):
     record = rsnas("info", delivery[0]).record
     assert record["bands"] == ["blue", "green", "red", "nir"]
     assert (record["height_m"], record["height_source"]) == (64, "RPC height offset")
 
 
-def test_a_fallback_is_said_aloud(rsnas, tmp_path):
+def test_a_coregistration_fallback_is_recorded_and_warned_of(rsnas, tmp_path):
     sea = np.full((8, 8, 4), 100, np.float32)
     folder = standins.imagery_package(tmp_path / NAME, Cameras.synthetic(256), hills, sea)
     outcome = rsnas("tile", folder, "--whole", "-o", tmp_path / "out")
@@ -120,5 +124,5 @@ def test_a_cut_off_archive_does_not_stop_the_batch(rsnas, delivery, tmp_path):
 
 
 @pytest.mark.parametrize("options", [["--height", 5, "--dem", "dem.tif"], ["--crs", "nowhere"]])
-def test_wrong_usage(rsnas, delivery, tmp_path, options):
+def test_wrong_ortho_options_exit_with_code_2(rsnas, delivery, tmp_path, options):
     assert rsnas("tile", delivery[0], "--whole", "-o", tmp_path, *options).code == 2

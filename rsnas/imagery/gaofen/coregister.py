@@ -1,260 +1,203 @@
-"""How the MSS and PAN images of a package lie on each other.
+"""Co-register the MSS image of a package with its PAN image.
 
-Measure the shift between MSS and PAN that the RPCs leave, in patches all over the scene.
+The RPCs leave a shift of some pixels between the two. It is measured at tie points all over the
+scene, smoothed by a radial basis function, and added to the MSS sensor model. So co-registration
+needs no resampling of its own.
 """
 
-from collections.abc import Callable, Iterator
+import logging
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import cv2
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 from scipy import ndimage
 from scipy.interpolate import RBFInterpolator
-from scipy.spatial import KDTree
 
+from rsnas.errors import RsnasError
+from rsnas.imagery.gaofen.matching import MAX_SHIFT, Match, find_matches
 from rsnas.imagery.grid import Window
+from rsnas.imagery.ortho.resample import Positions, bounding_window
 from rsnas.imagery.ortho.scene import RawImage
 from rsnas.imagery.ortho.sensors import Points, SensorModel
 from rsnas.imagery.ortho.terrain import Terrain
-from rsnas.imagery.ortho.warp import (
-    Chip,
-    Positions,
-    extent,
-    interpolate,
-    node_positions,
-    nodes_around,
-    read_chip,
-)
-from rsnas.imagery.scene import Scene
+from rsnas.imagery.ortho.warp import interpolate, node_positions, nodes_around
+from rsnas.records import Notes
 
-# The cameras look the same way, so relief moves one against the other by only a PAN pixel in 500 m.
-_STEP = 32  # MSS pixels between nodes
-_MARGIN = 64  # MSS pixels around the image in which positions are known
+# The MSS pixels between the nodes of the interpolation grid. It can be coarse because the cameras
+# look the same way: 500 m of relief moves one image against the other by only a PAN pixel.
+_NODE_STEP = 32
+# The interpolation grid extends this many MSS pixels beyond the image.
+_GRID_MARGIN = 64
+
+# The multiquadric that smooths the shifts, for positions in units of the image's longer side.
+_RBF_EPSILON = 3
+_RBF_SMOOTHING = 0.02
+# The outermost tie points lie inside the image, so a trend may go on beyond them, by this fraction
+# of the range of the measured shifts.
+_MAX_EXTRAPOLATION = 0.15
+
+_log = logging.getLogger(__name__)
 
 
-class Field(NamedTuple):
-    """A smooth (x, y) function of MSS position, kept at the nodes of a lattice."""
+class VectorField(NamedTuple):
+    """A smooth (x, y) function of position in the MSS image, held on an interpolation grid.
+
+    Attributes:
+        nodes: The indices of the grid's nodes.
+        values: The function at each node, (rows, columns, 2).
+    """
 
     nodes: Window
     values: Points
 
     @classmethod
-    def tabulate(cls, image: Window, function: Callable[[Points], Points]) -> "Field":
-        nodes = nodes_around(image.pad(_MARGIN), _STEP)
-        return cls(nodes, function(node_positions(nodes, _STEP)))
+    def tabulate(cls, image: Window, function: Callable[[Points], Points]) -> "VectorField":
+        """Evaluate a function at the nodes over an image and its margin."""
+        nodes = nodes_around(image.pad(_GRID_MARGIN), _NODE_STEP)
+        return cls(nodes, function(node_positions(nodes, _NODE_STEP)))
 
     def over(self, window: Window) -> Positions:
-        """The value at each pixel of a window within the margin."""
-        part = self.values[nodes_around(window, _STEP).slices_in(self.nodes)]
-        return interpolate(part, window, _STEP)
+        """Return the value at each pixel of a window, which must lie within the margin."""
+        values = self.values[nodes_around(window, _NODE_STEP).slices_in(self.nodes)]
+        return interpolate(values, window, _NODE_STEP)
 
     def at(self, pixels: Points) -> Points:
-        """The values at any positions; beyond the margin, the nearest."""
-        indices = np.moveaxis(pixels / _STEP - 0.5 - self.nodes[:2], -1, 0)[::-1]
-        parts = np.moveaxis(self.values, -1, 0)
-        return np.stack(
-            [ndimage.map_coordinates(part, indices, order=1, mode="nearest") for part in parts], -1
-        )
+        """Return the value at any positions. Beyond the margin, that is the nearest value."""
+        in_nodes = pixels / _NODE_STEP - 0.5 - (self.nodes.left, self.nodes.top)
+        indices = np.moveaxis(in_nodes, -1, 0)[::-1]
+        components = [
+            ndimage.map_coordinates(component, indices, order=1, mode="nearest")
+            for component in np.moveaxis(self.values, -1, 0)
+        ]
+        return np.stack(components, axis=-1)
+
+    def gradient(self) -> tuple[Points, Points]:
+        """Return the derivatives at each node along y and along x, per MSS pixel."""
+        derivatives: Any = np.gradient(self.values, _NODE_STEP, axis=(0, 1))
+        along_y, along_x = derivatives
+        return along_y, along_x
 
 
 class ShiftedModel(NamedTuple):
-    """A model corrected by how far each pixel's content lies from where the model puts it."""
+    """A sensor model with a correction in image space.
+
+    Attributes:
+        model: The uncorrected model.
+        shift: How far each pixel's content lies from where `model` puts it, in pixels.
+    """
 
     model: SensorModel
-    shift: Field
+    shift: VectorField
 
     def to_image(self, ground: Points, heights: ArrayLike) -> Points:
+        """Return the column and row that show each longitude and latitude."""
         predicted = self.model.to_image(ground, heights)
-        return predicted + self.shift.at(predicted + self.shift.at(predicted))
+        # The shift is a function of the corrected position, so it is found by two iterations.
+        estimate = predicted + self.shift.at(predicted)
+        return predicted + self.shift.at(estimate)
 
     def to_ground(self, pixels: Points, heights: ArrayLike) -> Points:
+        """Return the longitude and latitude that each column and row show."""
         return self.model.to_ground(pixels - self.shift.at(pixels), heights)
 
 
-def positions_in_pan(mss: RawImage, pan: RawImage, terrain: Terrain) -> Field:
-    """Where the models put each MSS pixel in the PAN image, as `Positions`."""
+class ImagePair(NamedTuple):
+    """The two images of a package, co-registered.
 
-    def in_pan(pixels: Points) -> Points:
-        return pan.model.to_image(*terrain.intersect(mss.model, pixels)) - 0.5
+    Attributes:
+        mss: The MSS image, with its sensor model corrected to agree with PAN.
+        pan: The PAN image.
+        mss_to_pan: The `Positions` in PAN of each MSS pixel.
+        ratio: The number of PAN pixels along the side of an MSS pixel.
+        notes: The measured shift, or that none could be measured.
+    """
 
-    return Field.tabulate(mss.pixels.grid.window, in_pan)
-
-
-def pixel_ratio(in_pan: Field) -> float:
-    """PAN pixels to an MSS pixel, along a side."""
-    steps = np.moveaxis(np.array(np.gradient(in_pan.values, _STEP, axis=(0, 1))), 0, -1)
-    return float(np.sqrt(np.median(np.abs(np.linalg.det(steps)))))
-
-
-def shifted(in_pan: Field, shift: Field) -> Field:
-    """`positions_in_pan` once the MSS model is corrected by `shift`."""
-    along_rows, along_columns = np.gradient(in_pan.values, _STEP, axis=(0, 1))
-    moved = along_columns * shift.values[..., :1] + along_rows * shift.values[..., 1:]
-    return Field(in_pan.nodes, in_pan.values - moved)
+    mss: RawImage
+    pan: RawImage
+    mss_to_pan: VectorField
+    ratio: float
+    notes: Notes
 
 
-def blur_reach(sigma: float) -> int:
-    return int(np.ceil(3 * sigma))
+def coregister(mss: RawImage, pan: RawImage, terrain: Terrain) -> tuple[ImagePair, list[Match]]:
+    """Correct the MSS sensor model to agree with PAN. Without tie points, keep the RPCs.
+
+    Returns:
+        The co-registered images, and the matched patches, to which pansharpening is fitted.
+
+    Raises:
+        RsnasError: If the images do not overlap.
+    """
+    mss_to_pan = _predict_pan_positions(mss, pan, terrain)
+    ratio = _resolution_ratio(mss_to_pan)
+    matches = find_matches(mss.scene, pan.scene, to_pan=mss_to_pan.over, ratio=ratio)
+    notes = Notes()
+    notes.add(matched_patches=len(matches), shift_pan_px=None)
+    if matches:
+        shift = _fit_shift_field(matches, mss.scene.grid.window)
+        mss = RawImage(mss.scene, ShiftedModel(mss.model, shift))
+        mss_to_pan = _apply_shift(mss_to_pan, shift)
+
+        pan_shifts = np.array([match.shift for match in matches]) * ratio
+        median = np.median(pan_shifts, axis=0).round(2).tolist()
+        largest = round(float(np.linalg.norm(pan_shifts, axis=1).max()), 2)
+        notes.add(shift_pan_px=median, largest_shift_pan_px=largest)
+        _log.info("co-registration: %d tie points, median shift %s PAN px", len(matches), median)
+    else:
+        reason = f"MSS and PAN share no texture within {MAX_SHIFT} MSS pixels"
+        notes.fall_back(f"{reason}: kept the RPC alignment")
+    return ImagePair(mss, pan, mss_to_pan, ratio=ratio, notes=notes), matches
 
 
-def blurred(chip: Chip, sigma: float) -> Chip:
-    """A PAN chip as the MSS optics would see it."""
-    side = 2 * blur_reach(sigma) + 1
-    pixels: Any = cv2.GaussianBlur(chip.pixels, (side, side), sigma)
-    return chip._replace(pixels=pixels[..., None])
+def _predict_pan_positions(mss: RawImage, pan: RawImage, terrain: Terrain) -> VectorField:
+    """Return the `Positions` in PAN at which the sensor models put each MSS pixel."""
+
+    def to_pan(pixels: Points) -> Points:
+        ground, heights = terrain.intersect(mss.model, pixels)
+        return pan.model.to_image(ground, heights) - 0.5
+
+    mss_to_pan = VectorField.tabulate(mss.scene.grid.window, to_pan)
+    mss_extent = bounding_window(mss_to_pan.values.astype(np.float32))
+    overlap = mss_extent.intersection(pan.scene.grid.window)
+    if not (overlap.width and overlap.height):
+        raise RsnasError(
+            f"{pan.scene.path}: does not overlap {mss.scene.path.name}; "
+            "check that each RPB belongs to its TIFF"
+        )
+    return mss_to_pan
 
 
-# Lengths are in MSS pixels.
-MAX_SHIFT = 8
-# The Gaussian sigmas among which to find how much more blurred MSS is than PAN.
-BLURS = (0.3, 0.4, 0.5, 0.65, 0.8)
-USUAL_BLUR = 0.5  # passes 0.3 of the contrast at the Nyquist frequency
-
-_PATCH_SIZE = 48
-_MIN_PATCH_SIZE = 16
-_CELLS_PER_SIDE = 12
-_MAX_CELL_SIZE = 640  # enough to leave no gaps in a GF-2 scene
-_TEXTURE_SIGMA = 3.0
-_MIN_CORRELATION = 0.5  # at the best whole-pixel shift
-_MIN_EXPLAINED = 0.6  # share of the variance of PAN, at the refined shift
-_MAX_UNCERTAINTY = 0.03
-_MAX_DISAGREEMENT = 0.5  # with the median of the nearest patches
-_NEIGHBORS = 21
-_STEPS = 8
+def _resolution_ratio(mss_to_pan: VectorField) -> float:
+    """Return the number of PAN pixels along the side of an MSS pixel."""
+    jacobians = np.stack(mss_to_pan.gradient(), axis=-1)
+    return float(np.sqrt(np.median(np.abs(np.linalg.det(jacobians)))))
 
 
-class Match(NamedTuple):
-    center: Points
-    shift: Points  # of the MSS content from where the RPCs put it
-    mss: NDArray[np.float32]  # rows, columns, bands
-    pan: NDArray[np.float32]  # rows, columns, BLURS: aligned and sampled like `mss`
-
-
-def find_matches(mss: Scene, pan: Scene, in_pan: Field, ratio: float) -> list[Match]:
-    """The patches that match, less those that disagree with their neighbours, as clouds do."""
-    tried = (_match(patch, pan, in_pan, ratio) for patch in _textured_patches(mss))
-    matches = [match for match in tried if match is not None]
-    if len(matches) < 2:
-        return matches
-    centers, shifts = _centers_and_shifts(matches)
-    _, nearest = KDTree(centers).query(centers, min(_NEIGHBORS, len(matches)))
-    disagreement = np.linalg.norm(shifts - np.median(shifts[nearest], axis=1), axis=1)
-    limit = max(_MAX_DISAGREEMENT, 3 * np.median(disagreement))
-    return [matches[index] for index in np.flatnonzero(disagreement < limit)]
-
-
-def shift_field(matches: list[Match], image: Window) -> Field:
-    """A smooth shift through the matches. Far from them it stays within what they measured."""
-    centers, shifts = _centers_and_shifts(matches)
-    size = max(image.shape)
-    spline = RBFInterpolator(
-        centers / size, shifts, kernel="multiquadric", epsilon=3, degree=0, smoothing=0.02
+def _fit_shift_field(matches: Sequence[Match], image: Window) -> VectorField:
+    """Fit a smooth shift to the tie points. Far from them, it stays near what they measured."""
+    centers = np.array([match.center for match in matches])
+    shifts = np.array([match.shift for match in matches])
+    side = max(image.shape)
+    rbf = RBFInterpolator(
+        centers / side,
+        shifts,
+        kernel="multiquadric",
+        epsilon=_RBF_EPSILON,
+        degree=0,
+        smoothing=_RBF_SMOOTHING,
     )
-    # The outermost patches lie inside the image, so a trend goes on a little beyond them.
-    slack = 0.15 * np.ptp(shifts, axis=0)
-    low, high = shifts.min(axis=0) - slack, shifts.max(axis=0) + slack
+    margin = _MAX_EXTRAPOLATION * np.ptp(shifts, axis=0)
+    low, high = shifts.min(axis=0) - margin, shifts.max(axis=0) + margin
 
     def shift_at(pixels: Points) -> Points:
-        return spline(pixels.reshape(-1, 2) / size).clip(low, high).reshape(pixels.shape)
+        return rbf(pixels.reshape(-1, 2) / side).clip(low, high).reshape(pixels.shape)
 
-    return Field.tabulate(image, shift_at)
-
-
-def texture(pixels: NDArray[np.float32]) -> NDArray[np.float32]:
-    """Fine detail, free of haze and of the broad differences between bands."""
-    return pixels - cv2.GaussianBlur(pixels, (0, 0), _TEXTURE_SIGMA).reshape(pixels.shape)
+    return VectorField.tabulate(image, shift_at)
 
 
-def _centers_and_shifts(matches: list[Match]) -> tuple[Points, Points]:
-    return np.array([m.center for m in matches]), np.array([m.shift for m in matches])
-
-
-def _textured_patches(mss: Scene) -> Iterator[Chip]:
-    """In each cell of the image, the patch with the most widespread texture and no nodata."""
-    # Near the edges, the PAN image may have ended.
-    image = mss.grid.window.pad(-min(MAX_SHIFT, min(mss.grid.window.shape) // 8))
-    size = min(_PATCH_SIZE, *(side // 2 for side in image.shape))
-    if size < _MIN_PATCH_SIZE:
-        return
-    for top, bottom in _cells(image.top, image.height, size):
-        for left, right in _cells(image.left, image.width, size):
-            cell = Window.between(left, top, right, bottom)
-            bands, valid = mss.read(cell)
-            # The square root keeps one bright cloud edge from outweighing a town.
-            roughness = np.sqrt(np.abs(texture(bands.mean(axis=0, dtype=np.float32))))
-            if not valid.all():
-                roughness[ndimage.maximum_filter(~valid, 2 * MAX_SHIFT + 1)] = -1e6
-            scores = cv2.blur(roughness, (size, size), anchor=(0, 0))[: 1 - size, : 1 - size]
-            _, best, _, (column, row) = cv2.minMaxLoc(scores)
-            if best > 0.01:
-                patch = Window(left + column, top + row, size, size)
-                rows, columns = patch.slices_in(cell)
-                pixels = np.moveaxis(bands[:, rows, columns], 0, -1).astype(np.float32, order="C")
-                yield Chip(patch, pixels, valid[rows, columns])
-
-
-def _cells(start: int, length: int, patch_size: int) -> Iterator[tuple[int, int]]:
-    count = min(_CELLS_PER_SIDE, max(2 * length // patch_size - 2, 1))
-    span = min(max(length // count, patch_size * 3 // 2), _MAX_CELL_SIZE, length)
-    for first in np.linspace(start, start + length - span, count).astype(int).tolist():
-        yield first, first + span
-
-
-def _match(patch: Chip, pan: Scene, in_pan: Field, ratio: float) -> Match | None:
-    searched = patch.window.pad(MAX_SHIFT)
-    around = in_pan.over(searched)
-    sharp = read_chip(pan, extent(around), blur_reach(max(BLURS) * ratio))
-    soft = blurred(sharp, USUAL_BLUR * ratio)
-    wanted = texture(patch.pixels)
-    scores = cv2.matchTemplate(
-        texture(soft.sample(around, cv2.INTER_LINEAR)), wanted.mean(axis=2), cv2.TM_CCOEFF_NORMED
-    )
-    _, correlation, _, peak = cv2.minMaxLoc(scores)
-    if correlation < _MIN_CORRELATION:
-        return None
-
-    positions = around[patch.window.slices_in(searched)]
-    axes = (np.array([around[0, -1], around[-1, 0]]) - around[0, 0]) / (searched.width - 1)
-
-    def moved(shift: Points) -> Positions:
-        return positions - (shift @ axes).astype(np.float32)
-
-    def view(shift: Points) -> NDArray[np.float32]:
-        return texture(soft.sample(moved(shift), cv2.INTER_LINEAR)).ravel()
-
-    shift = _refine(MAX_SHIFT - np.array(peak, float), wanted, view)
-    if shift is None or not sharp.valid_at(moved(shift)).all():
-        return None
-    views = [blurred(sharp, blur * ratio).sample(moved(shift), cv2.INTER_LINEAR) for blur in BLURS]
-    # The shift belongs where the texture is.
-    row, column = ndimage.center_of_mass((wanted**2).sum(axis=2))
-    center = np.add(patch.window[:2], (column, row)) + 0.5
-    return Match(center, shift, patch.pixels, np.concatenate(views, axis=2))
-
-
-def _refine(
-    shift: Points, mss: NDArray[np.float32], view: Callable[[Points], NDArray[np.float32]]
-) -> Points | None:
-    """The shift at which a mix of the bands best explains `view`; None if that is in doubt.
-
-    The mix is free, so that a difference of colour is not taken for a shift.
-    """
-    bands = mss.reshape(-1, mss.shape[2]).astype(np.float64)
-    unmix = np.linalg.pinv(bands, rtol=1e-4)
-    for _ in range(_STEPS):
-        seen = view(shift)
-        slopes = [2 * (view(shift + step) - view(shift - step)) for step in np.eye(2) / 4]
-        unexplained = np.column_stack([seen, *slopes])
-        unexplained = unexplained - bands @ (unmix @ unexplained)
-        residual = unexplained[:, 0]
-        step, _, _, (strongest, weakest) = np.linalg.lstsq(unexplained[:, 1:], -residual)
-        shift = shift + step.clip(-0.5, 0.5)
-        if np.abs(shift).max() > MAX_SHIFT:
-            return None
-        if np.abs(step).max() < 0.01:
-            is_explained = residual.var() < (1 - _MIN_EXPLAINED) * seen.var()
-            # A lone straight edge fixes the shift across it, but not along it.
-            is_certain = weakest > max(strongest / 5, residual.std() / _MAX_UNCERTAINTY)
-            return shift if is_explained and is_certain else None
-    return None
+def _apply_shift(mss_to_pan: VectorField, shift: VectorField) -> VectorField:
+    """Return `mss_to_pan` as it is, to first order, once the MSS model is corrected by `shift`."""
+    along_y, along_x = mss_to_pan.gradient()
+    shift_in_pan = along_x * shift.values[..., :1] + along_y * shift.values[..., 1:]
+    return VectorField(mss_to_pan.nodes, mss_to_pan.values - shift_in_pan)

@@ -1,8 +1,10 @@
-"""Open one TIFF of a package with its RPCs.
+"""Open a Gaofen package as one `Scene`, from an archive, a folder, a sidecar or one TIFF.
 
-Open a package in any of its forms: an archive, a folder, a sidecar, or one TIFF.
+The steps are to unpack, load the terrain, co-register MSS with PAN, choose the map grid and fit the
+pansharpening. Pixels are then orthorectified, pansharpened and calibrated as they are read.
 """
 
+import logging
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,9 +13,10 @@ from pathlib import Path
 import rasterio
 
 from rsnas.config.groups import OrthoOptions
-from rsnas.errors import RsnasError
+from rsnas.errors import RsnasError, WriteError
 from rsnas.imagery.gaofen.archive import unpack
-from rsnas.imagery.gaofen.calibration import Reflectance
+from rsnas.imagery.gaofen.calibration import ReflectanceView
+from rsnas.imagery.gaofen.coregister import coregister
 from rsnas.imagery.gaofen.members import (
     TIFF_SUFFIXES,
     Camera,
@@ -24,99 +27,81 @@ from rsnas.imagery.gaofen.members import (
     member_name,
     packages_among,
 )
-from rsnas.imagery.gaofen.pansharpen import SENSOR_BITS, SharpenedScene, align
+from rsnas.imagery.gaofen.pansharpen import PansharpenedScene, fit_pansharpening
 from rsnas.imagery.grid import Window
-from rsnas.imagery.ortho.scene import OrthoScene, RawImage, project
+from rsnas.imagery.ortho.scene import OrthoScene, RawImage, plan_warp
 from rsnas.imagery.ortho.sensors import RpcModel
-from rsnas.imagery.ortho.terrain import terrain_under
+from rsnas.imagery.ortho.terrain import load_terrain
 from rsnas.imagery.raster import RasterScene
 from rsnas.imagery.scene import Patch, Scene
 from rsnas.records import Notes
 from rsnas.utils.atomic import SCRATCH_PREFIX, nearest_folder
 
+_SENSOR_BITS = 10
 _BANDS: dict[Camera, tuple[str, ...]] = {"mss": ("blue", "green", "red", "nir"), "pan": ("pan",)}
-_TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-
-
-class _Counts(RasterScene):
-    """A package's TIFF. It declares no nodata, but holds zeros down its left edge."""
-
-    def read(self, window: Window) -> Patch:
-        pixels, valid = super().read(window)
-        return Patch(pixels, valid & pixels.any(axis=0))
-
-
-def open_camera(files: ImageFiles, camera: Camera, resources: ExitStack) -> tuple[Scene, RpcModel]:
-    for file in (files.tiff, files.rpb):
-        if not file.is_file():
-            raise RsnasError(f"{file}: is missing from the package; get the whole package again")
-    with files.tiff.open("rb") as tiff:
-        # GDAL goes by content, and a VRT under this name could read any file on the computer.
-        if tiff.read(4) not in _TIFF_SIGNATURES:
-            raise RsnasError(f"{files.tiff}: is not a TIFF; get the package again")
-    with RasterScene(files.tiff) as probe:
-        # A cut-off file fails here, whereas the direct reads below would not notice.
-        probe.read(Window(probe.grid.width - 1, probe.grid.height - 1, 1, 1))
-    # Direct reads take only a window's part of each strip, and spare GDAL's cache.
-    with rasterio.Env(GTIFF_DIRECT_IO=True, GDAL_DISABLE_READDIR_ON_OPEN=False):
-        pixels = resources.enter_context(_Counts(files.tiff))
-        model = RpcModel(pixels.dataset, files.rpb)
-    if len(pixels.bands) != len(_BANDS[camera]):
-        raise RsnasError(
-            f"{files.tiff}: has {len(pixels.bands)} bands where {camera.upper()} has "
-            f"{len(_BANDS[camera])}; rename it to have it read as a plain image with RPCs"
-        )
-    pixels.bands = _BANDS[camera]
-    if pixels.dataset.compression is None:
-        pixels.strip_bytes = 0
-    return pixels, model
-
-
-# Metres, by the start of the package's name.
+# Pixel sizes in metres, by the first of these prefixes that the package's name has.
 _NOMINAL_SIZES: dict[str, dict[Camera, float]] = {
     "GF2": {"mss": 3.2, "pan": 0.8},
     "GF1_WFV": {"mss": 16.0},
     "GF1": {"mss": 8.0, "pan": 2.0},
 }
+# The first four bytes of a TIFF and of a BigTIFF, in each byte order.
+_TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+
+_log = logging.getLogger(__name__)
 
 
 def open_package(path: Path, options: OrthoOptions, scratch: Path | None) -> Scene:
-    with ExitStack() as opening:
-        resources = opening.enter_context(ExitStack())
+    """Open a package as an orthorectified scene.
+
+    Args:
+        path: An archive, a folder or a sidecar, which stands for the whole package; or a TIFF,
+            which stands for that one image.
+        options: How to orthorectify, pansharpen and calibrate it.
+        scratch: Where to unpack an archive until the scene is closed; None for the system's
+            temporary folder.
+    """
+    with ExitStack() as on_failure:
+        resources = on_failure.enter_context(ExitStack())
         if is_archive(path):
-            folder = _scratch_folder(scratch, resources)
+            folder = _make_unpack_folder(scratch, resources)
             unpack(path, folder)
-            with _naming_members(folder, path):
-                scene = _assemble(_only_package(folder), options, resources)
+            with _errors_naming_archive(folder, path):
+                scene = _build_scene(_only_package(folder), options, resources)
         else:
-            scene = _assemble(_package_named_by(path), options, resources)
+            scene = _build_scene(_package_named_by(path), options, resources)
         scene.path = path
-        opening.pop_all()
+        on_failure.pop_all()
     return scene
 
 
-def _scratch_folder(place: Path | None, resources: ExitStack) -> Path:
-    place = place and nearest_folder(place.absolute())
+def _make_unpack_folder(scratch: Path | None, resources: ExitStack) -> Path:
+    parent = None if scratch is None else nearest_folder(scratch.absolute())
     try:
-        return Path(resources.enter_context(tempfile.TemporaryDirectory("", SCRATCH_PREFIX, place)))
+        folder = tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX, dir=parent)
     except OSError as error:
         raise RsnasError(
-            f"{place or tempfile.gettempdir()}: cannot unpack here ({error.strerror}); "
+            f"{parent or tempfile.gettempdir()}: cannot unpack here ({error.strerror}); "
             "write elsewhere"
         ) from error
+    return Path(resources.enter_context(folder))
 
 
 @contextmanager
-def _naming_members(folder: Path, archive: Path) -> Iterator[None]:
-    """Make errors speak of archive.tar.gz/member, since the scratch folder will be gone."""
+def _errors_naming_archive(folder: Path, archive: Path) -> Iterator[None]:
+    """Make errors name `archive.tar.gz/member`, since the unpacked folder will be gone."""
     try:
         yield
+    except WriteError:
+        raise  # it is about the disk, and is not built from a message
     except RsnasError as error:
-        raise type(error)(str(error).replace(str(folder), str(archive))) from error
+        message = str(error).replace(str(folder), str(archive))
+        raise type(error)(message) from error
 
 
 def _only_package(folder: Path) -> Package:
-    files = list(folder.iterdir())
+    """Return the one package in a folder."""
+    files = sorted(folder.iterdir())
     packages = packages_among(files)
     if len(packages) > 1:
         raise RsnasError(
@@ -124,7 +109,8 @@ def _only_package(folder: Path) -> Package:
         )
     if packages:
         return packages[0]
-    for file in sorted(files):
+    # An image without sidecars is returned too, so that opening it names the missing file.
+    for file in files:
         if name := member_name(file):
             return Package(name.package, {name.camera: image_files(file)})
     raise RsnasError(
@@ -133,14 +119,15 @@ def _only_package(folder: Path) -> Package:
 
 
 def _package_named_by(path: Path) -> Package:
+    """Return the package that a folder, a sidecar or a TIFF stands for."""
     if path.is_dir():
         return _only_package(path)
     name = member_name(path)
     if name is None or path.suffix.lower() not in TIFF_SUFFIXES:
         # A sidecar stands for its whole package, as does the <stem>.xml of newer deliveries.
-        wanted = path.stem if name is None else name.package
+        package_name = path.stem if name is None else name.package
         for package in packages_among(path.parent.iterdir()):
-            if package.name == wanted:
+            if package.name == package_name:
                 return package
     if name is None:
         raise RsnasError(
@@ -149,38 +136,97 @@ def _package_named_by(path: Path) -> Package:
     return Package(name.package, {name.camera: image_files(path)})
 
 
-def _assemble(package: Package, options: OrthoOptions, resources: ExitStack) -> Scene:
-    opened = {
-        camera: open_camera(files, camera, resources)
-        for camera, files in sorted(package.images.items())
-    }
-    # Where one RPB has a real mean height, the other often has zero.
-    height = max((model.height_offset for _, model in opened.values()), key=abs)
-    images = {camera: RawImage(*image) for camera, image in opened.items()}
-    bands_from: Camera = "mss" if "mss" in images else "pan"
-    grid_from: Camera = "pan" if "pan" in images and options.pansharpen else bands_from
-    model, window = images[grid_from].model, images[grid_from].pixels.grid.window
-    terrain = terrain_under(model, window, options, height)
-    notes = Notes({"package": package.name, "placed_by": "RPCs"}).merge(terrain.notes)
+def _build_scene(package: Package, options: OrthoOptions, resources: ExitStack) -> Scene:
+    """Open the images of a package, and chain the processing that the options ask for."""
+    images, default_height = _open_images(package, resources)
+    is_pair = len(images) == 2
+    is_pansharpened = is_pair and options.pansharpen
+    band_camera: Camera = "mss" if "mss" in images else "pan"
+    grid_camera: Camera = "pan" if is_pansharpened else band_camera
 
-    pair = align(images["mss"], images["pan"], terrain) if len(images) == 2 else None
-    if pair is not None:
+    raw, model = images[grid_camera]
+    terrain, terrain_notes = load_terrain(
+        model, raw.grid.window, options, default_height=default_height
+    )
+    notes = Notes()
+    notes.add(package=package.name, placed_by="RPCs")
+    notes = notes.merge(terrain_notes)
+    if is_pair:
+        pair, matches = coregister(images["mss"], images["pan"], terrain)
         images["mss"] = pair.mss
         notes = notes.merge(pair.notes)
-    projection = project(images[grid_from], terrain, options.crs, _nominal_size(package, grid_from))
+    warp = plan_warp(
+        images[grid_camera], terrain, options.crs, nominal_size=_nominal_size(package, grid_camera)
+    )
+
     scene: Scene
-    if pair is not None and options.pansharpen:
-        scene = SharpenedScene(pair, projection, resources)
-        notes.add(weights=pair.fusion.weights.round(4).tolist(), blur_mss_px=pair.fusion.blur)
-        if pair.fusion.fallback:
-            notes.fall_back(f"{pair.fusion.fallback}: sharpened with default weights")
+    if is_pansharpened:
+        params = fit_pansharpening(pair, matches)
+        scene = PansharpenedScene(pair, params, warp, bits=_SENSOR_BITS, resources=resources)
+        notes.add(weights=params.weights.round(4).tolist(), blur_mss_px=params.blur)
+        if params.fallback:
+            notes.fall_back(f"{params.fallback}: pansharpened with default weights")
     else:
-        scene = OrthoScene(images[grid_from], projection, SENSOR_BITS, resources)
-    notes.add(pansharpened=grid_from != bands_from)
+        scene = OrthoScene(images[grid_camera], warp, bits=_SENSOR_BITS, resources=resources)
+    notes.add(pansharpened=is_pansharpened)
     scene.notes = notes
     if options.reflectance:
-        return Reflectance(scene, package.images[bands_from].xml, options.gains)
+        return ReflectanceView(scene, package.images[band_camera].xml, options.gains)
     return scene
+
+
+def _open_images(package: Package, resources: ExitStack) -> tuple[dict[Camera, RawImage], float]:
+    """Open each image of a package. Return them, and the mean terrain height of their RPCs."""
+    images = {}
+    height_offsets = []
+    for camera, files in sorted(package.images.items()):
+        raster, model = _open_image(files, camera, resources)
+        images[camera] = RawImage(raster, model)
+        height_offsets.append(model.height_offset)
+    _log.info("%s: a Gaofen package with %s", package.name, " and ".join(map(str.upper, images)))
+    # Where one RPB has a real mean height, the other often has zero.
+    return images, max(height_offsets, key=abs)
+
+
+class _RawTiff(RasterScene):
+    """A package's TIFF. It declares no nodata, but holds zeros down its left edge."""
+
+    def read(self, window: Window) -> Patch:
+        pixels, valid = super().read(window)
+        return Patch(pixels, valid & pixels.any(axis=0))
+
+
+def _open_image(files: ImageFiles, camera: Camera, resources: ExitStack) -> tuple[Scene, RpcModel]:
+    """Open one TIFF of a package, and its RPCs."""
+    for file in (files.tiff, files.rpb):
+        if not file.is_file():
+            raise RsnasError(f"{file}: is missing from the package; get the whole package again")
+    _require_whole_tiff(files.tiff)
+    # Direct reads take only a window's part of each strip, and spare GDAL's cache.
+    with rasterio.Env(GTIFF_DIRECT_IO=True, GDAL_DISABLE_READDIR_ON_OPEN=False):
+        raster = resources.enter_context(_RawTiff(files.tiff))
+        model = RpcModel(raster.dataset, files.rpb)
+    bands = _BANDS[camera]
+    if len(raster.bands) != len(bands):
+        raise RsnasError(
+            f"{files.tiff}: has {len(raster.bands)} bands where {camera.upper()} has "
+            f"{len(bands)}; rename it to have it read as a plain image with RPCs"
+        )
+    raster.bands = bands
+    if raster.dataset.compression is None:
+        # Direct reads apply, so no whole rows are decoded.
+        raster.strip_bytes = 0
+    return raster, model
+
+
+def _require_whole_tiff(path: Path) -> None:
+    with path.open("rb") as file:
+        # GDAL goes by content, and a VRT under this name could read any file on the computer.
+        if file.read(4) not in _TIFF_SIGNATURES:
+            raise RsnasError(f"{path}: is not a TIFF; get the package again")
+    with RasterScene(path) as raster:
+        # The last pixel of a truncated file fails here, whereas a direct read would not notice.
+        raster.read(Window(raster.grid.width - 1, raster.grid.height - 1, width=1, height=1))
 
 
 def _nominal_size(package: Package, camera: Camera) -> float | None:

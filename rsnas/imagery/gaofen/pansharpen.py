@@ -1,12 +1,15 @@
-"""Pan-sharpening: give each band the detail that PAN has and MSS lacks.
+"""Pansharpening by detail injection: give each MSS band the detail that only PAN has.
 
-The detail is PAN less a copy of it that has been blurred, sampled and enlarged just as MSS has, so
-the bands keep their colours at their own resolution. Detail is taken for light and shade, which
-leave the hue alone, except as far as the finest MSS detail nearby shows that hue follows it.
+    sharp band = MSS band + gain * (PAN - low-pass PAN)
 
-A package's MSS and PAN images as one aligned, sharpened Scene.
+Low-pass PAN is blurred, sampled and enlarged just as MSS is, so the bands keep their colours at
+their own resolution. The gain starts as the band's ratio to the intensity, which treats detail as
+light and shade and leaves the hue alone. A local regression adds to it as far as the finest MSS
+detail nearby shows that the hue follows PAN.
 """
 
+import logging
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -15,189 +18,204 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import nnls
 
-from rsnas.errors import RsnasError
-from rsnas.imagery.gaofen.coregister import (
-    BLURS,
-    MAX_SHIFT,
-    USUAL_BLUR,
-    Field,
-    Match,
-    ShiftedModel,
-    blur_reach,
-    blurred,
-    find_matches,
-    pixel_ratio,
-    positions_in_pan,
-    shift_field,
-    shifted,
-    texture,
-)
+from rsnas.imagery.gaofen.coregister import ImagePair
+from rsnas.imagery.gaofen.matching import BLUR_CANDIDATES, DEFAULT_BLUR, Match, high_pass
 from rsnas.imagery.grid import Window
-from rsnas.imagery.ortho.scene import OrthoScene, RawImage, Rendering
-from rsnas.imagery.ortho.terrain import Terrain
-from rsnas.imagery.ortho.warp import CUBIC_REACH, Projection, extent, read_chip, remap
-from rsnas.imagery.scene import Scene
-from rsnas.records import Notes
+from rsnas.imagery.ortho.resample import (
+    CUBIC_RADIUS,
+    blur_radius,
+    bounding_window,
+    gaussian_blur,
+    read_chip,
+    remap,
+)
+from rsnas.imagery.ortho.scene import BlockResampler, OrthoScene
+from rsnas.imagery.ortho.warp import Warp
 
-Pixels = NDArray[Any]  # float32: rows, columns, bands
+# float32 (rows, columns, bands).
+Pixels = NDArray[Any]
 
-# Gaussian filters on the MSS grid, as (radius, sigma).
-_FINEST = (2, 0.7)
-_NEARBY = (4, 2.0)
-FUSION_REACH = _FINEST[0] + _NEARBY[0]
+# The Gaussian that separates the finest detail on the MSS grid, in MSS pixels.
+_DETAIL_RADIUS = 2
+_DETAIL_SIGMA = 0.7
+# The Gaussian window of the local regression, in MSS pixels.
+_LOCAL_RADIUS = 4
+_LOCAL_SIGMA = 2.0
+# The MSS pixels that cubic upsampling, the linear warp and those two filters need around a block.
+_MSS_MARGIN = CUBIC_RADIUS + 1 + _DETAIL_RADIUS + _LOCAL_RADIUS
 
-# At the usual blur, the finest MSS detail is strengthened by this share to undo part of the blur.
-_RESTORED = 0.8
+# At the default blur, the finest MSS detail is boosted by this fraction to undo part of the blur.
+_DEBLUR_STRENGTH = 0.8
 _MAX_GAIN = 4.0
-# Detail with less than this share of the scene's usual variance is too faint to fit a gain to.
-_FAINT = 0.1
+# The regression is damped by this fraction of the scene's usual detail variance, plus the variance
+# of the noise in DN squared, because fainter detail cannot determine a gain.
+_RIDGE_FRACTION = 0.1
 _NOISE_VARIANCE = 0.2
-# Bands whose second principal component is this much weaker than their first are all the same.
-_ALIKE = 1e-3
+# This keeps the R squared of a flat area finite.
+_EPSILON = 1e-3
+# The bands count as identical if their second singular value is below this fraction of the first.
+_RANK_TOLERANCE = 1e-3
+
+_log = logging.getLogger(__name__)
 
 
-class Fusion(NamedTuple):
-    """What is fitted once for a scene."""
+class PansharpenParams(NamedTuple):
+    """The parameters that are fitted once for a scene.
 
-    weights: NDArray[np.float64]  # of the bands, in the intensity that imitates PAN
-    blur: float  # how much more blurred MSS is than PAN: a Gaussian's sigma, in MSS pixels
-    contrast: float  # the usual variance of the finest detail of PAN on the MSS grid
-    fallback: str | None = None  # why the weights are not fitted
-
-
-def fit_fusion(matches: list[Match], mss_image: Scene, pan_image: Scene) -> Fusion:
-    if not matches:
-        return Fusion(_equal_weights(mss_image, pan_image), USUAL_BLUR, 0.0, "no texture to fit to")
-    bands = len(mss_image.bands)
-    mss = np.concatenate([texture(match.mss).reshape(-1, bands) for match in matches])
-    pan = np.concatenate([texture(match.pan).reshape(-1, len(BLURS)) for match in matches])
-    # The same least squares, on a few rows in place of every pixel.
-    reduced: Any = np.linalg.qr(np.hstack([mss, pan]).astype(np.float64), mode="r")
-    bands_part, pan_part = reduced[:, :bands], reduced[:, bands:]
-    weights, misfits = zip(*(nnls(bands_part, view) for view in pan_part.T), strict=True)
-    best = int(np.argmin(misfits / np.linalg.norm(pan_part, axis=0)))
-    contrast = float(np.median([_finest(match.pan)[..., best].var() for match in matches]))
-    first, second, *_ = np.linalg.svd(bands_part, compute_uv=False)
-    if second < _ALIKE * first:
-        equal = _equal_weights(mss_image, pan_image)
-        return Fusion(equal, BLURS[best], contrast, "the bands are identical")
-    return Fusion(weights[best], BLURS[best], contrast)
-
-
-def _equal_weights(mss: Scene, pan: Scene) -> NDArray[np.float64]:
-    """Scaled so that the intensity is as bright as PAN."""
-    mss_mean, pan_mean = (np.append(image.sample(), 1).mean() for image in (mss, pan))
-    return np.full(len(mss.bands), pan_mean / mss_mean / len(mss.bands))
-
-
-def split_bands(mss: Pixels, pan: Pixels, fusion: Fusion) -> tuple[Pixels, Pixels]:
-    """Colour and gain on the MSS grid, such that a sharp band is colour + gain * sharp PAN.
-
-    `pan` is PAN as MSS would see it, on the same grid.
+    Attributes:
+        weights: The weight of each MSS band in the intensity that imitates PAN.
+        blur: How much more blurred MSS is than PAN, as a Gaussian's sigma in MSS pixels.
+        detail_variance: The usual variance of the finest detail of PAN on the MSS grid.
+        fallback: Why the weights are equal and not fitted, if they are.
     """
-    mss_detail, pan_detail = _finest(mss), _finest(pan)
-    # From smoothed bands, so that one black pixel cannot make a wild ratio.
-    soft = mss - mss_detail
-    intensity = cv2.transform(soft, fusion.weights[None])[..., None]
-    variance = _smooth(pan_detail**2, _NEARBY)
-    # Repeated, because NumPy broadcasts slowly along a short last axis.
-    pan, pan_detail, variance, intensity = (
-        cv2.merge([plane] * mss.shape[2])
-        for plane in (pan, pan_detail, variance, np.maximum(intensity, 1))
-    )
 
-    shading = soft / intensity
-    hue_detail = mss_detail - shading * pan_detail
-    covariance = _smooth(hue_detail * pan_detail, _NEARBY)
-    slope = covariance / (variance + (_FAINT * fusion.contrast + _NOISE_VARIANCE))
-    explained = covariance**2 / (_smooth(hue_detail**2, _NEARBY) * variance + 1e-3)
-    gain = np.clip(shading + explained * slope, -_MAX_GAIN, _MAX_GAIN)
-    restored = min(_RESTORED * (fusion.blur / USUAL_BLUR) ** 2, 1.0)
-    return mss - gain * pan + restored * (mss_detail - gain * pan_detail), gain
+    weights: NDArray[np.float64]
+    blur: float
+    detail_variance: float
+    fallback: str | None = None
 
 
-def _finest(pixels: Pixels) -> Pixels:
-    return pixels - _smooth(pixels, _FINEST)
+class PansharpenedScene(OrthoScene):
+    """The MSS bands at the resolution of PAN, orthorectified.
 
+    Args:
+        pair: The co-registered images.
+        params: The result of `fit_pansharpening`.
+        warp: The map grid, and its mapping into the images.
+        bits: The bit depth of the sensor.
+        resources: What to close when the scene is closed.
+    """
 
-def _smooth(pixels: Pixels, gaussian: tuple[int, float]) -> Pixels:
-    radius, sigma = gaussian
-    return cv2.GaussianBlur(pixels, (2 * radius + 1,) * 2, sigma).reshape(pixels.shape)
-
-
-SENSOR_BITS = 10
-
-_MSS_REACH = CUBIC_REACH + 1 + FUSION_REACH
-
-
-class Pair(NamedTuple):
-    """Two images, with the MSS model corrected to agree with PAN."""
-
-    mss: RawImage
-    pan: RawImage
-    in_pan: Field
-    ratio: float  # PAN pixels to an MSS pixel, along a side
-    fusion: Fusion
-    notes: Notes
-
-
-def align(mss: RawImage, pan: RawImage, terrain: Terrain) -> Pair:
-    in_pan = positions_in_pan(mss, pan, terrain)
-    image = mss.pixels.grid.window
-    overlap = extent(in_pan.values.astype(np.float32)).intersection(pan.pixels.grid.window)
-    if not (overlap.width and overlap.height):
-        raise RsnasError(
-            f"{pan.pixels.path}: shows other ground than {mss.pixels.path.name}; "
-            "check that each RPB belongs to its TIFF"
-        )
-    ratio = pixel_ratio(in_pan)
-    matches = find_matches(mss.pixels, pan.pixels, in_pan, ratio)
-    notes = Notes({"matched_patches": len(matches), "shift_pan_px": None})
-    if matches:
-        shift = shift_field(matches, image)
-        mss, in_pan = mss._replace(model=ShiftedModel(mss.model, shift)), shifted(in_pan, shift)
-        shifts = np.array([match.shift for match in matches]) * ratio
-        notes.facts["shift_pan_px"] = np.median(shifts, axis=0).round(2).tolist()
-        notes.facts["largest_shift_pan_px"] = round(float(np.linalg.norm(shifts, axis=1).max()), 2)
-    else:
-        reason = f"MSS and PAN share no texture within {MAX_SHIFT} MSS pixels"
-        notes.fall_back(f"{reason}: kept the RPC alignment")
-    return Pair(mss, pan, in_pan, ratio, fit_fusion(matches, mss.pixels, pan.pixels), notes)
-
-
-class SharpenedScene(OrthoScene):
-    """The MSS bands at the PAN resolution."""
-
-    def __init__(self, pair: Pair, projection: Projection, resources: ExitStack) -> None:
-        super().__init__(pair.mss, projection, SENSOR_BITS, resources)
+    def __init__(
+        self,
+        pair: ImagePair,
+        params: PansharpenParams,
+        warp: Warp,
+        *,
+        bits: int,
+        resources: ExitStack,
+    ) -> None:
+        super().__init__(pair.mss, warp, bits=bits, resources=resources)
+        self.strip_bytes += pair.pan.scene.strip_bytes
         self._pair = pair
-        self.strip_bytes += pair.pan.pixels.strip_bytes
+        self._params = params
 
-    def render(self, window: Window) -> Rendering | None:
+    def load_block(self, block: Window) -> BlockResampler | None:
+        """Read both images for a block of the map grid; None if either has no valid pixel."""
         pair = self._pair
-        in_mss, in_pan = self._projection.locate(window, [pair.mss.model, pair.pan.model])
-        mss = read_chip(pair.mss.pixels, extent(in_mss), _MSS_REACH)
+        in_mss, in_pan = self._warp.locate(block, [pair.mss.model, pair.pan.model])
+        mss = read_chip(pair.mss.scene, bounding_window(in_mss), _MSS_MARGIN)
         if not mss.valid.any():
             return None
-        sigma = pair.fusion.blur * pair.ratio
-        mss_in_pan = pair.in_pan.over(mss.window)
-        reach = blur_reach(sigma) + round((_MSS_REACH + 1) * pair.ratio)
-        pan = read_chip(pair.pan.pixels, extent(in_pan), reach)
+        sigma = self._params.blur * pair.ratio
+        pan_margin = blur_radius(sigma) + round((_MSS_MARGIN + 1) * pair.ratio)
+        pan = read_chip(pair.pan.scene, bounding_window(in_pan), pan_margin)
         if not pan.valid.any():
             return None
 
-        soft = blurred(pan, sigma).sample(mss_in_pan, cv2.INTER_LINEAR)
+        low_pass_pan = pan.blurred(sigma).sample(pair.mss_to_pan.over(mss.window), cv2.INTER_LINEAR)
         # Cubic doubling and then a linear warp is as good as a cubic warp, at a third of the cost.
-        layers = [
-            cv2.resize(layer, None, None, 2, 2, cv2.INTER_CUBIC)
-            for layer in split_bands(mss.pixels, soft, pair.fusion)
-        ]
+        offset, gain = (
+            cv2.resize(layer, None, fx=2, fy=2, interpolation=cv2.INTER_CUBIC)
+            for layer in _injection_model(mss.pixels, low_pass_pan, self._params)
+        )
 
         def resample(rows: slice) -> Pixels:
-            doubled = 2 * mss.local(in_mss[rows]) + 0.5
-            pixels, gain = (remap(layer, doubled, cv2.INTER_LINEAR) for layer in layers)
-            sharp = cv2.merge([pan.sample(in_pan[rows])] * len(self.bands))
-            cv2.accumulateProduct(gain, sharp, pixels)
+            in_doubled = 2 * mss.to_local(in_mss[rows]) + 0.5
+            pixels = remap(offset, in_doubled, cv2.INTER_LINEAR)
+            warped_gain = remap(gain, in_doubled, cv2.INTER_LINEAR)
+            sharp_pan = _repeat_band(pan.sample(in_pan[rows]), len(self.bands))
+            cv2.accumulateProduct(warped_gain, sharp_pan, pixels)
             return pixels
 
-        return Rendering(resample, mss.valid_at(in_mss) & pan.valid_at(in_pan), mss.pixels.max())
+        valid = mss.valid_at(in_mss) & pan.valid_at(in_pan)
+        return BlockResampler(resample, valid, raw_max=mss.pixels.max())
+
+
+def fit_pansharpening(pair: ImagePair, matches: Sequence[Match]) -> PansharpenParams:
+    """Fit the band weights and the blur of MSS to the patches that co-registration matched.
+
+    For each candidate blur, non-negative least squares fits the weights to PAN's detail. The blur
+    with the smallest relative residual is chosen.
+    """
+    if not matches:
+        return PansharpenParams(
+            _equal_weights(pair), DEFAULT_BLUR, detail_variance=0.0, fallback="no texture to fit to"
+        )
+    band_count = len(pair.mss.scene.bands)
+    mss = np.concatenate([high_pass(match.mss).reshape(-1, band_count) for match in matches])
+    pan = np.concatenate(
+        [high_pass(match.pan).reshape(-1, len(BLUR_CANDIDATES)) for match in matches]
+    )
+    # The R of a QR decomposition poses the same least squares in a few rows, not one per pixel.
+    reduced: Any = np.linalg.qr(np.hstack([mss, pan]).astype(np.float64), mode="r")
+    reduced_mss, reduced_pan = reduced[:, :band_count], reduced[:, band_count:]
+    fits = [nnls(reduced_mss, target) for target in reduced_pan.T]
+    weights, residuals = zip(*fits, strict=True)
+    best = int(np.argmin(residuals / np.linalg.norm(reduced_pan, axis=0)))
+    variances = [_finest_detail(match.pan)[..., best].var() for match in matches]
+    params = PansharpenParams(weights[best], BLUR_CANDIDATES[best], float(np.median(variances)))
+
+    first, second, *_ = np.linalg.svd(reduced_mss, compute_uv=False)
+    if second < _RANK_TOLERANCE * first:
+        return params._replace(weights=_equal_weights(pair), fallback="the bands are identical")
+    _log.info("pansharpening: weights %s, blur %g MSS px", params.weights.round(3), params.blur)
+    return params
+
+
+def _equal_weights(pair: ImagePair) -> NDArray[np.float64]:
+    """Return equal weights with which the intensity is as bright as PAN."""
+    # The extra value keeps the mean of an empty or black image above zero.
+    mss_mean = np.append(pair.mss.scene.sample(), 1).mean()
+    pan_mean = np.append(pair.pan.scene.sample(), 1).mean()
+    band_count = len(pair.mss.scene.bands)
+    return np.full(band_count, pan_mean / mss_mean / band_count)
+
+
+def _injection_model(mss: Pixels, pan: Pixels, params: PansharpenParams) -> tuple[Pixels, Pixels]:
+    """Compute an offset and a gain such that a sharp band is `offset + gain * sharp PAN`.
+
+    Args:
+        mss: The MSS bands.
+        pan: Low-pass PAN on the same grid, with one band.
+        params: The scene's parameters.
+
+    Returns:
+        The offset and the gain, each shaped like `mss`.
+    """
+    band_count = mss.shape[2]
+    mss_detail = _finest_detail(mss)
+    pan_detail = _finest_detail(pan)
+    pan_variance = _repeat_band(_local_mean(pan_detail**2), band_count)
+    pan_detail = _repeat_band(pan_detail, band_count)
+    pan = _repeat_band(pan, band_count)
+
+    # The ratio is that of smoothed bands, so that one black pixel cannot make it extreme.
+    smooth_mss = mss - mss_detail
+    intensity = cv2.transform(smooth_mss, params.weights[None])[..., None]
+    ratio_gain = smooth_mss / _repeat_band(np.maximum(intensity, 1), band_count)
+
+    # The detail that light and shade do not explain is regressed on that of PAN.
+    hue_detail = mss_detail - ratio_gain * pan_detail
+    covariance = _local_mean(hue_detail * pan_detail)
+    ridge = _RIDGE_FRACTION * params.detail_variance + _NOISE_VARIANCE
+    slope = covariance / (pan_variance + ridge)
+    r_squared = covariance**2 / (_local_mean(hue_detail**2) * pan_variance + _EPSILON)
+    gain = np.clip(ratio_gain + r_squared * slope, -_MAX_GAIN, _MAX_GAIN)
+
+    deblur = min(_DEBLUR_STRENGTH * (params.blur / DEFAULT_BLUR) ** 2, 1.0)
+    offset = mss - gain * pan + deblur * (mss_detail - gain * pan_detail)
+    return offset, gain
+
+
+def _finest_detail(pixels: Pixels) -> Pixels:
+    return pixels - gaussian_blur(pixels, _DETAIL_RADIUS, _DETAIL_SIGMA)
+
+
+def _local_mean(pixels: Pixels) -> Pixels:
+    return gaussian_blur(pixels, _LOCAL_RADIUS, _LOCAL_SIGMA)
+
+
+def _repeat_band(band: Pixels, count: int) -> Pixels:
+    """Repeat one band, because NumPy broadcasts slowly along a short last axis."""
+    return cv2.merge([band] * count)

@@ -1,231 +1,200 @@
-"""Choose the map grid for a raw image.
+"""A raw image as a `Scene` on a map grid, orthorectified window by window as it is read."""
 
-A raw image as a Scene on a map grid, orthorectified window by window as it is read.
-"""
-
-import math
+import logging
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
-import rasterio.crs
-from affine import Affine
 from numpy.typing import NDArray
-from pyproj import CRS, Geod, Transformer
-from pyproj.exceptions import ProjError
 
 from rsnas.config.groups import OrthoOptions
-from rsnas.errors import RsnasError, UsageError
-from rsnas.imagery.grid import Grid, Window
-from rsnas.imagery.ortho.sensors import (
-    DEGREES,
-    GcpModel,
-    RpcModel,
-    SensorModel,
-    near_meridian,
-    reproject,
-)
-from rsnas.imagery.ortho.terrain import Terrain, spread_over, terrain_under
-from rsnas.imagery.ortho.warp import CUBIC_REACH, Projection, extent, read_chip
+from rsnas.imagery.grid import Window
+from rsnas.imagery.ortho.map_grid import map_grid, measure_pixel_size, round_pixel_size
+from rsnas.imagery.ortho.resample import CUBIC_RADIUS, bounding_window, read_chip
+from rsnas.imagery.ortho.sensors import GcpModel, RpcModel, SensorModel
+from rsnas.imagery.ortho.terrain import Terrain, load_terrain
+from rsnas.imagery.ortho.warp import Warp
 from rsnas.imagery.raster import RasterScene
 from rsnas.imagery.scene import Patch, Scene
 from rsnas.records import Notes
 from rsnas.utils.paths import Source
 
-_OUTLINE_POINTS = 65  # a side
-# A nominal pixel size is used when the measured one is this close to it.
-_NOMINAL_TOLERANCE = 0.25
-# A grid with this many times the image's pixels comes from a wrong model or projection.
-_MAX_GROWTH = 50
-
-
-def ground_pixel_size(path: Source, model: SensorModel, image: Window, height: float) -> float:
-    """The side, in metres, of a square with the area of the central pixel."""
-    corner = np.array([image.width, image.height]) / 2
-    lon, lat = model.to_ground(corner + np.array([(0, 0), (8, 0), (8, 8), (0, 8)]), height).T
-    area, _ = Geod(ellps="WGS84").polygon_area_perimeter(lon, lat)
-    if not 0 < abs(area) < math.inf:
-        raise RsnasError(
-            f"{path}: its RPCs or control points do not place it on the Earth; get the file again"
-        )
-    return math.sqrt(abs(area)) / 8
-
-
-def round_pixel_size(measured: float, nominal: float | None = None) -> float:
-    """The sensor's nominal size, so that its scenes share a grid, or else two digits."""
-    if nominal is not None and abs(measured / nominal - 1) <= _NOMINAL_TOLERANCE:
-        return nominal
-    return float(f"{measured:.2g}")
-
-
-def map_grid(
-    path: Source,
-    model: SensorModel,
-    image: Window,
-    terrain: Terrain,
-    crs_name: str | None,
-    pixel_size: float,
-) -> Grid:
-    """A north-up grid around the image, with its edges on multiples of the pixel size."""
-    ground, _ = terrain.intersect(model, spread_over(image, _OUTLINE_POINTS))
-    middle = _OUTLINE_POINTS // 2
-    lon, lat = near_meridian(ground[middle, middle], 0)
-    crs = local_utm(lon, lat) if crs_name is None else _parse_crs(crs_name)
-    places = reproject(Transformer.from_crs(DEGREES, crs, always_xy=True), ground)
-    if crs.is_geographic:
-        places = near_meridian(places, lon)
-    unfit = RsnasError(
-        f"{path}: lies at {lon:.2f}, {lat:.2f}, where {crs.name} cannot hold it; change --crs"
-    )
-    if not np.isfinite(places).all():
-        raise unfit
-
-    raster_crs = rasterio.crs.CRS.from_user_input(crs)
-    probe = 1e-5 if crs.is_geographic else 1.0
-    at_center = Affine.translation(*places[middle, middle]) @ Affine.scale(probe, -probe)
-    probe_meters = Grid(1, 1, at_center, raster_crs).pixel_size
-    if probe_meters is None:
-        raise unfit
-    steps = pixel_size * probe / np.array(probe_meters)
-    left, bottom = np.floor(places.min(axis=(0, 1)) / steps)
-    right, top = np.ceil(places.max(axis=(0, 1)) / steps)
-    width, height = int(right - left), int(top - bottom)
-    if width * height > _MAX_GROWTH * max(image.shape) ** 2:
-        raise unfit
-    step_x, step_y = steps.tolist()
-    return Grid(
-        width, height, Affine(step_x, 0, left * step_x, 0, -step_y, top * step_y), raster_crs
-    )
-
-
-def local_utm(longitude: float, latitude: float) -> CRS:
-    """The UTM zone of a place, or polar stereographic beyond the zones."""
-    zone = int((longitude + 180) // 6) % 60 + 1 if -80 <= latitude <= 84 else 61
-    return CRS.from_epsg((32600 if latitude >= 0 else 32700) + zone)
-
-
-def _parse_crs(name: str) -> CRS:
-    refusal = UsageError(f"--crs {name} is not a map's CRS; give one such as EPSG:32650")
-    try:
-        crs = CRS.from_user_input(name)
-        Transformer.from_crs(DEGREES, crs)
-    except ProjError as error:
-        raise refusal from error
-    if not (crs.is_projected or crs.is_geographic):
-        raise refusal
-    return crs.to_2d()
-
-
-# Raw pixels are read for blocks of this size, which bounds memory, and resampled a few rows at a
-# time, which keeps the work in the CPU's cache.
+# Raw pixels are read for output blocks of this size, which bounds memory.
 _BLOCK_SIZE = 1024
-_ROWS_AT_ONCE = 64
+# A block is resampled this many rows at a time, which keeps the work in the CPU's cache.
+_STRIP_ROWS = 64
+
+_log = logging.getLogger(__name__)
 
 
 class RawImage(NamedTuple):
-    pixels: Scene
+    """An image in sensor geometry, with the model that georeferences it."""
+
+    scene: Scene
     model: SensorModel
 
 
-class Rendering(NamedTuple):
-    resample: Callable[[slice], NDArray[np.float32]]  # these rows, by columns, by bands
+class BlockResampler(NamedTuple):
+    """An output block whose raw pixels have been read, but not yet resampled.
+
+    Attributes:
+        resample: Computes some rows of the block, as float32 (rows, columns, bands).
+        valid: bool (rows, columns) for the whole block.
+        raw_max: The largest of the raw values that were read.
+    """
+
+    resample: Callable[[slice], NDArray[np.float32]]
     valid: NDArray[np.bool_]
-    brightest: float  # of the raw pixels that it was made from
+    raw_max: float
 
 
 class OrthoScene(Scene):
-    """One raw image, resampled once by cubic convolution."""
+    """A raw image, orthorectified in one resampling step by cubic convolution.
+
+    Args:
+        image: The raw image, whose bands and dtype the scene keeps.
+        warp: The map grid, and its mapping into the image.
+        bits: The bit depth of the sensor; None for floating-point values.
+        resources: What to close when the scene is closed.
+    """
 
     def __init__(
-        self, image: RawImage, projection: Projection, bits: int | None, resources: ExitStack
+        self, image: RawImage, warp: Warp, *, bits: int | None, resources: ExitStack
     ) -> None:
-        """`bits` is the sensor's depth, None for floats; closing the scene closes `resources`."""
-        self.path, self.grid, self.notes = image.pixels.path, projection.grid, Notes()
-        self.bands, self.dtype = image.pixels.bands, image.pixels.dtype
-        self.strip_bytes, self.scaling = image.pixels.strip_bytes, image.pixels.scaling
-        self._image, self._projection = image, projection
-        self._bits, self._resources = bits, resources
+        self.path = image.scene.path
+        self.grid = warp.grid
+        self.bands = image.scene.bands
+        self.dtype = image.scene.dtype
+        self.strip_bytes = image.scene.strip_bytes
+        self.scaling = image.scene.scaling
+        self.notes = Notes()
+        self._image = image
+        self._warp = warp
+        self._bits = bits
+        self._resources = resources
 
     def read(self, window: Window) -> Patch:
+        """Orthorectify a window of the map grid."""
         patch = self.blank(window)
         for block in window.blocks(_BLOCK_SIZE):
-            rendering = self.render(block)
-            if rendering is not None:
+            resampler = self.load_block(block)
+            if resampler is not None:
                 rows, columns = block.slices_in(window)
-                self._store(rendering, patch.pixels[:, rows, columns])
-                patch.valid[rows, columns] = rendering.valid
+                self._resample_into(patch.pixels[:, rows, columns], resampler)
+                patch.valid[rows, columns] = resampler.valid
         return patch
 
-    def render(self, window: Window) -> Rendering | None:
-        """None where the image has nothing to show."""
-        (positions,) = self._projection.locate(window, [self._image.model])
-        chip = read_chip(self._image.pixels, extent(positions), CUBIC_REACH)
+    def load_block(self, block: Window) -> BlockResampler | None:
+        """Read the raw pixels that a block of the map grid needs; None if none is valid."""
+        (positions,) = self._warp.locate(block, [self._image.model])
+        chip = read_chip(self._image.scene, bounding_window(positions), CUBIC_RADIUS)
         if not chip.valid.any():
             return None
-        valid = chip.valid_at(positions)
-        return Rendering(lambda rows: chip.sample(positions[rows]), valid, chip.pixels.max())
+        return BlockResampler(
+            resample=lambda rows: chip.sample(positions[rows]),
+            valid=chip.valid_at(positions),
+            raw_max=chip.pixels.max(),
+        )
 
     def close(self) -> None:
+        """Close the raw files, and remove any that were unpacked."""
         self._resources.close()
 
-    def _store(self, rendering: Rendering, bands: NDArray[Any]) -> None:
-        is_whole = self.dtype.kind != "f"
-        if is_whole:
-            # Overshoot at bright edges must not make 10-bit imagery pass for 11-bit.
-            bits = max(self._bits or 0, int(rendering.brightest).bit_length())
-            low, high = np.iinfo(self.dtype).min, min(2**bits - 1, np.iinfo(self.dtype).max)
-        for top in range(0, bands.shape[1], _ROWS_AT_ONCE):
-            rows = slice(top, top + _ROWS_AT_ONCE)
-            if not rendering.valid[rows].any():
+    def _resample_into(self, out: NDArray[Any], resampler: BlockResampler) -> None:
+        """Fill `out`, which is (bands, rows, columns) in the scene's dtype. Nodata becomes 0."""
+        valid = resampler.valid
+        is_integer = self.dtype.kind != "f"
+        if is_integer:
+            low, high = self._integer_range(resampler.raw_max)
+        for top in range(0, out.shape[1], _STRIP_ROWS):
+            rows = slice(top, top + _STRIP_ROWS)
+            if not valid[rows].any():
                 continue
-            pixels = rendering.resample(rows)
-            if is_whole:
-                np.rint(pixels.clip(low, high, out=pixels), out=pixels)
-            for band, plane in zip(bands, cv2.split(pixels), strict=True):
+            pixels = resampler.resample(rows)
+            if is_integer:
+                pixels.clip(low, high, out=pixels)
+                np.rint(pixels, out=pixels)
+            for band, plane in zip(out, cv2.split(pixels), strict=True):
                 band[rows] = plane
-        if is_whole and not bands[0].all():
-            bands[:, rendering.valid & ~bands.any(axis=0)] = 1  # 0 in every band is nodata
-        if not rendering.valid.all():
-            bands *= rendering.valid
+        if is_integer and not out[0].all():
+            # Zero in every band means nodata, so valid black pixels become 1.
+            out[:, valid & ~out.any(axis=0)] = 1
+        if not valid.all():
+            out *= valid
 
-
-def project(
-    image: RawImage, terrain: Terrain, crs: str | None, nominal_size: float | None = None
-) -> Projection:
-    """The projection of an image onto the map grid that suits it."""
-    path, window = image.pixels.path, image.pixels.grid.window
-    measured = ground_pixel_size(path, image.model, window, terrain.offset)
-    size = round_pixel_size(measured, nominal_size)
-    return Projection(map_grid(path, image.model, window, terrain, crs, size), terrain, size)
+    def _integer_range(self, raw_max: float) -> tuple[int, int]:
+        """Return the range to clip to, so that overshoot cannot make 10-bit imagery 11-bit."""
+        bits = max(self._bits or 0, int(raw_max).bit_length())
+        limits = np.iinfo(self.dtype)
+        return limits.min, min(2**bits - 1, limits.max)
 
 
 def place_by_rpcs(raster: RasterScene, source: Source, options: OrthoOptions) -> Scene:
-    """`source` is the file that holds the RPCs. The result owns the raster."""
+    """Orthorectify a raster with its RPCs.
+
+    Args:
+        raster: The raw image. Closing the result closes it.
+        source: The file that holds the RPCs, for messages.
+        options: The terrain and the CRS.
+    """
     model = RpcModel(raster.dataset, source)
-    terrain = terrain_under(model, raster.grid.window, options, model.height_offset)
-    return _placed(
-        RawImage(raster, model), terrain, options, Notes({"placed_by": "RPCs"}).merge(terrain.notes)
+    terrain, terrain_notes = load_terrain(
+        model, raster.grid.window, options, default_height=model.height_offset
     )
+    scene = _orthorectify(RawImage(raster, model), terrain, options.crs)
+    scene.notes.add(placed_by="RPCs")
+    scene.notes = scene.notes.merge(terrain_notes)
+    return scene
 
 
 def place_by_control_points(raster: RasterScene, options: OrthoOptions) -> Scene:
-    """The result owns the raster."""
+    """Georeference a raster with its ground control points. Closing the result closes it."""
     model = GcpModel(raster.dataset, raster.path)
-    notes = Notes(
-        {
-            "placed_by": f"{model.count} control points",
-            "control_error_px": round(model.rms_error, 2),
-            "height_source": "none: control points take no heights",
-        }
+    _log.info("%s: %d control points, RMS error %.2f px", raster.path, model.count, model.rms_error)
+    scene = _orthorectify(RawImage(raster, model), Terrain(), options.crs)
+    scene.notes.add(
+        placed_by=f"{model.count} control points",
+        control_error_px=round(model.rms_error, 2),
+        height_source="none: control points take no heights",
     )
-    return _placed(RawImage(raster, model), Terrain(), options, notes)
+    return scene
 
 
-def _placed(image: RawImage, terrain: Terrain, options: OrthoOptions, notes: Notes) -> Scene:
-    projection, resources = project(image, terrain, options.crs), ExitStack()
-    scene = OrthoScene(image, projection, image.pixels.values().bits, resources)
-    scene.notes = notes
-    resources.enter_context(image.pixels)
+def plan_warp(
+    image: RawImage, terrain: Terrain, crs_name: str | None, nominal_size: float | None = None
+) -> Warp:
+    """Choose the map grid for a raw image, and return the warp onto it.
+
+    Args:
+        image: The raw image.
+        terrain: The heights under it.
+        crs_name: The CRS of the grid; None for the local UTM zone.
+        nominal_size: The sensor's nominal pixel size in metres, if it is known.
+    """
+    path = image.scene.path
+    extent = image.scene.grid.window
+    measured = measure_pixel_size(path, image.model, extent, height=terrain.offset)
+    pixel_size = round_pixel_size(measured, nominal_size)
+    grid = map_grid(
+        path, image.model, extent, terrain=terrain, crs_name=crs_name, pixel_size=pixel_size
+    )
+    _log.info(
+        "%s: orthorectifying to %d x %d pixels of %g m (measured %.3g m) in %s",
+        path,
+        grid.width,
+        grid.height,
+        pixel_size,
+        measured,
+        grid.crs,
+    )
+    return Warp(grid, terrain, pixel_size)
+
+
+def _orthorectify(image: RawImage, terrain: Terrain, crs_name: str | None) -> OrthoScene:
+    warp = plan_warp(image, terrain, crs_name)
+    resources = ExitStack()
+    scene = OrthoScene(image, warp, bits=image.scene.values().bits, resources=resources)
+    resources.enter_context(image.scene)
     return scene

@@ -1,16 +1,14 @@
-"""Smooth functions of position, computed at sparse nodes and interpolated between them.
+"""The inverse warp: for each pixel of a map grid, the position in a raw image that shows it.
 
-Node (i, j) lies at the centre of the square of `step` pixels in row i and column j. The nodes are
-fixed to the grid, so a pixel gets the same value in whichever window it is read.
-
-Pieces of a raw image, made ready to be sampled between pixels.
-
-For each pixel of a map grid, the position in a raw image that shows it.
+Sensor models are too slow to evaluate at every pixel. So they are evaluated at the nodes of an
+interpolation grid, and interpolated bilinearly between them. Node (i, j) lies at the centre of the
+square of `step` pixels in row i and column j. The nodes are fixed to the image and not to a window,
+so a pixel gets the same value in whichever window it is read.
 """
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import cv2
 import numpy as np
@@ -18,158 +16,113 @@ from numpy.typing import NDArray
 from pyproj import Transformer
 
 from rsnas.imagery.grid import Grid, Window
-from rsnas.imagery.ortho.sensors import DEGREES, Points, SensorModel, apply_affine, reproject
+from rsnas.imagery.ortho.resample import Positions, remap
+from rsnas.imagery.ortho.sensors import WGS84, Points, SensorModel, apply_affine, reproject
 from rsnas.imagery.ortho.terrain import Terrain
-from rsnas.imagery.scene import Scene
+
+# Projections and sensor models are linear to a thousandth of a pixel over this many pixels.
+_MODEL_STEP = 32
+# A DEM is sampled at least this often along a cell, at a step of 1, 2, 4 or 8 pixels.
+_SAMPLES_PER_DEM_CELL = 8
+_MAX_DEM_STEP_LOG2 = 3
+
+
+class Warp:
+    """Maps the pixels of a map grid, over a terrain, into raw images.
+
+    Sensor models are costly but smooth, and a DEM is cheap but rough, so each has its own
+    interpolation grid. On the coarse one, the image position is fitted as a parabola in height,
+    through the lowest, middle and highest ground. On the fine one, that parabola is evaluated at
+    the DEM's height.
+
+    Args:
+        grid: The map grid.
+        terrain: The heights under it.
+        pixel_size: The size of the grid's pixels, in metres.
+    """
+
+    def __init__(self, grid: Grid, terrain: Terrain, pixel_size: float) -> None:
+        self.grid = grid
+        self._terrain = terrain
+        self._to_wgs84 = Transformer.from_crs(grid.crs, WGS84, always_xy=True)
+        if terrain.dem is not None:
+            low, high = float(terrain.dem.heights.min()), float(terrain.dem.heights.max())
+            self._mid_height = (low + high) / 2
+            self._half_range = max((high - low) / 2, 1.0)
+            spacing = terrain.dem.cell_size / _SAMPLES_PER_DEM_CELL / pixel_size
+            self._dem_step: int = 2 ** int(np.clip(math.log2(spacing), 0, _MAX_DEM_STEP_LOG2))
+
+    def locate(self, window: Window, models: Sequence[SensorModel]) -> list[Positions]:
+        """Return the positions of a window's pixels in the image of each sensor model."""
+        dem = self._terrain.dem
+        if dem is None:
+            ground = self._ground_at(nodes_around(window, _MODEL_STEP))
+            heights = self._terrain.base_height(ground)
+            return [
+                interpolate(model.to_image(ground, heights) - 0.5, window, _MODEL_STEP)
+                for model in models
+            ]
+
+        fine_nodes = nodes_around(window, self._dem_step)
+        fine_per_coarse = _MODEL_STEP // self._dem_step
+        ground = self._ground_at(nodes_around(fine_nodes, fine_per_coarse))
+        base_heights = self._terrain.base_height(ground)
+
+        cells = interpolate(dem.to_cells(ground), fine_nodes, fine_per_coarse)
+        dem_heights = remap(
+            dem.heights[..., None], cells, cv2.INTER_LINEAR, border=cv2.BORDER_REPLICATE
+        )
+        # The height scaled to [-1, 1], once for x and once for y.
+        relief = np.repeat((dem_heights - self._mid_height) / self._half_range, 2, axis=2)
+
+        located = []
+        for model in models:
+            constant, linear, quadratic = (
+                interpolate(coefficient, fine_nodes, fine_per_coarse)
+                for coefficient in self._fit_parabola(model, ground, base_heights)
+            )
+            positions = constant + relief * (linear + relief * quadratic)
+            located.append(interpolate(positions, window, self._dem_step))
+        return located
+
+    def _ground_at(self, coarse_nodes: Window) -> Points:
+        """Return the longitude and latitude of nodes of the coarse grid."""
+        pixels = node_positions(coarse_nodes, _MODEL_STEP)
+        return reproject(self._to_wgs84, apply_affine(self.grid.transform, pixels))
+
+    def _fit_parabola(
+        self, model: SensorModel, ground: Points, base_heights: NDArray[np.float64]
+    ) -> tuple[Points, Points, Points]:
+        """Return the constant, linear and quadratic terms of image position in scaled height."""
+        low, middle, high = (
+            model.to_image(ground, base_heights + self._mid_height + side * self._half_range) - 0.5
+            for side in (-1, 0, 1)
+        )
+        return middle, (high - low) / 2, (high + low) / 2 - middle
 
 
 def nodes_around(window: Window, step: int) -> Window:
-    """The nodes from which every pixel of the window can be interpolated."""
+    """Return the indices of the nodes from which every pixel of a window is interpolated."""
     if step == 1:
         return window
     half = step // 2
     return Window.between(
-        (window.left - half) // step,
-        (window.top - half) // step,
-        (window.right + half - 1) // step + 1,
-        (window.bottom + half - 1) // step + 1,
+        left=(window.left - half) // step,
+        top=(window.top - half) // step,
+        right=(window.right + half - 1) // step + 1,
+        bottom=(window.bottom + half - 1) // step + 1,
     )
 
 
 def node_positions(nodes: Window, step: int) -> Points:
-    columns, rows = np.arange(nodes.left, nodes.right), np.arange(nodes.top, nodes.bottom)
+    """Return the (rows, columns, 2) positions of nodes, in pixels from the image's corner."""
+    columns = np.arange(nodes.left, nodes.right)
+    rows = np.arange(nodes.top, nodes.bottom)
     return (np.stack(np.meshgrid(columns, rows), axis=-1) + 0.5) * step
 
 
 def interpolate(values: NDArray[Any], window: Window, step: int) -> NDArray[np.float32]:
-    """Values at `nodes_around(window, step)`, as values at the window's pixels."""
+    """Interpolate values at `nodes_around(window, step)` bilinearly to the window's pixels."""
     covered = Window(*(side * step for side in nodes_around(window, step)))
     dense: Any = cv2.resize(values.astype(np.float32, copy=False), (covered.width, covered.height))
     return np.ascontiguousarray(dense[window.slices_in(covered)])
-
-
-# Rows, columns and (x, y): positions in a raw image, with pixel centres at whole numbers.
-Positions = NDArray[np.float32]
-
-CUBIC_REACH = 2
-_CHANNELS_AT_ONCE = 4  # the most that OpenCV interpolates together
-
-
-class Chip(NamedTuple):
-    window: Window
-    pixels: NDArray[np.float32]  # rows, columns, bands
-    valid: NDArray[np.bool_]
-
-    def sample(self, positions: Positions, method: int = cv2.INTER_CUBIC) -> NDArray[np.float32]:
-        """Rows by columns by bands; zero beyond the chip."""
-        return remap(self.pixels, self.local(positions), method)
-
-    def valid_at(self, positions: Positions) -> NDArray[np.bool_]:
-        if self.valid.all():
-            return np.ones(positions.shape[:2], bool)
-        flags = self.valid.view(np.uint8)[..., None]
-        return remap(flags, self.local(positions), cv2.INTER_NEAREST)[..., 0].view(bool)
-
-    def local(self, positions: Positions) -> Positions:
-        local: Any = cv2.subtract(positions, (self.window.left, self.window.top, 0, 0))  # type: ignore[call-overload]
-        return local
-
-
-def remap(
-    pixels: NDArray[Any], positions: Positions, method: int, border: int = cv2.BORDER_CONSTANT
-) -> NDArray[Any]:
-    """Sample an array of rows by columns by bands."""
-    parts = [
-        cv2.remap(
-            pixels[..., first : first + _CHANNELS_AT_ONCE],
-            positions,
-            None,
-            method,
-            borderMode=border,
-        ).reshape(*positions.shape[:2], -1)
-        for first in range(0, pixels.shape[2], _CHANNELS_AT_ONCE)
-    ]
-    return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=2)
-
-
-def extent(positions: Positions) -> Window:
-    """The pixels that the positions fall in."""
-    left, top, width, height = cv2.boundingRect(positions.reshape(-1, 2))
-    return Window(left, top, width + 1, height + 1)
-
-
-def read_chip(image: Scene, window: Window, reach: int) -> Chip:
-    """Read what a filter of radius `reach` needs around the window.
-
-    Nodata near valid pixels takes their values, so that no filter draws a dark fringe.
-    """
-    # Further from the image nothing is valid, so the chip's own edge can stand for the rest.
-    limit = image.grid.window.pad(reach)
-    chip = _read(image, window.pad(reach).intersection(limit))
-    if chip.valid.any() and not chip.valid.all():
-        # With all the pixels that the fill draws on, so that windows agree where they meet.
-        chip = _read(image, chip.window.pad(reach).intersection(limit))
-        _fill_outwards(chip.pixels, chip.valid, reach)
-    return chip
-
-
-def _read(image: Scene, window: Window) -> Chip:
-    if not (window.width and window.height):
-        window = Window(-1, -1, 1, 1)
-    bands, valid = image.read_padded(window)
-    return Chip(window, np.moveaxis(bands, 0, -1).astype(np.float32, order="C"), valid)
-
-
-def _fill_outwards(pixels: NDArray[np.float32], valid: NDArray[np.bool_], reach: int) -> None:
-    box = (2 * reach + 1,) * 2
-    pixels[~valid] = 0
-    support = cv2.blur(valid.astype(np.float32), box)
-    fringe = np.nonzero(~valid & (support > 0.5 / box[0] ** 2))
-    pixels[fringe] = cv2.blur(pixels, box).reshape(pixels.shape)[fringe] / support[fringe][:, None]
-
-
-# Projections and sensor models are linear to a thousandth of a pixel over this many pixels.
-_MODEL_STEP = 32
-_SAMPLES_PER_DEM_CELL = 8
-
-
-class Projection:
-    """Models are costly but smooth, and relief is cheap but rough, so each has its own lattice."""
-
-    def __init__(self, grid: Grid, terrain: Terrain, pixel_size: float) -> None:
-        self.grid, self._terrain = grid, terrain
-        self._to_degrees = Transformer.from_crs(grid.crs, DEGREES, always_xy=True)
-        if terrain.dem is not None:
-            low, high = float(terrain.dem.heights.min()), float(terrain.dem.heights.max())
-            self._middle, self._half_range = (low + high) / 2, max((high - low) / 2, 1.0)
-            spacing = terrain.dem.cell_size / _SAMPLES_PER_DEM_CELL / pixel_size
-            self._relief_step = 2 ** int(np.clip(math.log2(spacing), 0, 3))
-
-    def locate(self, window: Window, models: Sequence[SensorModel]) -> list[Positions]:
-        """The positions of the window's pixels in each model's image."""
-        dem = self._terrain.dem
-        fine_step = 1 if dem is None else self._relief_step
-        fine, step = nodes_around(window, fine_step), _MODEL_STEP // fine_step
-        nodes = node_positions(nodes_around(fine, step), _MODEL_STEP)
-        ground = reproject(self._to_degrees, apply_affine(self.grid.transform, nodes))
-        base = self._terrain.base(ground)
-        if dem is None:
-            return [interpolate(m.to_image(ground, base) - 0.5, window, step) for m in models]
-
-        cells = interpolate(dem.cells(ground), fine, step)
-        relief = remap(dem.heights[..., None], cells, cv2.INTER_LINEAR, cv2.BORDER_REPLICATE)
-        relief = np.repeat((relief - self._middle) / self._half_range, 2, axis=2)
-        located = []
-        for model in models:
-            # A parabola in height, through the lowest, middle and highest ground.
-            low, middle, high = (
-                model.to_image(ground, base + self._middle + side * self._half_range) - 0.5
-                for side in (-1, 0, 1)
-            )
-            constant, slope, curve = (
-                interpolate(term, fine, step)
-                for term in (middle, (high - low) / 2, (high + low) / 2 - middle)
-            )
-            positions = constant + relief * (slope + relief * curve)
-            located.append(interpolate(positions, window, fine_step))
-        return located

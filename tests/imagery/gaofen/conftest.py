@@ -1,3 +1,5 @@
+"""Synthetic packages that the Gaofen tests share."""
+
 import shutil
 
 import pytest
@@ -9,11 +11,12 @@ from tests.helpers import gaofen_standins as standins
 def intact(tmp_path_factory):
     """A small package that no test changes."""
     folder = tmp_path_factory.mktemp("intact") / standins.NAME
-    cameras, ground = standins.Cameras.synthetic(384), standins.invented_ground(192)
+    cameras = standins.Cameras.synthetic(384)
+    ground = standins.invented_ground(192)
     return standins.imagery_package(folder, cameras, standins.flat(64), ground)
 
 
 @pytest.fixture
 def package(intact, tmp_path):
-    """A copy to break."""
+    """A copy of the intact package that a test may damage."""
     return shutil.copytree(intact, tmp_path / "in" / intact.name)

@@ -1,7 +1,10 @@
 """An archive is unpacked safely, or refused in one line, and leaves nothing behind."""
 
+import errno
 import gzip
 import io
+import os
+import pickle
 import shutil
 import tarfile
 from collections import namedtuple
@@ -9,7 +12,7 @@ from collections import namedtuple
 import numpy as np
 import pytest
 
-from rsnas.errors import RsnasError
+from rsnas.errors import RsnasError, UnpackError, WriteError
 from rsnas.imagery.gaofen import archive as unpacking
 from rsnas.imagery.open import open_scene
 from tests.helpers.gaofen_standins import NAME, pack
@@ -22,7 +25,7 @@ def archive(package):
 
 @pytest.fixture
 def refusal(archive, tmp_path):
-    """The error on opening the archive, once it is checked that nothing was left anywhere."""
+    """A function that opens the archive, checks that nothing is left, and returns the error."""
 
     def attempt():
         before = set(tmp_path.rglob("*"))
@@ -38,6 +41,7 @@ def refusal(archive, tmp_path):
 
 
 def pack_with(package, archive, name, **fields):
+    """Pack a package with one extra member, whose header has `fields`."""
     with tarfile.open(archive, "w:gz", compresslevel=1) as tar:
         extra = tarfile.TarInfo(name)
         for field, value in fields.items():
@@ -67,7 +71,7 @@ def test_a_cut_off_archive_names_the_member(package, archive, refusal):
     assert f"cut off or damaged in '{NAME}-PAN1.tiff'" in refusal()
 
 
-def test_a_wrong_checksum(package, archive, refusal):
+def test_an_archive_with_a_wrong_checksum_is_refused(package, archive, refusal):
     content = bytearray(pack(package, archive).read_bytes())
     content[-6] ^= 1
     archive.write_bytes(content)
@@ -79,7 +83,7 @@ def test_a_wrong_checksum(package, archive, refusal):
     [b"", b"<html>Not found</html>", gzip.compress(b"text" * 999)],
     ids=["empty", "a page", "no tar"],  # gzip stamps the time, and workers must agree on names
 )
-def test_not_an_archive(archive, refusal, content):
+def test_a_file_that_is_not_an_archive_is_refused(archive, refusal, content):
     archive.write_bytes(content)
     assert "damaged at its start" in refusal()
 
@@ -90,7 +94,7 @@ def test_a_missing_member_is_named_within_the_archive(package, archive, refusal)
     assert refusal().startswith(f"{archive / NAME}-PAN1.rpb: is missing")
 
 
-def test_an_archive_of_something_else(archive, refusal, tmp_path):
+def test_an_archive_without_a_gaofen_image_is_refused(archive, refusal, tmp_path):
     (tmp_path / "notes").mkdir()
     (tmp_path / "notes" / "readme.txt").write_text("hello")
     pack(tmp_path / "notes", archive)
@@ -98,13 +102,13 @@ def test_an_archive_of_something_else(archive, refusal, tmp_path):
 
 
 @pytest.mark.parametrize("folder", ["..", "a/../..", "..\\", "{tmp}"])
-def test_members_cannot_leave(package, archive, refusal, tmp_path, folder):
+def test_a_member_path_outside_the_archive_is_refused(package, archive, refusal, tmp_path, folder):
     pack_with(package, archive, f"{folder.format(tmp=tmp_path)}/escaped-MSS1.xml", size=3)
     assert "escaped-MSS1.xml' points outside" in refusal()
 
 
 @pytest.mark.parametrize("kind", [tarfile.SYMTYPE, tarfile.LNKTYPE, tarfile.FIFOTYPE])
-def test_links_are_not_followed(package, archive, refusal, kind):
+def test_a_member_that_is_a_link_or_device_is_refused(package, archive, refusal, kind):
     name = f"{NAME}-MSS1.rpb"
     pack_with(package, archive, name, type=kind, linkname=str(package / name))
     assert f"'{name}' is a link" in refusal()
@@ -114,7 +118,8 @@ def test_a_linked_folder_is_not_written_through(package, archive, tmp_path):
     (tmp_path / "elsewhere").mkdir()
     with tarfile.open(archive, "w:gz") as tar:
         link = tarfile.TarInfo("inner")
-        link.type, link.linkname = tarfile.SYMTYPE, str(tmp_path / "elsewhere")
+        link.type = tarfile.SYMTYPE
+        link.linkname = str(tmp_path / "elsewhere")
         tar.addfile(link)
         for file in package.iterdir():
             tar.add(file, f"inner/{file.name}")
@@ -122,12 +127,12 @@ def test_a_linked_folder_is_not_written_through(package, archive, tmp_path):
         assert not any((tmp_path / "elsewhere").iterdir())
 
 
-def test_a_member_twice(package, archive, refusal):
+def test_an_archive_with_a_duplicate_member_is_refused(package, archive, refusal):
     pack_with(package, archive, f"copy/{NAME}-MSS1.rpb", size=3)
     assert "twice" in refusal()
 
 
-def test_a_vrt_in_disguise_is_not_opened(package, archive, refusal):
+def test_a_vrt_named_as_a_tiff_is_not_opened(package, archive, refusal):
     (package / f"{NAME}-MSS1.tiff").write_text('<VRTDataset rasterXSize="9" rasterYSize="9"/>')
     pack(package, archive)
     assert "MSS1.tiff: is not a TIFF" in refusal()
@@ -140,14 +145,15 @@ def test_the_size_limit_applies_before_unpacking(archive, refusal):
     assert f"at '{huge.name}' it passes the limit of 16 GB" in refusal()
 
 
-def test_the_member_limit(archive, refusal):
+def test_an_archive_with_too_many_members_is_refused(archive, refusal):
     archive.write_bytes(gzip.compress(tarfile.TarInfo("empty").tobuf() * 1001))
     assert "1000 members" in refusal()
 
 
-def test_a_huge_header_is_not_read(archive, refusal):
+def test_a_huge_tar_header_is_not_read(archive, refusal):
     header = tarfile.TarInfo("name")
-    header.type, header.size = tarfile.GNUTYPE_LONGNAME, 2**32
+    header.type = tarfile.GNUTYPE_LONGNAME
+    header.size = 2**32
     archive.write_bytes(gzip.compress(header.tobuf(tarfile.GNU_FORMAT)))
     assert "header is too large" in refusal()
 
@@ -157,3 +163,20 @@ def test_free_space_is_checked_first(package, archive, refusal, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(1000))
     monkeypatch.setattr(unpacking.tarfile, "open", None)
     assert "0 MB free" in refusal()
+
+
+def test_a_disk_that_fills_while_unpacking_is_reported(package, archive, refusal, monkeypatch):
+    def fill_disk(*arguments):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    pack(package, archive)
+    monkeypatch.setattr(shutil, "copyfileobj", fill_disk)
+    assert f"({os.strerror(errno.ENOSPC)}); free some space" in refusal()
+
+
+def test_an_unpack_error_is_a_write_error_that_survives_pickling(tmp_path):
+    error = UnpackError(tmp_path / "a.tar.gz", tmp_path, "no room")
+    copy = pickle.loads(pickle.dumps(error))
+    assert isinstance(copy, WriteError)
+    assert (type(copy), str(copy), vars(copy)) == (UnpackError, str(error), vars(error))
+    assert "a.tar.gz" in copy.cause

@@ -15,6 +15,7 @@ OTHER = NAME.replace("0001", "0002")
 
 
 def refusal(path):
+    """Return the one-line error that opening `path` raises."""
     with pytest.raises(RsnasError) as caught:
         open_scene(path)
     assert "\n" not in str(caught.value)
@@ -23,19 +24,19 @@ def refusal(path):
 
 def write_plain(path, dtype="uint8"):
     path.parent.mkdir(exist_ok=True)
-    with rasterio.open(path, "w", "GTiff", 8, 8, 3, dtype=dtype) as raster:
+    with rasterio.open(path, "w", "GTiff", width=8, height=8, count=3, dtype=dtype) as raster:
         raster.write(np.ones((3, 8, 8), dtype))
     return path
 
 
 @pytest.mark.parametrize("member", ["MSS1.rpb", "PAN1.rpb", "MSS1.tiff", "PAN1.tiff"])
-def test_a_missing_member(package, member):
+def test_a_missing_package_member_is_named(package, member):
     (package / f"{NAME}-{member}").unlink()
     assert refusal(package).startswith(f"{package / NAME}-{member}: is missing")
 
 
 @pytest.mark.parametrize(
-    "spoil",
+    "damage",
     [
         lambda text: "",
         lambda text: text[: len(text) // 2],
@@ -45,18 +46,18 @@ def test_a_missing_member(package, member):
     ],
 )
 @pytest.mark.parametrize("named", ["", f"{NAME}-PAN1.tiff"])
-def test_a_damaged_rpb(package, spoil, named):
+def test_a_damaged_rpb_is_named(package, damage, named):
     rpb = package / f"{NAME}-PAN1.rpb"
-    rpb.write_text(spoil(rpb.read_text()))
+    rpb.write_text(damage(rpb.read_text()))
     assert refusal(package / named).startswith(f"{rpb}: the RPCs")
 
 
-def test_an_rpb_from_another_scene(package):
+def test_an_rpb_from_another_scene_is_refused(package):
     standins.write_rpb(package / f"{NAME}-MSS1.rpb", standins.Cameras.synthetic(lon=116.45).mss)
-    assert "shows other ground" in refusal(package)
+    assert "does not overlap" in refusal(package)
 
 
-def test_a_cut_off_tiff(package):
+def test_a_truncated_tiff_is_named(package):
     tiff = package / f"{NAME}-PAN1.tiff"
     tiff.write_bytes(tiff.read_bytes()[:100_000])
     assert refusal(package).startswith(f"{tiff}: cannot be read")
@@ -72,13 +73,13 @@ def test_a_lone_raw_tiff_names_its_missing_rpb(package, tmp_path):
     assert refusal(tmp_path / tiff).startswith(f"{tmp_path / NAME}-MSS1.rpb: is missing")
 
 
-def test_real_metadata_without_pixels(data):
+def test_real_metadata_without_tiffs_is_listed_and_then_refused(data):
     found = scenes_in(data / "gf2")
     assert found == sorted((data / "gf2").glob("GF*"))
     assert all(".tiff: is missing" in refusal(folder) for folder in found)
 
 
-def test_other_spellings_and_the_extras_of_newer_deliveries(package, monkeypatch):
+def test_a_package_opens_with_other_suffixes_and_extra_sidecars(package, monkeypatch):
     monkeypatch.setenv("GDAL_DISABLE_READDIR_ON_OPEN", "EMPTY_DIR")
     for file in list(package.iterdir()):
         suffix = {".tiff": ".tif", ".rpb": ".RPB"}.get(file.suffix, file.suffix)

@@ -1,4 +1,4 @@
-"""Reflectance is pi * gain * count * d^2 / (irradiance * cos(zenith)), from known gains only."""
+"""Reflectance is pi * gain * DN * d^2 / (irradiance * cos(zenith)), from known gains only."""
 
 import math
 import re
@@ -17,16 +17,16 @@ SUN_DISTANCE = 1.0099  # on 10 May
 
 
 def calibrate(package, xml, named="", gains=None):
-    """The radiance of one count in each band, by undoing the formula; and the notes."""
+    """Return the digital numbers, the radiance that the reflectance implies, and the notes."""
     for file in package.glob("*.xml"):
         file.write_text(xml)
     options = OrthoOptions(reflectance=True, gains=gains)
     with open_scene(package / named) as plain, open_scene(package / named, options) as scene:
-        counts, valid = plain.read(plain.grid.window)
+        digital_numbers, valid = plain.read(plain.grid.window)
         reflectance = scene.read(scene.grid.window).pixels
     assert reflectance.dtype == scene.dtype == np.float32
     sunlight = IRRADIANCE[:, None] * math.cos(math.radians(24.9)) / SUN_DISTANCE**2 / math.pi
-    return counts[:, valid], reflectance[:, valid] * sunlight, scene.notes.facts
+    return digital_numbers[:, valid], reflectance[:, valid] * sunlight, scene.notes.facts
 
 
 @pytest.mark.parametrize(
@@ -37,25 +37,27 @@ def calibrate(package, xml, named="", gains=None):
         ({"AbsCeof": "0.1,0.2,0.3,0.4"}, (4, 3, 2, 1), (4, 3, 2, 1), "--gains"),
     ],
 )
-def test_where_gains_come_from(package, fields, given, gains, source):
-    counts, radiance, notes = calibrate(package, xml_text(**fields), gains=given)
-    np.testing.assert_allclose(radiance, counts * np.array(gains)[:, None], rtol=5e-4)
+def test_gains_come_from_the_option_then_the_xml_then_the_table(
+    package, fields, given, gains, source
+):
+    digital_numbers, radiance, notes = calibrate(package, xml_text(**fields), gains=given)
+    np.testing.assert_allclose(radiance, digital_numbers * np.array(gains)[:, None], rtol=5e-4)
     assert notes["reflectance"]["gains_source"] == source
     assert "fallbacks" not in notes
 
 
-def test_the_offsets_of_2014(package):
-    counts, radiance, _ = calibrate(package, xml_text(CenterTime="2014-05-10 11:20:00"))
-    np.testing.assert_allclose(radiance[0], 0.1585 * counts[0] - 0.8765, rtol=1e-3)
+def test_the_calibration_offsets_of_2014_are_applied(package):
+    digital_numbers, radiance, _ = calibrate(package, xml_text(CenterTime="2014-05-10 11:20:00"))
+    np.testing.assert_allclose(radiance[0], 0.1585 * digital_numbers[0] - 0.8765, rtol=1e-3)
 
 
-def test_a_year_beyond_the_table_is_said(package):
+def test_a_year_beyond_the_gain_table_is_reported_as_a_fallback(package):
     notes = calibrate(package, xml_text(CenterTime="2024-05-10 11:20:00"))[2]
     assert notes["fallbacks"] == ["no gains are known for 2024: used those of 2022"]
 
 
 @pytest.mark.parametrize("stated", ["", "65.1"])
-def test_a_missing_zenith_or_an_elevation_is_replaced(package, stated):
+def test_a_missing_solar_zenith_or_an_elevation_is_replaced(package, stated):
     notes = calibrate(package, xml_text(SolarZenith=stated))[2]
     assert notes["reflectance"]["solar_zenith"] == pytest.approx(24.9, abs=0.3)
 
@@ -74,7 +76,9 @@ def test_a_missing_zenith_or_an_elevation_is_replaced(package, stated):
     ],
     ids=range(8),
 )
-def test_nothing_is_guessed(package, xml, named, gains, message):
+def test_reflectance_is_refused_when_the_calibration_is_unknown(
+    package, xml, named, gains, message
+):
     with pytest.raises(RsnasError, match=rf"{named}1\.xml: .*{message}"):
         calibrate(package, xml, f"{NAME}-{named}1.tiff", gains)
 
@@ -86,7 +90,7 @@ def test_only_reflectance_needs_the_xml(package):
         open_scene(package, OrthoOptions(reflectance=True))
 
 
-def test_the_computed_sun_matches_real_metadata(data):
+def test_the_computed_solar_zenith_matches_real_metadata(data):
     files = list((data / "gf2").glob("*/*-MSS?.xml"))
     assert len(files) == 3
     for file in files:

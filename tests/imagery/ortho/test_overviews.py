@@ -23,7 +23,7 @@ def first_overview(path, pixels, nodata, classes=()):
 
 @pytest.mark.filterwarnings("ignore:Mean of empty slice")
 @pytest.mark.parametrize(("dtype", "nodata"), [("uint16", 0), ("uint8", 0), ("float32", np.nan)])
-def test_imagery_is_averaged_over_valid_pixels(tmp_path, dtype, nodata):
+def test_overviews_of_imagery_average_only_valid_pixels(tmp_path, dtype, nodata):
     values = np.random.default_rng(0).integers(1, 256, (2, 301, 1301)).astype(float)
     values[:, :55, :33] = np.nan
     pixels = np.nan_to_num(values, nan=nodata).astype(dtype)
@@ -33,7 +33,7 @@ def test_imagery_is_averaged_over_valid_pixels(tmp_path, dtype, nodata):
     )
 
 
-def test_classes_are_never_mixed(tmp_path):
+def test_overviews_of_a_mask_never_mix_classes(tmp_path):
     classes = np.random.default_rng(0).choice(np.uint8([0, 1, IGNORE_INDEX]), (1, 301, 1301))
     overview = first_overview(tmp_path / "a.tif", classes, IGNORE_INDEX, BUILDING_CLASSES)
     assert np.array_equal(overview, classes[:, ::2, ::2])

@@ -1,4 +1,4 @@
-"""Any image with RPCs or control points."""
+"""Orthorectifying any image that has RPCs or ground control points."""
 
 import shutil
 import subprocess
@@ -22,7 +22,7 @@ needs_gdalwarp = pytest.mark.skipif(not shutil.which("gdalwarp"), reason="needs 
 def write_image(path, pixels, **profile):
     count, height, width = pixels.shape
     with rasterio.open(
-        path, "w", "GTiff", width, height, count, dtype=pixels.dtype, **profile
+        path, "w", "GTiff", width=width, height=height, count=count, dtype=pixels.dtype, **profile
     ) as raw:
         raw.write(pixels)
     return path
@@ -35,6 +35,7 @@ def markers_and_pixels(folder, cameras):
 
 
 def assert_like_gdalwarp(scene, folder, *arguments):
+    """Check that gdalwarp, onto the scene's grid, agrees to a tenth of a pixel."""
     grid = scene.grid
     bounds = rasterio.transform.array_bounds(grid.height, grid.width, grid.transform)
     command = ["gdalwarp", "-q", "-r", "cubic", "-et", 0, "-t_srs", grid.crs, "-te", *bounds]
@@ -54,7 +55,7 @@ def assert_like_gdalwarp(scene, folder, *arguments):
 
 
 @needs_gdalwarp
-def test_quickbird_on_its_dem(data, tmp_path):
+def test_quickbird_orthorectified_on_its_dem_matches_gdalwarp(data, tmp_path):
     dem = data / "rasters/dem.tif"
     with open_scene(data / "rasters/qb2_basic1b.tif", OrthoOptions(dem=dem, geoid=0)) as scene:
         assert scene.grid.crs.to_epsg() == 32735
@@ -63,27 +64,28 @@ def test_quickbird_on_its_dem(data, tmp_path):
 
 
 def test_the_geoid_brings_a_real_dem_to_surveyed_heights(data):
-    image, dem = data / "rasters/qb2_basic1b.tif", data / "rasters/dem.tif"
+    image = data / "rasters/qb2_basic1b.tif"
+    dem = data / "rasters/dem.tif"
     with open_scene(image, OrthoOptions(dem=dem)) as scene:
         geoid = scene.notes.facts["geoid_m"]
     with rasterio.open(image) as raw, rasterio.open(dem) as heights:
         points = [point for point in raw.gcps[0] if 0 < point.col < raw.width]
-        places = rasterio.warp.transform(
+        coords = rasterio.warp.transform(
             "EPSG:4326", heights.crs, [p.x for p in points], [p.y for p in points]
         )
-        above_geoid = np.ravel(list(heights.sample(zip(*places, strict=True))))
+        above_geoid = np.ravel(list(heights.sample(zip(*coords, strict=True))))
     assert np.median([p.z for p in points] - above_geoid) == pytest.approx(geoid, abs=4)
 
 
 @needs_gdalwarp
-def test_real_control_points(data, tmp_path):
+def test_an_image_with_real_control_points_matches_gdalwarp(data, tmp_path):
     with open_scene(data / "rasters/cog_gcps.tif") as scene:
         assert scene.notes.facts["placed_by"] == "210 control points"
         assert_like_gdalwarp(scene, tmp_path, "-dstalpha", "-dstnodata", 0)
 
 
 @pytest.mark.parametrize(("dtype", "count"), [("uint16", 8), ("int16", 2), ("float32", 5)])
-def test_rpcs_in_the_tiff_with_any_bands(tmp_path, dtype, count):
+def test_rpcs_in_the_tiff_orthorectify_any_dtype_and_band_count(tmp_path, dtype, count):
     cameras = Cameras.synthetic()
     markers, pixels = markers_and_pixels(tmp_path / "package", cameras)
     stack = (pixels * np.arange(1, count + 1)[:, None, None]).astype(dtype)
@@ -105,7 +107,7 @@ def test_black_pixels_stay_valid_and_never_become_nodata(tmp_path):
 
 
 @pytest.mark.parametrize("lon", [116.4, 180])
-def test_control_points(tmp_path, lon):
+def test_control_points_georeference_an_image_even_on_the_antimeridian(tmp_path, lon):
     cameras = Cameras.synthetic(lon=lon)
     markers, pixels = markers_and_pixels(tmp_path / "package", cameras)
     columns, rows = standins.project(cameras.pan, *markers, 0)
@@ -120,7 +122,7 @@ def test_control_points(tmp_path, lon):
 
 
 @pytest.mark.parametrize("count", [1, 2, 4])
-def test_control_points_in_a_line(tmp_path, count):
+def test_collinear_control_points_are_refused(tmp_path, count):
     points = [GroundControlPoint(n, n, 10 + n / 1e4, 50 + n / 1e4) for n in range(count)]
     path = write_image(
         tmp_path / "raw.tif", np.ones((1, 9, 9), "uint8"), gcps=points, crs="EPSG:4326"
@@ -129,7 +131,7 @@ def test_control_points_in_a_line(tmp_path, count):
         open_scene(path)
 
 
-def test_an_rpb_beside_any_image(tmp_path, monkeypatch):
+def test_an_rpb_sidecar_is_used_for_an_image_that_is_not_gaofen(tmp_path, monkeypatch):
     monkeypatch.setenv("GDAL_DISABLE_READDIR_ON_OPEN", "EMPTY_DIR")
     path = write_image(tmp_path / "raw.tif", np.ones((1, 40, 40), "uint8"))
     standins.write_rpb(tmp_path / "raw.RPB", Cameras.synthetic().pan)

@@ -1,4 +1,4 @@
-"""Imagery degraded into a PAN and an MSS image must come back, in its own colours."""
+"""Pansharpening restores imagery that was degraded into PAN and MSS, in its own colours."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -27,7 +27,7 @@ def read_whole(path, **options):
 
 
 def assert_beats_brovey_and_cubic(folder, cameras, ground):
-    """Ours also has a planted shift to remove."""
+    """Compare with the Brovey transform and cubic upsampling, which get no shift to remove."""
     dem = standins.write_dem(folder / "dem.tif", cameras, hills)
     shifted = imagery_package(folder / "shifted", cameras, hills, ground, (5, -6))
     ours, valid, scene = read_whole(shifted, dem=dem)
@@ -43,15 +43,16 @@ def assert_beats_brovey_and_cubic(folder, cameras, ground):
     cubic, pan = warped("*MSS1.tiff", cameras.mss), warped("*PAN1.tiff", cameras.pan)
     truth = standins.true_image(cameras, ground)
     truth = standins.warped_by_gdal(truth, cameras.pan, scene.grid, dem)[:, inner]
-    for rival in (cubic, cubic * pan / cubic.mean(axis=0)):
-        assert ergas(ours[:, inner], truth) < 0.9 * ergas(rival, truth)
-        assert spectral_angle(ours[:, inner], truth) < spectral_angle(rival, truth)
+    for baseline in (cubic, cubic * pan / cubic.mean(axis=0)):
+        assert ergas(ours[:, inner], truth) < 0.9 * ergas(baseline, truth)
+        assert spectral_angle(ours[:, inner], truth) < spectral_angle(baseline, truth)
     assert ours[:, inner].mean(axis=1) == pytest.approx(truth.mean(axis=1), rel=0.005)
     return scene
 
 
-def test_invented_ground(tmp_path):
-    cameras, ground = Cameras.synthetic(512), standins.invented_ground()
+def test_pansharpening_beats_the_baselines_on_synthetic_imagery(tmp_path):
+    cameras = Cameras.synthetic(512)
+    ground = standins.invented_ground()
     scene = assert_beats_brovey_and_cubic(tmp_path, cameras, ground)
     assert scene.notes.facts["weights"] == pytest.approx(standins.PAN_WEIGHTS, abs=0.01)
     assert scene.notes.facts["blur_mss_px"] == standins.MSS_BLUR / standins.RATIO
@@ -59,7 +60,7 @@ def test_invented_ground(tmp_path):
 
 
 @pytest.mark.parametrize("image", ["rasters/4band_test.tif", "buildings/banepa/train.tif"])
-def test_real_ground_on_real_rpcs(data, tmp_path, image):
+def test_pansharpening_beats_the_baselines_on_real_imagery_and_rpcs(data, tmp_path, image):
     cameras = Cameras.real(data / standins.GF2_FOLDER, 512)
     assert_beats_brovey_and_cubic(tmp_path, cameras, standins.real_ground(data / image))
 
@@ -81,28 +82,28 @@ def test_open_sea_keeps_the_rpc_alignment_and_its_color(tmp_path, noise):
     assert np.abs(pixels[:, valid] - sea[0, 0][:, None]).max() <= 15 * noise
 
 
-def test_identical_bands_are_aligned_but_get_default_weights(tmp_path):
+def test_identical_bands_are_coregistered_but_get_default_weights(tmp_path):
     gray = np.repeat(standins.invented_ground(256)[..., :1], 4, axis=2)
     imagery_package(tmp_path, Cameras.synthetic(512), flat(64), gray, (4, 3), noise=0)
     pixels, _, scene = read_whole(tmp_path)
     assert scene.notes.facts["shift_pan_px"] == pytest.approx((4, 3), abs=0.1)
     assert scene.notes.facts["fallbacks"] == [
-        "the bands are identical: sharpened with default weights"
+        "the bands are identical: pansharpened with default weights"
     ]
     assert (pixels == pixels[0]).all()
 
 
-def test_a_straight_coast_alone_gives_no_shift(tmp_path):
+def test_coregistration_takes_no_shift_from_a_lone_straight_edge(tmp_path):
     ground = np.full((1024, 1024, 4), 100, np.float32)
     ground[:, 300:] = 400, 420, 450, 500
     imagery_package(tmp_path, Cameras.synthetic(512), flat(64), ground, (0, 0))
     assert read_whole(tmp_path)[2].notes.facts["shift_pan_px"] is None
 
 
-def test_a_small_cloud_does_not_drag_the_ground(tmp_path):
+def test_coregistration_rejects_the_parallax_of_a_small_cloud(tmp_path):
     def parallax(across, down):
         in_cloud = (abs(across - 0.5) < 0.11) & (abs(down - 0.5) < 0.11)
-        return 2 + 9 * in_cloud, -1 + 0 * across
+        return np.where(in_cloud, 11, 2), np.full(np.shape(across), -1.0)
 
     cameras = Cameras.synthetic(1280)
     imagery_package(tmp_path, cameras, flat(64), standins.invented_ground(), parallax)
@@ -110,7 +111,7 @@ def test_a_small_cloud_does_not_drag_the_ground(tmp_path):
         assert scene.notes.facts["largest_shift_pan_px"] < 4  # the cloud is at 11
 
 
-def test_depth_and_black_edge(tmp_path):
+def test_pansharpening_keeps_the_bit_depth_and_masks_the_black_edge(tmp_path):
     ground = standins.invented_ground(256) * 3 - 500  # saturated and black in parts
     imagery_package(tmp_path, Cameras.synthetic(512), flat(64), ground)
     pixels, valid, scene = read_whole(tmp_path)
@@ -121,7 +122,7 @@ def test_depth_and_black_edge(tmp_path):
     assert valid.sum() == pytest.approx((512 - edge) * 512, rel=0.03)
 
 
-def test_windows_on_threads_agree_with_one_read(tmp_path):
+def test_pansharpened_windows_on_threads_agree_with_one_read(tmp_path):
     cameras = Cameras.synthetic(512)
     dem = standins.write_dem(tmp_path / "dem.tif", cameras, hills)
     folder = imagery_package(tmp_path / "package", cameras, hills, standins.invented_ground(256))
@@ -135,7 +136,7 @@ def test_windows_on_threads_agree_with_one_read(tmp_path):
 
 
 @pytest.mark.parametrize("size", [128, 200])
-def test_a_tiny_crop_is_valid(tmp_path, size):
+def test_a_tiny_package_is_pansharpened(tmp_path, size):
     imagery_package(tmp_path, Cameras.synthetic(size), flat(64), standins.invented_ground(128))
     _, valid, _ = read_whole(tmp_path)
     assert valid.sum() == pytest.approx((size - 72) * size, rel=0.25)
