@@ -14,11 +14,12 @@ from rsnas.batch.runner import Executor, Job, open_executor, refuse_name_clashes
 from rsnas.card import ImagerySpec
 from rsnas.config.commands import TileConfig
 from rsnas.datasets.classes import LabelSpec
-from rsnas.datasets.labels import AlignedLabels, LabelSource, open_labels, without_labels
+from rsnas.datasets.labels import AlignedLabels, LabelSource, open_labels
+from rsnas.datasets.pairing import exclude_label_images
 from rsnas.datasets.segmentation import MANIFEST_NAME, Manifest
 from rsnas.datasets.splits import choose_tile_size
 from rsnas.datasets.tiling import (
-    PARTS,
+    TILE_FOLDERS,
     Tile,
     cut_tiles,
     split_sizes,
@@ -50,7 +51,7 @@ def tile(
     label_spec = LabelSpec.parse(config.kind, config.classes, config.label_field)
     sources = list(iter_scenes(inputs, config.output))
     if config.labels and config.labels.is_dir():
-        sources = without_labels(sources)
+        sources = exclude_label_images(sources)
     names = [source.name for source in sources]
     cache = OutputCache.for_config(config, sources, extra=(label_spec, names))
     content = None
@@ -145,7 +146,9 @@ class TileJob(Job[TileConfig, _TiledScene]):
                 aligned = stack.enter_context(alignment)
             size = self.tile_size or self._choose_tile_size(scene, aligned)
             classes = self.labels.classes if self.labels else ()
-            tiles, unlabelled_share = cut_tiles(scene, aligned, classes, size, folder, progress)
+            tiles, unlabelled_share = cut_tiles(
+                scene, aligned, classes, size=size, folder=folder, progress=progress
+            )
             if not tiles:
                 raise self._no_tiles_error(source)
             return _TiledScene(
@@ -246,10 +249,10 @@ def _finish_dataset(
     tiles = [tile for scene in scenes for tile in scene.tiles]
     classes = labels.classes if labels else ()
     if labels:
-        split_tiles(tiles, folder, config.val_share, config.seed)
-        for part in PARTS:
-            shutil.rmtree(folder / part, ignore_errors=True)
-    write_contact_sheet(folder / _CONTACT_SHEET_NAME, folder, tiles, classes)
+        split_tiles(tiles, folder, val_fraction=config.val_share, seed=config.seed)
+        for name in TILE_FOLDERS:
+            shutil.rmtree(folder / name, ignore_errors=True)
+    write_contact_sheet(folder / _CONTACT_SHEET_NAME, tiles, classes, folder=folder)
     manifest = Manifest(
         kind=labels.kind if labels else None,
         classes=classes,

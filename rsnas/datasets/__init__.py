@@ -1,1 +1,1 @@
-"""Labels, tiles and splits."""
+"""Datasets for segmentation and classification: labels, tiles and train/validation splits."""

@@ -1,10 +1,22 @@
-"""Work out which class each value or colour of a set of label images stands for."""
+"""Infer which class each value or colour of a set of label images stands for.
 
+Every image is scanned once for its histogram of codes (see `label_raster`). Then the first of these
+that applies gives the encoding:
+
+1. The classes that the files name in their tags, as those written by rsnas do.
+2. The classes of `--classes`, by colour, by value or by index.
+3. A binary mask, in any of the usual ways to save one.
+4. With `--kind buildings`, an instance ID for each building.
+5. One unnamed class for each value.
+"""
+
+import logging
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Self
 
 import cv2
 import numpy as np
@@ -13,8 +25,8 @@ from numpy.typing import NDArray
 from rsnas.card import BUILDING_CLASSES, IGNORE_INDEX, Kind, LabelClass
 from rsnas.datasets.classes import LabelSpec, colored
 from rsnas.datasets.label_raster import (
-    COLOR,
-    NOT_A_NUMBER,
+    COLOR_FLAG,
+    NAN_CODE,
     Codes,
     LabelRaster,
     color_code,
@@ -22,143 +34,182 @@ from rsnas.datasets.label_raster import (
 )
 from rsnas.errors import RsnasError
 
-_MAX_STRAY_SHARE = 0.02
-# A mask that was saved as JPEG, or resized, has many greys but nearly all at the two ends.
-_SMUDGE = 32
-_MAX_SMUDGED_SHARE = 0.1
+# Up to this fraction of the pixels of colour labels may match no class. They are ignored.
+_MAX_STRAY_FRACTION = 0.02
+# A mask that was saved as JPEG, or resized, has many greys, but nearly all are near 0 or 255.
+_LOSSY_MASK_MIN_GRAYS = 9
+_LOSSY_MASK_MARGIN = 32
+_LOSSY_MASK_MAX_MIDTONE_FRACTION = 0.1
+_MAX_CODES_IN_MESSAGE = 8
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class LabelEncoding:
+    """The classes of some label images, and the codes that stand for them.
+
+    Attributes:
+        kind: Whether the labels show buildings or land cover.
+        classes: The classes, in the order of their indices.
+        table: The class index of each code. Every other code is ignored.
+        has_instances: Whether each building has a code of its own.
+        stray_pixels: The number of pixels whose code matches no class.
+        expected_classes: What the scan gave to `LabelRaster`. The images must be opened with the
+            same, to give the same codes.
+    """
+
     kind: Kind
     classes: tuple[LabelClass, ...]
-    table: dict[int, int]  # code to class; every other code is ignored
-    has_instances: bool = False  # each building has a code of its own
+    table: dict[int, int]
+    has_instances: bool = False
     stray_pixels: int = 0
-    expected: tuple[LabelClass, ...] = ()  # what the survey opened the images with
+    expected_classes: tuple[LabelClass, ...] = ()
 
     @classmethod
-    def of_indices(cls, kind: Kind, classes: tuple[LabelClass, ...]) -> "LabelEncoding":
+    def of_indices(cls, kind: Kind, classes: tuple[LabelClass, ...]) -> Self:
+        """Return the encoding of labels whose codes are already class indices."""
         return cls(kind, classes, {index: index for index in range(len(classes))})
 
-    def of_kind(self, kind: Kind | None, source: Path) -> "LabelEncoding":
+    def with_kind(self, kind: Kind | None, source: Path) -> Self:
+        """Apply `--kind`, if it is given. `source` names the labels in messages."""
+        if kind is None:
+            return self
         if kind == "buildings" and self.kind != kind and len(self.classes) > 2:
-            raise RsnasError(f"{source}: holds {len(self.classes)} classes of cover; drop --kind")
-        return replace(self, kind=kind or self.kind)
+            raise RsnasError(f"{source}: holds {len(self.classes)} land-cover classes; drop --kind")
+        return replace(self, kind=kind)
 
     def decode(self, codes: Codes) -> NDArray[np.uint8]:
+        """Return the class index of each code, or `IGNORE_INDEX`, in an array of the same shape."""
         if codes.dtype == np.uint8:
-            table = np.array([self.table.get(code, IGNORE_INDEX) for code in range(256)], np.uint8)
-            return cv2.LUT(codes, table).astype(np.uint8, copy=False)
-        known, classes = np.array(sorted(self.table.items())).T
-        places = np.searchsorted(known, codes).clip(max=len(known) - 1)
-        return np.where(known[places] == codes, classes[places], IGNORE_INDEX).astype(np.uint8)
+            lookup = np.array([self.table.get(code, IGNORE_INDEX) for code in range(256)], np.uint8)
+            return cv2.LUT(codes, lookup).astype(np.uint8, copy=False)
+        known_codes, indices = np.array(sorted(self.table.items())).T
+        positions = np.searchsorted(known_codes, codes).clip(max=len(known_codes) - 1)
+        is_known = known_codes[positions] == codes
+        return np.where(is_known, indices[positions], IGNORE_INDEX).astype(np.uint8)
+
+
+@dataclass
+class _Histogram:
+    """The codes of all the label images that do not name their own classes."""
+
+    counts: Counter[int] = field(default_factory=Counter)
+    nodata: set[int] = field(default_factory=lambda: {NAN_CODE})
+    # Whether some one image holds both.
+    has_1_with_255: bool = False
+
+    def add(self, raster: LabelRaster) -> None:
+        counts = raster.count_codes()
+        self.counts += counts
+        if 1 in counts and 255 in counts:
+            self.has_1_with_255 = True
+        if raster.nodata is not None:
+            self.nodata.add(raster.nodata)
+
+    @property
+    def has_colors(self) -> bool:
+        return any(code >= COLOR_FLAG for code in self.counts)
 
 
 def scan_labels(
-    paths: Iterable[Path], options: LabelSpec, source: Path, skips_broken: bool = False
+    paths: Iterable[Path], spec: LabelSpec, source: Path, *, skip_broken: bool = False
 ) -> LabelEncoding:
-    """Read every label image once. `source` names them all in messages."""
-    counts: Counter[int] = Counter()
-    nodata, has_both = {NOT_A_NUMBER}, False
-    self_described: dict[tuple[LabelClass, ...], Path] = {}
+    """Read every label image once, and infer their common encoding.
+
+    Args:
+        paths: The label images.
+        spec: What the user says about them.
+        source: The file or folder that stands for them all in messages.
+        skip_broken: Leave out the images that cannot be read.
+    """
+    histogram = _Histogram()
+    # An example of each list of tagged classes. Files without tags are under the empty list.
+    file_by_classes: dict[tuple[LabelClass, ...], Path] = {}
     for path in paths:
         with (
-            suppress(RsnasError) if skips_broken else nullcontext(),
-            LabelRaster(path, options.classes or ()) as raster,
+            suppress(RsnasError) if skip_broken else nullcontext(),
+            LabelRaster(path, spec.classes or ()) as raster,
         ):
-            self_described.setdefault(raster.classes, path)
+            file_by_classes.setdefault(raster.classes, path)
             if not raster.classes:
-                own = raster.count_codes()
-                counts += own
-                has_both |= 1 in own and 255 in own
-                nodata |= {raster.nodata} if raster.nodata is not None else set()
-    if len(self_described) > 1:
-        one, other, *_ = self_described.values()
+                histogram.add(raster)
+    if len(file_by_classes) > 1:
+        one, other, *_ = file_by_classes.values()
         raise RsnasError(
-            f"{one}: codes its classes differently from {other}; cut all the scenes with one "
+            f"{one}: encodes its classes differently from {other}; cut all the scenes with one "
             "rsnas tile command"
         )
-    for classes, path in self_described.items():
-        if classes:
-            kind: Kind = "buildings" if classes == BUILDING_CLASSES else "cover"
-            return _own_coding(LabelEncoding.of_indices(kind, classes), options, path)
-    mask = _mask_table(counts, nodata, has_both)
-    if options.classes:
-        encoding = _named_coding(counts, nodata, options.classes, mask, source)
-        return replace(encoding, expected=options.classes)
-    if mask:
-        return LabelEncoding(options.kind or "buildings", BUILDING_CLASSES, mask)
-    if options.kind != "buildings":
-        return _unnamed_coding(counts, nodata, source)
-    if max(counts) >= COLOR or not counts.keys() & {0, *nodata}:
+    tagged_classes = next(iter(file_by_classes), ())
+    if tagged_classes:
+        encoding = _tagged_encoding(tagged_classes, spec, file_by_classes[tagged_classes])
+    else:
+        encoding = _infer_encoding(histogram, spec, source)
+        _log.debug("%s: the commonest label codes are %s", source, _commonest(histogram.counts))
+    _log.info(
+        "%s: raster labels of %s, in %d classes", source, encoding.kind, len(encoding.classes)
+    )
+    return encoding
+
+
+def _tagged_encoding(classes: tuple[LabelClass, ...], spec: LabelSpec, path: Path) -> LabelEncoding:
+    """Return the encoding of files that name their classes, matched to `spec`'s by name."""
+    if not spec.classes:
+        kind: Kind = "buildings" if classes == BUILDING_CLASSES else "cover"
+        return LabelEncoding.of_indices(kind, classes).with_kind(spec.kind, path)
+    wanted = [label.name for label in spec.classes]
+    names = [label.name for label in classes]
+    if not set(names) <= set(wanted):
         raise RsnasError(
-            f"{source}: holds {_commonest(counts)}, which is not buildings on a background; save "
-            "it with 0 for background"
+            f"{path}: holds the classes {', '.join(names)}, not {', '.join(wanted)}; check the path"
         )
-    table = {code: int(code != 0) for code in counts.keys() - (nodata - {0})}
-    return LabelEncoding("buildings", BUILDING_CLASSES, table, has_instances=True)
+    table = {code: wanted.index(name) for code, name in enumerate(names)}
+    return LabelEncoding("cover", spec.classes, table)
 
 
-def _own_coding(encoding: LabelEncoding, options: LabelSpec, path: Path) -> LabelEncoding:
-    """Labels that name their classes are matched to the wanted ones by name."""
-    if not options.classes:
-        return encoding.of_kind(options.kind, path)
-    wanted = [label.name for label in options.classes]
-    own = [label.name for label in encoding.classes]
-    if not set(own) <= set(wanted):
-        raise RsnasError(
-            f"{path}: holds the classes {', '.join(own)}, not {', '.join(wanted)}; check the path"
-        )
-    return LabelEncoding("cover", options.classes, dict(enumerate(map(wanted.index, own))))
+def _infer_encoding(histogram: _Histogram, spec: LabelSpec, source: Path) -> LabelEncoding:
+    if spec.classes:
+        encoding = _named_encoding(histogram, spec.classes, source)
+        return replace(encoding, expected_classes=spec.classes)
+    if mask_table := _binary_mask_table(histogram):
+        return LabelEncoding(spec.kind or "buildings", BUILDING_CLASSES, mask_table)
+    if spec.kind == "buildings":
+        return _instance_encoding(histogram, source)
+    return _unnamed_encoding(histogram, source)
 
 
-def _mask_table(counts: Counter[int], nodata: set[int], has_both: bool) -> dict[int, int] | None:
-    """The table of labels that show one class on a background; None for any others."""
-    codes = set(counts)
-    if len(codes) <= 2 and (0 in codes or len(codes) < 2):
-        # Here 255 is the class, even when tagged as nodata.
-        return {0: 0} | dict.fromkeys(codes - (nodata - {255}) - {0}, 1)
-    if len(codes) == 2 and codes & nodata:
-        return {code: int(code not in nodata) for code in codes}
-    if len(codes) == 3 and 0 in codes and len(marked := codes - nodata - {0}) == 1:
-        return {0: 0, marked.pop(): 1}
-    if codes == {0, 1, 255}:
-        # Where no one image holds both 1 and 255, the masks were simply saved in two ways.
-        return {0: 0, 1: 1} if has_both else {0: 0, 1: 1, 255: 1}
-    if len(codes) > _SMUDGE // 4 and min(codes) >= 0 and max(codes) == 255:
-        dark = sum(count for code, count in counts.items() if code < _SMUDGE)
-        bright = sum(count for code, count in counts.items() if code > 255 - _SMUDGE)
-        # Numbered buildings on a wide background also lie mostly at the dark end.
-        between = counts.total() - dark - bright
-        if between < min(_MAX_SMUDGED_SHARE * counts.total(), bright) and {1, 254} <= codes:
-            return {code: int(code > 127) for code in range(256)}
-    return None
-
-
-def _named_coding(
-    counts: Counter[int],
-    nodata: set[int],
-    classes: tuple[LabelClass, ...],
-    mask: dict[int, int] | None,
-    source: Path,
+def _named_encoding(
+    histogram: _Histogram, classes: tuple[LabelClass, ...], source: Path
 ) -> LabelEncoding:
-    """Colours go by colour. Numbers go by the classes' values, or else count from 0."""
+    """Match colours by colour, and numbers by the classes' values or else by their indices."""
+    counts = histogram.counts
     colors = [int(color_code(*label.rgb)) for label in classes]
     values = [label.value for label in classes if label.value is not None]
-    is_colored = max(counts, default=0) >= COLOR or (max(colors) < COLOR and not values)
-    if mask and len(classes) == 2 and not values and not counts.keys() & {*colors} - {0}:
-        return LabelEncoding("cover", classes, mask)
-    codes = colors if is_colored else values or list(range(len(classes)))
-    stray = Counter(
-        {code: counts[code] for code in counts.keys() - nodata - {0, IGNORE_INDEX, *codes}}
-    )
-    if is_colored and stray.total() > _MAX_STRAY_SHARE * counts.total():
+    if len(classes) == 2 and not values:
+        shows_class_color = any(color != 0 and color in counts for color in colors)
+        mask_table = _binary_mask_table(histogram)
+        if mask_table and not shows_class_color:
+            return LabelEncoding("cover", classes, mask_table)
+
+    # The code of a grey is its level, so classes that are all grey go by colour in one band too.
+    are_all_gray = max(colors) < COLOR_FLAG
+    is_by_color = histogram.has_colors or (are_all_gray and not values)
+    is_by_index = not is_by_color and not values
+    if is_by_color:
+        codes = colors
+    elif is_by_index:
+        codes = list(range(len(classes)))
+    else:
+        codes = values
+
+    stray_codes = counts.keys() - histogram.nodata - {0, IGNORE_INDEX, *codes}
+    stray = Counter({code: counts[code] for code in stray_codes})
+    if is_by_color and stray.total() > _MAX_STRAY_FRACTION * counts.total():
         raise RsnasError(
             f"{source}: {stray.total() / counts.total():.0%} of the label pixels match no class "
             f"({_commonest(stray)}); give every class its colour in --classes, as water=#0000ff"
         )
-    if not is_colored and not values and (stray or 0 in nodata):
+    if is_by_index and (stray or 0 in histogram.nodata):
         raise RsnasError(
             f"{source}: its values ({_commonest(counts)}) do not count {len(classes)} classes "
             "from 0; give every class its value in --classes, as water=1,forest=2"
@@ -167,13 +218,62 @@ def _named_coding(
     return LabelEncoding("cover", classes, table, stray_pixels=stray.total())
 
 
-def _unnamed_coding(counts: Counter[int], nodata: set[int], source: Path) -> LabelEncoding:
-    if any(code >= COLOR for code in counts):
+def _binary_mask_table(histogram: _Histogram) -> dict[int, int] | None:
+    """Return the table of labels that show one class on a background, and None for any others."""
+    codes = set(histogram.counts)
+    nodata = histogram.nodata
+    if len(codes) < 2 or (len(codes) == 2 and 0 in codes):
+        # Here 255 is the class, even if it is tagged as nodata.
+        foreground = codes - {0} - (nodata - {255})
+        return {0: 0} | dict.fromkeys(foreground, 1)
+    if len(codes) == 2 and codes & nodata:
+        # Nodata is the background.
+        return {code: int(code not in nodata) for code in codes}
+    foreground = codes - {0} - nodata
+    if len(codes) == 3 and 0 in codes and len(foreground) == 1:
+        return {0: 0, foreground.pop(): 1}
+    if codes == {0, 1, 255}:
+        # If no one image holds both 1 and 255, the masks were simply saved in two ways.
+        return {0: 0, 1: 1} if histogram.has_1_with_255 else {0: 0, 1: 1, 255: 1}
+    if _is_lossy_mask(histogram.counts):
+        return {code: int(code > 127) for code in range(256)}
+    return None
+
+
+def _is_lossy_mask(counts: Counter[int]) -> bool:
+    """Return whether a histogram is that of a 0/255 mask after JPEG compression or resizing."""
+    if len(counts) < _LOSSY_MASK_MIN_GRAYS or min(counts) < 0 or max(counts) != 255:
+        return False
+    if 1 not in counts or 254 not in counts:
+        return False
+    dark = sum(count for code, count in counts.items() if code < _LOSSY_MASK_MARGIN)
+    bright = sum(count for code, count in counts.items() if code > 255 - _LOSSY_MASK_MARGIN)
+    midtones = counts.total() - dark - bright
+    # Instance IDs on a wide background are also mostly dark, but have few bright pixels.
+    return midtones < min(_LOSSY_MASK_MAX_MIDTONE_FRACTION * counts.total(), bright)
+
+
+def _instance_encoding(histogram: _Histogram, source: Path) -> LabelEncoding:
+    """Take each value other than 0 and nodata for one building."""
+    codes = histogram.counts.keys()
+    if histogram.has_colors or not codes & {0, *histogram.nodata}:
         raise RsnasError(
-            f"{source}: the labels are colours ({_commonest(counts)}); name them with --classes, "
-            "as gid5, gid15 or water=#0000ff,forest=#00ff00"
+            f"{source}: holds {_commonest(histogram.counts)}, which is not buildings on a "
+            "background; save it with 0 for background"
         )
-    values = sorted(counts.keys() - nodata - {IGNORE_INDEX})
+    ignored = histogram.nodata - {0}
+    table = {code: int(code != 0) for code in codes - ignored}
+    return LabelEncoding("buildings", BUILDING_CLASSES, table, has_instances=True)
+
+
+def _unnamed_encoding(histogram: _Histogram, source: Path) -> LabelEncoding:
+    """Take each value for a land-cover class, named after that value."""
+    if histogram.has_colors:
+        raise RsnasError(
+            f"{source}: the labels are colours ({_commonest(histogram.counts)}); name them with "
+            "--classes, as gid5, gid15 or water=#0000ff,forest=#00ff00"
+        )
+    values = sorted(histogram.counts.keys() - histogram.nodata - {IGNORE_INDEX})
     if not 2 <= len(values) < IGNORE_INDEX:
         raise RsnasError(
             f"{source}: the labels hold {len(values)} different values, not 2 to 254 classes; "
@@ -184,4 +284,4 @@ def _unnamed_coding(counts: Counter[int], nodata: set[int], source: Path) -> Lab
 
 
 def _commonest(counts: Counter[int]) -> str:
-    return ", ".join(describe_code(code) for code, _ in counts.most_common(8))
+    return ", ".join(describe_code(code) for code, _ in counts.most_common(_MAX_CODES_IN_MESSAGE))

@@ -1,4 +1,8 @@
-"""Read a label image as whole-number codes, on its own grid or on a scene's."""
+"""Read a label image as integer codes, on its own grid or resampled to a scene's.
+
+A code stands for what a pixel holds, whatever the file's type: its value, or its colour packed into
+one integer. `label_encoding` maps codes to classes.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -6,6 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+from affine import Affine
 from numpy.typing import NDArray
 from rasterio.enums import ColorInterp, MaskFlags, Resampling
 from rasterio.vrt import WarpedVRT
@@ -16,44 +21,52 @@ from rsnas.imagery.grid import Grid, Window
 from rsnas.imagery.raster import grid_of, open_raster, translate_read_errors
 from rsnas.utils.paths import Source
 
-# A code is a pixel's value, or this flag plus 0xRRGGBB for a colour that is not a grey.
-COLOR = 1 << 40
-NOT_COVERED = -(1 << 40)
-NOT_A_NUMBER = NOT_COVERED + 1
-_SURVEY_BLOCK = 2048
-_GLANCE = 256
+# The code of a colour that is not a grey is this flag plus 0xRRGGBB.
+COLOR_FLAG = 1 << 40
+# The code of a pixel that is outside the raster, or masked.
+OUTSIDE_CODE = -(1 << 40)
+# The code of NaN, and of a float that is too large to be a label.
+NAN_CODE = OUTSIDE_CODE + 1
 
-# Bytes where the file holds bytes and covers the window, which is far quicker; otherwise int64.
+_SCAN_BLOCK_SIZE = 2048
+_IMAGERY_TEST_RADIUS = 256
+_ROTATION_TOLERANCE = 1e-9
+_BLACK = (0, 0, 0)
+
+# Codes are uint8 where the file is uint8 and covers the window, which is far faster than int64.
 Codes = NDArray[np.uint8 | np.int64]
-
-
-def color_code(red: Any, green: Any, blue: Any) -> Any:
-    is_gray = (red == green) & (green == blue)
-    return np.where(is_gray, red, COLOR | red << 16 | green << 8 | blue)
-
-
-def describe_code(code: int) -> str:
-    return f"#{code - COLOR:06x}" if code >= COLOR else str(code)
+# The red, green, blue and alpha of each pixel value.
+_Palette = dict[int, tuple[int, ...]]
 
 
 class LabelRaster:
-    """A palette image that shows colours of the `expected` classes is read by colour."""
+    """An open label image.
 
-    def __init__(self, path: Path, expected: Sequence[LabelClass] = ()) -> None:
-        self.path = path
-        self._dataset = dataset = open_raster(path)
-        self.grid = grid_of(dataset)
-        self._bands = [1, 2, 3] if dataset.count >= 3 else [1]
-        self.nodata = None if dataset.nodata is None else int(_whole(np.array(dataset.nodata)))
+    Args:
+        path: The file.
+        expected_classes: If a palette has a colour of one of these classes, the image is read by
+            colour and not by index.
+
+    Attributes:
+        grid: The raster's own grid.
+        nodata: The code of its nodata value, if it has one.
+        classes: The classes that its tags name, as in the masks and tiles that rsnas writes.
+            For any other file this is empty.
+    """
+
+    def __init__(self, path: Path, expected_classes: Sequence[LabelClass] = ()) -> None:
+        dataset = open_raster(path)
         palette = dataset.colormap(1) if dataset.colorinterp[0] == ColorInterp.palette else {}
-        # Masks and tiles that rsnas wrote name their own classes.
-        self.classes = _own_classes(dataset.tags(), palette)
-        shown = {color[:3] for color in palette.values()} - {(0, 0, 0)}
-        by_color = any(label.rgb in shown for label in expected)
-        # With one or two entries the order is arbitrary: a 1-bit TIFF may put white first.
-        self._palette = None
-        if palette and not self.classes and (by_color or len(palette) <= 2):
-            self._palette = color_code(*np.array(list(palette.values()))[:, :3].T)
+        self.path = path
+        self.grid = grid_of(dataset)
+        self.nodata = None if dataset.nodata is None else int(_to_int64(np.array(dataset.nodata)))
+        self.classes = _tagged_classes(dataset.tags(), palette)
+        self._dataset = dataset
+        self._bands = [1, 2, 3] if dataset.count >= 3 else [1]
+        self._palette_codes = None
+        if palette and not self.classes and _is_read_by_color(palette, expected_classes):
+            red, green, blue = np.array(list(palette.values()))[:, :3].T
+            self._palette_codes = color_code(red, green, blue)
 
     def __enter__(self) -> Self:
         return self
@@ -61,70 +74,82 @@ class LabelRaster:
     def __exit__(self, *exception: object) -> None:
         self._dataset.close()
 
+    def read(self, source: Grid, target: Grid) -> Codes:
+        """Resample the codes by nearest neighbour.
+
+        Args:
+            source: Where this raster lies, from `effective_grid`.
+            target: The grid to read.
+
+        Returns:
+            Codes of `target`'s shape, with `OUTSIDE_CODE` where the raster does not reach.
+        """
+        to_source = ~source.transform @ target.transform
+        rotation = abs(to_source.b) + abs(to_source.d)
+        if source.crs == target.crs and rotation < _ROTATION_TOLERANCE:
+            return self._read_axis_aligned(source, target, to_source)
+        return self._read_warped(source, target)
+
+    def effective_grid(self, image_grid: Grid, image: Source) -> Grid:
+        """Return the raster's own grid if both it and its image have a CRS, else the image's."""
+        if self.grid.crs and image_grid.crs:
+            return self.grid
+        if self.grid.window != image_grid.window:
+            raise RsnasError(
+                f"{self.path}: is {self.grid.width} x {self.grid.height} pixels, but {image} is "
+                f"{image_grid.width} x {image_grid.height}; give both the same size, or "
+                "georeference both"
+            )
+        return image_grid
+
     def count_codes(self) -> Counter[int]:
+        """Return the number of pixels with each code, without masked pixels."""
         counts: Counter[int] = Counter()
-        for window in self.grid.window.blocks(_SURVEY_BLOCK):
-            codes = self._read_own(window).ravel()
-            # Labels come in long runs, which are far quicker to count than pixels.
-            starts = np.flatnonzero(np.r_[True, codes[1:] != codes[:-1]])
-            found, places = np.unique(codes[starts], return_inverse=True)
-            totals = np.bincount(places, np.diff(starts, append=codes.size)).astype(int)
-            counts.update(dict(zip(found.tolist(), totals.tolist(), strict=True)))
-        del counts[NOT_COVERED]
+        for window in self.grid.window.blocks(_SCAN_BLOCK_SIZE):
+            codes = self._read_window(window).ravel()
+            # Labels come in long runs, which are far faster to count than pixels.
+            run_starts = np.flatnonzero(np.r_[True, codes[1:] != codes[:-1]])
+            run_lengths = np.diff(run_starts, append=codes.size)
+            distinct, inverse = np.unique(codes[run_starts], return_inverse=True)
+            totals = np.bincount(inverse, run_lengths).astype(int)
+            counts.update(dict(zip(distinct.tolist(), totals.tolist(), strict=True)))
+        del counts[OUTSIDE_CODE]
         return counts
 
-    def is_imagery(self) -> bool:
-        """Labels come in long runs, and in imagery most neighbours differ."""
-        middle = Window(self.grid.width // 2, self.grid.height // 2, 1, 1).pad(_GLANCE)
-        codes = self._read_own(middle.intersection(self.grid.window))
-        return bool(np.count_nonzero(codes[:, 1:] != codes[:, :-1]) > codes.size / 4)
+    def looks_like_imagery(self) -> bool:
+        """Return whether over a quarter of the central pixels differ from their neighbour.
 
-    def placed_on(self, image: Grid, image_path: Source) -> Grid:
-        """Where the labels lie: by their own CRS, or else pixel for pixel on the image."""
-        if self.grid.crs and image.crs:
-            return self.grid
-        if self.grid.window != image.window:
-            raise RsnasError(
-                f"{self.path}: is {self.grid.width} x {self.grid.height} pixels, but {image_path} "
-                f"is {image.width} x {image.height}; give both the same size, or georeference both"
-            )
-        return image
+        Labels come in long runs, whereas in imagery most neighbours differ.
+        """
+        center = Window(self.grid.width // 2, self.grid.height // 2, width=1, height=1)
+        codes = self._read_window(center.pad(_IMAGERY_TEST_RADIUS).intersection(self.grid.window))
+        changes = np.count_nonzero(codes[:, 1:] != codes[:, :-1])
+        return bool(changes > codes.size / 4)
 
-    def read(self, place: Grid, target: Grid) -> Codes:
-        """The codes on `target`, by nearest neighbour, when the labels lie at `place`."""
-        relative = ~place.transform @ target.transform
-        is_aligned = place.crs == target.crs and abs(relative.b) + abs(relative.d) < 1e-9
-        if not is_aligned:
-            return self._read_warped(place, target)
-        columns = np.floor(relative.c + relative.a * (np.arange(target.width) + 0.5)).astype(int)
-        rows = np.floor(relative.f + relative.e * (np.arange(target.height) + 0.5)).astype(int)
+    def _read_axis_aligned(self, source: Grid, target: Grid, to_source: Affine) -> Codes:
+        """Resample by indexing, where `to_source` only scales and shifts the target's pixels."""
+        columns = np.floor(to_source.c + to_source.a * (np.arange(target.width) + 0.5)).astype(int)
+        rows = np.floor(to_source.f + to_source.e * (np.arange(target.height) + 0.5)).astype(int)
         needed = Window.between(columns.min(), rows.min(), columns.max() + 1, rows.max() + 1)
-        inside = needed.intersection(place.window)
+        inside = needed.intersection(source.window)
         if inside == needed:
-            codes = self._read_own(inside)
+            codes = self._read_window(inside)
         else:
-            codes = np.full(needed.shape, NOT_COVERED)
+            codes = np.full(needed.shape, OUTSIDE_CODE)
             if inside.width and inside.height:
-                codes[inside.slices_in(needed)] = self._read_own(inside)
-        if needed.shape == target.window.shape and (relative.a, relative.e) == (1, 1):
+                codes[inside.slices_in(needed)] = self._read_window(inside)
+        if needed.shape == target.window.shape and (to_source.a, to_source.e) == (1, 1):
             return codes
         return codes[rows - needed.top][:, columns - needed.left]
 
-    def _read_own(self, window: Window) -> Codes:
-        with translate_read_errors(self.path):
-            codes = self._codes(self._dataset.read(self._bands, window=window.for_rasterio()))
-            if self._dataset.mask_flag_enums[0] == [MaskFlags.per_dataset]:
-                codes = _within(codes, self._dataset.read_masks(1, window=window.for_rasterio()))
-        return codes
-
-    def _read_warped(self, place: Grid, target: Grid) -> Codes:
+    def _read_warped(self, source: Grid, target: Grid) -> Codes:
         has_alpha = ColorInterp.alpha in self._dataset.colorinterp
         with (
             translate_read_errors(self.path),
             WarpedVRT(
                 self._dataset,
-                src_crs=place.crs,
-                src_transform=place.transform,
+                src_crs=source.crs,
+                src_transform=source.transform,
                 src_nodata=None,
                 nodata=None,
                 crs=target.crs,
@@ -136,28 +161,47 @@ class LabelRaster:
             ) as warped,
         ):
             bands = warped.read()
-        return _within(self._codes(bands[: len(self._bands)]), bands[-1])
+        codes = self._to_codes(bands[: len(self._bands)])
+        return _apply_mask(codes, mask=bands[-1])
 
-    def _codes(self, bands: NDArray[Any]) -> Codes:
-        if self._palette is not None:
-            return self._palette[bands[0]]
+    def _read_window(self, window: Window) -> Codes:
+        region = window.for_rasterio()
+        with translate_read_errors(self.path):
+            codes = self._to_codes(self._dataset.read(self._bands, window=region))
+            if self._dataset.mask_flag_enums[0] == [MaskFlags.per_dataset]:
+                codes = _apply_mask(codes, self._dataset.read_masks(1, window=region))
+        return codes
+
+    def _to_codes(self, bands: NDArray[Any]) -> Codes:
+        """Turn pixels of shape (1 or 3, height, width) into codes of shape (height, width)."""
+        if self._palette_codes is not None:
+            return self._palette_codes[bands[0]]
         if bands.dtype == np.uint8 and (bands[1:] == bands[0]).all():
             return bands[0]
-        values = _whole(bands)
+        values = _to_int64(bands)
         return values[0] if len(values) == 1 else color_code(*values)
 
 
-def _within(codes: Codes, mask: NDArray[Any]) -> Codes:
-    return np.where(mask > 0, codes, np.int64(NOT_COVERED))
+def color_code(red: Any, green: Any, blue: Any) -> Any:
+    """Return the code of a colour, from integers or int64 arrays. A grey's code is its level."""
+    is_gray = (red == green) & (green == blue)
+    return np.where(is_gray, red, COLOR_FLAG | red << 16 | green << 8 | blue)
 
 
-def _whole(values: NDArray[Any]) -> NDArray[np.int64]:
-    if values.dtype.kind == "f":
-        values = np.where(abs(values) < COLOR, np.rint(values), np.float64(NOT_A_NUMBER))
-    return values.astype(np.int64)
+def describe_code(code: int) -> str:
+    """Return a code as a message shows it: a number, or `#rrggbb`."""
+    return f"#{code - COLOR_FLAG:06x}" if code >= COLOR_FLAG else str(code)
 
 
-def _own_classes(tags: dict[str, Any], palette: dict[int, Any]) -> tuple[LabelClass, ...]:
+def _is_read_by_color(palette: _Palette, expected_classes: Sequence[LabelClass]) -> bool:
+    # With one or two entries the order is arbitrary: a 1-bit TIFF may put white first.
+    if len(palette) <= 2:
+        return True
+    colors = {color[:3] for color in palette.values()} - {_BLACK}
+    return any(label.rgb in colors for label in expected_classes)
+
+
+def _tagged_classes(tags: dict[str, Any], palette: _Palette) -> tuple[LabelClass, ...]:
     return tuple(
         LabelClass(
             name=tags[f"CLASS_{index}"],
@@ -167,3 +211,13 @@ def _own_classes(tags: dict[str, Any], palette: dict[int, Any]) -> tuple[LabelCl
         for index, color in palette.items()
         if f"CLASS_{index}" in tags
     )
+
+
+def _apply_mask(codes: Codes, mask: NDArray[Any]) -> Codes:
+    return np.where(mask > 0, codes, np.int64(OUTSIDE_CODE))
+
+
+def _to_int64(values: NDArray[Any]) -> NDArray[np.int64]:
+    if values.dtype.kind == "f":
+        values = np.where(abs(values) < COLOR_FLAG, np.rint(values), np.float64(NAN_CODE))
+    return values.astype(np.int64)

@@ -1,11 +1,15 @@
-"""Cut scenes into a folder of tiles, and divide those between training and validation.
+"""Cut scenes into tiles, split the tiles into training and validation, and draw a contact sheet.
 
-One picture of many tiles with their labels, to check a dataset at a glance.
+Tiles do not overlap. They are written to `images/`, `labels/` and `instances/`, and labelled tiles
+are then moved to the folders of those names in `train/` and `val/`.
 """
 
+import logging
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,32 +17,55 @@ from PIL import Image, ImageDraw
 
 from rsnas.card import IGNORE_INDEX, LabelClass
 from rsnas.datasets.label_raster import LabelRaster
-from rsnas.datasets.labels import AlignedLabels
+from rsnas.datasets.labels import AlignedLabels, Labels
 from rsnas.datasets.segmentation import SplitSize
-from rsnas.datasets.splits import Place, place_of, split_ground
+from rsnas.datasets.splits import TileExtent, spatial_block_split, tile_extent
 from rsnas.errors import RsnasError
 from rsnas.imagery.geotiff import write_image_tile, write_label_tile
-from rsnas.imagery.grid import Window
+from rsnas.imagery.grid import Grid, Window
 from rsnas.imagery.raster import RasterScene
 from rsnas.imagery.render import draw_labels, save_image, true_color
 from rsnas.imagery.scene import Scene
 from rsnas.records import Progress
 from rsnas.utils.paths import Source, stem
 
-PARTS = ("images", "labels", "instances")
+TILE_FOLDERS = ("images", "labels", "instances")
+
+_SHEET_COLUMNS = 6
+# The number of tiles that a contact sheet shows of each split, or of tiles without labels.
+_SHEET_TILES = {"train": 18, "val": 6, None: 24}
+_THUMBNAIL_SIDE = 256
+_THUMBNAIL_GAP = 4
+_CAPTION_HEIGHT = 16
+_CAPTION_MARGIN = 2
+_CAPTION_NAME_LENGTH = 36
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass
 class Tile:
+    """A tile that was written.
+
+    Attributes:
+        scene: The scene that it was cut from.
+        window: Its window in the scene. At the right and bottom, it may reach past the edge.
+        extent: The area that it shows.
+        class_pixels: The number of labelled pixels of each class; empty without labels.
+        buildings: The number of buildings on it; None if the labels have no instances.
+        split: "train" or "val"; None before the split, or if the tile is unlabelled or dropped.
+    """
+
     scene: Source
     window: Window
-    place: Place
-    pixels: NDArray[np.int64]  # labelled, by class
-    buildings: int | None
+    extent: TileExtent
+    class_pixels: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, np.int64))
+    buildings: int | None = None
     split: str | None = None
 
     @property
     def name(self) -> str:
+        """The file name: the scene's stem, and the row and column of the top left pixel."""
         return f"{stem(self.scene)}_{self.window.top:06}_{self.window.left:06}.tif"
 
 
@@ -46,105 +73,157 @@ def cut_tiles(
     scene: Scene,
     labels: AlignedLabels | None,
     classes: Sequence[LabelClass],
+    *,
     size: int,
     folder: Path,
     progress: Progress,
 ) -> tuple[list[Tile], float]:
-    """Write the tiles that hold labelled imagery. Also gives the share of imagery left out."""
-    tiles, with_imagery = [], 0
-    cut_windows = list(scene.grid.window.blocks(size))
-    for done, cut in enumerate(cut_windows):
-        progress(f"tiling {scene.path.name}", done / len(cut_windows))
-        if labels and labels.area is not None and not labels.area.intersects(cut.box()):
-            with_imagery += cut.width * cut.height  # unread, so taken to be all imagery
+    """Write each tile of a scene that has imagery and, if there are `labels`, a labelled pixel.
+
+    Args:
+        scene: The scene.
+        labels: Its labels, on its grid.
+        classes: The classes of the labels.
+        size: The side of a tile, in pixels. Tiles at the edges are padded with nodata.
+        folder: Where to make the `TILE_FOLDERS`.
+        progress: Is called for each tile.
+
+    Returns:
+        The tiles, and the fraction of the imagery that is unlabelled, which is 0 without `labels`.
+    """
+    tiles = []
+    imagery_pixels = 0
+    blocks = list(scene.grid.window.blocks(size))
+    for done, block in enumerate(blocks):
+        progress(f"tiling {scene.path.name}", done / len(blocks))
+        if labels and labels.area is not None and not labels.area.intersects(block.box()):
+            # It is not read, so it counts as all imagery.
+            imagery_pixels += block.width * block.height
             continue
-        window = cut._replace(width=size, height=size)
-        grid, patch = scene.grid.cropped(window), scene.read_padded(window)
-        with_imagery += int(patch.valid.sum())
+        window = block._replace(width=size, height=size)
+        patch = scene.read_padded(window)
+        imagery_pixels += int(patch.valid.sum())
         if not patch.valid.any():
             continue
-        tile = Tile(
-            scene.path, window, place_of(scene.grid, cut, scene.path), np.zeros(0, np.int64), None
-        )
+        grid = scene.grid.cropped(window)
+        tile = Tile(scene.path, window, tile_extent(scene.grid, block, scene.path))
         if labels:
-            indices, instances = labels.read(window)
-            indices[~patch.valid] = IGNORE_INDEX
-            tile.pixels = np.bincount(indices.ravel(), minlength=256)[: len(classes)]
-            if not tile.pixels.any():
+            tile_labels = labels.read(window)
+            tile_labels.classes[~patch.valid] = IGNORE_INDEX
+            histogram = np.bincount(tile_labels.classes.ravel(), minlength=256)
+            tile.class_pixels = histogram[: len(classes)]
+            if not tile.class_pixels.any():
                 continue
-            write_label_tile(folder / "labels" / tile.name, grid, indices, classes)
-            if instances is not None:
-                instances = np.where(indices == 1, instances, 0).astype(np.uint32)
-                tile.buildings = int(np.count_nonzero(np.unique(instances)))
-                write_label_tile(folder / "instances" / tile.name, grid, instances)
+            tile.buildings = _write_labels(
+                tile_labels, classes, grid, folder=folder, name=tile.name
+            )
         write_image_tile(folder / "images" / tile.name, grid, patch, scene)
         tiles.append(tile)
-    labelled = sum(int(tile.pixels.sum()) for tile in tiles)
-    return tiles, 1 - labelled / with_imagery if labels and with_imagery else 0
+    _log.info("%s: kept %d of %d tiles of %d pixels", scene.path, len(tiles), len(blocks), size)
+    if not labels or not imagery_pixels:
+        return tiles, 0
+    labelled_pixels = sum(int(tile.class_pixels.sum()) for tile in tiles)
+    return tiles, 1 - labelled_pixels / imagery_pixels
 
 
-def split_tiles(tiles: list[Tile], folder: Path, share: float, seed: int) -> None:
-    """Move tiles into train/ and val/ by block, and drop those that would leak between the two."""
-    amounts = np.array([[*tile.pixels, tile.buildings or 0] for tile in tiles])
-    splits = split_ground([tile.place for tile in tiles], amounts, share, seed)
+def split_tiles(tiles: Sequence[Tile], folder: Path, *, val_fraction: float, seed: int) -> None:
+    """Set each tile's `split` by a spatial block split, and move its files to `train/` or `val/`.
+
+    The split is stratified by the pixels of each class and by the number of buildings. Training
+    tiles that overlap a validation tile are not moved.
+    """
+    class_counts = np.array([[*tile.class_pixels, tile.buildings or 0] for tile in tiles])
+    extents = [tile.extent for tile in tiles]
+    splits = spatial_block_split(extents, class_counts, val_fraction=val_fraction, seed=seed)
     if "train" not in splits:
         raise RsnasError(
-            f"{tiles[0].scene}: its labelled ground is too small to both train and validate on; "
+            f"{tiles[0].scene}: its labelled area is too small to both train and validate on; "
             "label more of it, or pass a smaller --size"
         )
     for tile, split in zip(tiles, splits, strict=True):
         tile.split = split
-        for part in PARTS:
-            path = folder / part / tile.name
-            if tile.split and path.exists():
-                (folder / tile.split / part).mkdir(parents=True, exist_ok=True)
-                path.rename(folder / tile.split / part / tile.name)
+        if split is None:
+            continue
+        for name in TILE_FOLDERS:
+            path = folder / name / tile.name
+            if path.exists():
+                destination = folder / split / name
+                destination.mkdir(parents=True, exist_ok=True)
+                path.rename(destination / tile.name)
 
 
 def split_sizes(tiles: Sequence[Tile], classes: Sequence[LabelClass]) -> dict[str, SplitSize]:
+    """Count the tiles, labelled pixels and buildings of "train" and of "val"."""
     sizes = {}
     for split in ("train", "val"):
-        own = [tile for tile in tiles if tile.split == split]
-        counted = [tile.buildings for tile in own if tile.buildings is not None]
-        pixels = {c.name: sum(int(tile.pixels[i]) for tile in own) for i, c in enumerate(classes)}
-        buildings = sum(counted) if counted else None
-        sizes[split] = SplitSize(tiles=len(own), pixels=pixels, buildings=buildings)
+        members = [tile for tile in tiles if tile.split == split]
+        pixels = {
+            label.name: sum(int(tile.class_pixels[index]) for tile in members)
+            for index, label in enumerate(classes)
+        }
+        building_counts = [tile.buildings for tile in members if tile.buildings is not None]
+        buildings = sum(building_counts) if building_counts else None
+        sizes[split] = SplitSize(tiles=len(members), pixels=pixels, buildings=buildings)
     return sizes
 
 
-_COLUMNS, _SIDE, _CAPTION, _GAP = 6, 256, 16, 4
-_SHOWN = {"train": 18, "val": 6, None: 24}
-
-
 def write_contact_sheet(
-    path: Path, folder: Path, tiles: Sequence[Tile], classes: Sequence[LabelClass]
+    path: Path, tiles: Sequence[Tile], classes: Sequence[LabelClass], *, folder: Path
 ) -> None:
-    shown = []
-    for split in ("train", "val") if classes else (None,):
-        own = [tile for tile in tiles if tile.split == split]
-        picks = np.linspace(0, len(own) - 1, min(len(own), _SHOWN[split])).round().astype(int)
-        shown += [own[index] for index in picks]
-    rows = -(-len(shown) // _COLUMNS)
-    width, height = _SIDE + _GAP, _SIDE + _CAPTION + _GAP
-    sheet = Image.new("RGB", (min(len(shown), _COLUMNS) * width, rows * height), "white")
+    """Draw up to 24 of the tiles in `folder` with their labels, to check a dataset at a glance."""
+    shown = _choose_thumbnails(tiles, ("train", "val") if classes else (None,))
+    cell_width = _THUMBNAIL_SIDE + _THUMBNAIL_GAP
+    cell_height = _THUMBNAIL_SIDE + _CAPTION_HEIGHT + _THUMBNAIL_GAP
+    columns = min(len(shown), _SHEET_COLUMNS)
+    rows = math.ceil(len(shown) / _SHEET_COLUMNS)
+    sheet = Image.new("RGB", (columns * cell_width, rows * cell_height), "white")
     for index, tile in enumerate(shown):
-        left, top = index % _COLUMNS * width, index // _COLUMNS * height
-        picture = _draw_tile(folder / (tile.split or ""), tile.name, classes)
-        sheet.paste(picture.resize((_SIDE, _SIDE)), (left, top + _CAPTION))
-        caption = f"{tile.split or ''} {tile.name[-36:]}"
-        ImageDraw.Draw(sheet).text((left + 2, top + 2), caption, "black")
+        row, column = divmod(index, _SHEET_COLUMNS)
+        left, top = column * cell_width, row * cell_height
+        split = tile.split or ""
+        thumbnail = _render_tile(folder / split, tile.name, classes)
+        thumbnail = thumbnail.resize((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+        sheet.paste(thumbnail, (left, top + _CAPTION_HEIGHT))
+        caption = f"{split} {tile.name[-_CAPTION_NAME_LENGTH:]}"
+        origin = (left + _CAPTION_MARGIN, top + _CAPTION_MARGIN)
+        ImageDraw.Draw(sheet).text(origin, caption, "black")
     save_image(sheet, path)
 
 
-def _draw_tile(folder: Path, name: str, classes: Sequence[LabelClass]) -> Image.Image:
-    def plane(part: str) -> np.ndarray | None:
-        if not (folder / part / name).exists():
-            return None
-        with LabelRaster(folder / part / name) as raster:
-            return raster.read(raster.grid, raster.grid)
+def _write_labels(
+    labels: Labels, classes: Sequence[LabelClass], grid: Grid, *, folder: Path, name: str
+) -> int | None:
+    """Write a tile's classes and instances, and return its number of buildings if it has those."""
+    write_label_tile(folder / "labels" / name, grid, labels.classes, classes)
+    if labels.instances is None:
+        return None
+    instances = np.where(labels.classes == 1, labels.instances, 0).astype(np.uint32)
+    write_label_tile(folder / "instances" / name, grid, instances)
+    return int(np.count_nonzero(np.unique(instances)))
 
+
+def _choose_thumbnails(tiles: Sequence[Tile], splits: Sequence[str | None]) -> list[Tile]:
+    """Return evenly spaced tiles of each split."""
+    shown = []
+    for split in splits:
+        members = [tile for tile in tiles if tile.split == split]
+        count = min(len(members), _SHEET_TILES[split])
+        indices = np.linspace(0, len(members) - 1, count).round().astype(int)
+        shown += [members[index] for index in indices]
+    return shown
+
+
+def _render_tile(folder: Path, name: str, classes: Sequence[LabelClass]) -> Image.Image:
     with RasterScene(folder / "images" / name) as scene:
-        picture = true_color(scene.read(scene.grid.window), scene.bands, scene.values())
-    if (labels := plane("labels")) is not None:
-        picture = draw_labels(picture, labels, classes, plane("instances"))
-    return Image.fromarray(picture)
+        rgb = true_color(scene.read(scene.grid.window), scene.bands, scene.values())
+    labels = _read_label_tile(folder / "labels" / name)
+    if labels is not None:
+        rgb = draw_labels(rgb, labels, classes, _read_label_tile(folder / "instances" / name))
+    return Image.fromarray(rgb)
+
+
+def _read_label_tile(path: Path) -> NDArray[Any] | None:
+    if not path.exists():
+        return None
+    with LabelRaster(path) as raster:
+        return raster.read(raster.grid, raster.grid)
