@@ -1,3 +1,5 @@
+"""Settings and fixtures for all tests."""
+
 import os
 from pathlib import Path
 
@@ -10,7 +12,7 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session")
 def data():
-    """The folder of real imagery."""
+    """The folder of real imagery that `RSNAS_DATA` names. Without it, the test is skipped."""
     folder = os.environ.get("RSNAS_DATA")
     if not folder:
         pytest.skip("RSNAS_DATA is not set")

@@ -1,3 +1,5 @@
+"""Fixtures that run the command line, and the small dataset, run and model that tests share."""
+
 import json
 from dataclasses import dataclass
 
@@ -19,6 +21,8 @@ from tests.helpers.builders import (
 
 @dataclass
 class Outcome:
+    """The exit code of a command, its JSON records, and its stderr."""
+
     code: int
     records: list
     stderr: str
@@ -32,7 +36,7 @@ class Outcome:
 
     @property
     def error(self):
-        """The one line of a command that failed."""
+        """The one-line error of a command that failed on exactly one input."""
         assert self.code == 1, self.records
         (message,) = [record["error"] for record in self.records if record["status"] == "failed"]
         assert "\n" not in message
@@ -45,7 +49,9 @@ def rsnas():
     """Run a command line in this process. Every line of stdout must be JSON."""
 
     def run(*arguments, stdin=None):
-        result = CliRunner().invoke(app, list(map(str, arguments)), stdin, catch_exceptions=False)
+        result = CliRunner().invoke(
+            app, list(map(str, arguments)), input=stdin, catch_exceptions=False
+        )
         records = [json.loads(line) for line in result.stdout.splitlines()]
         return Outcome(result.exit_code, records, result.stderr)
 
@@ -54,18 +60,21 @@ def rsnas():
 
 @pytest.fixture(autouse=True)
 def _in_scratch_folder(tmp_path, monkeypatch):
+    """Run each test in an empty working directory."""
     monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture(scope="session")
 def stub(tmp_path_factory):
+    """An ONNX building model that thresholds the red band."""
     return stub_model(tmp_path_factory.mktemp("stub") / "stub.onnx")
 
 
 @pytest.fixture(scope="session")
 def town(tmp_path_factory):
     """A folder with town.tif, its houses.gpkg, and nothing else."""
-    folder, boxes = tmp_path_factory.mktemp("town"), street_plan(384, 384)
+    folder = tmp_path_factory.mktemp("town")
+    boxes = street_plan(384, 384)
     noise = np.random.default_rng(0).integers(0, 20, (3, 384, 384), np.uint8)
     write_raster(folder / "town.tif", draw_houses(384, 384, boxes) + noise)
     write_polygons(folder / "houses.gpkg", [ground_box(*box) for box in boxes])
@@ -74,6 +83,7 @@ def town(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiles(rsnas, town, tmp_path_factory):
+    """The dataset that `rsnas tile` cuts from `town`."""
     folder = tmp_path_factory.mktemp("tiles")
     assert rsnas("tile", town / "town.tif", "--labels", town / "houses.gpkg", "-o", folder).record
     return folder
@@ -81,6 +91,7 @@ def tiles(rsnas, town, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def run(rsnas, tiles, tmp_path_factory):
+    """The folder of a finished training run on `tiles`."""
     folder = tmp_path_factory.mktemp("run")
     assert rsnas("train", tiles, "--epochs", 40, "--crop-size", 64, "-o", folder).record
     return folder
@@ -88,6 +99,7 @@ def run(rsnas, tiles, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def model(rsnas, run, tmp_path_factory):
+    """The ONNX export of `run`."""
     path = tmp_path_factory.mktemp("model") / "model.onnx"
     assert rsnas("export", run, "-o", path).record
     return path

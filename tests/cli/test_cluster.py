@@ -1,4 +1,4 @@
-"""--scheduler, on a real Dask cluster on the loopback address."""
+"""`--scheduler`, on a real Dask cluster on the loopback address."""
 
 import os
 import shutil
@@ -19,17 +19,26 @@ from tests.helpers.builders import (
     write_raster,
 )
 from tests.helpers.classifiers import COLORS, stub_classifier, write_picture
-from tests.helpers.processes import PATIENCE, contents, drafts_in, finish, free_port, start
+from tests.helpers.processes import (
+    PATIENCE,
+    contents,
+    drafts_in,
+    finish,
+    free_port,
+    start,
+)
 
 pytest.importorskip("distributed")
-PRIVATE = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
+
+LOOPBACK_ONLY = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
 
 
 class LocalCluster:
-    """Its processes work in another folder than the tests."""
+    """A scheduler and workers, whose working directory differs from that of the tests."""
 
     def __init__(self, folder):
-        self._folder, self.workers = folder, []
+        self._folder = folder
+        self.workers = []
         port = free_port()
         self.address = f"tcp://127.0.0.1:{port}"
         self.scheduler = self._dask("scheduler", "--port", str(port))
@@ -44,10 +53,12 @@ class LocalCluster:
             process.wait()
 
     def _dask(self, *arguments):
-        command = [Path(sys.executable).with_name("dask"), *arguments, *PRIVATE]
-        # Or a fetch from the killed worker is tried for 30 s before the task is run again.
-        hasty = os.environ | {"DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT": "5s"}
-        return subprocess.Popen(command, cwd=self._folder, env=hasty, stderr=subprocess.DEVNULL)
+        command = [Path(sys.executable).with_name("dask"), *arguments, *LOOPBACK_ONLY]
+        # By default, a fetch from the killed worker is tried for 30 s before the task is run again.
+        short_timeout = os.environ | {"DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT": "5s"}
+        return subprocess.Popen(
+            command, cwd=self._folder, env=short_timeout, stderr=subprocess.DEVNULL
+        )
 
 
 @pytest.fixture(scope="module")
@@ -88,23 +99,24 @@ def inputs(stub):
         "tile in/2.tif in/3.tif --labels labels -o out",
         "tile in --whole -o out",
         "classify in -m colours.onnx --grid -o out",
-        "classify in pictures -m colours.onnx -o out/labels.csv",
+        "classify in images -m colours.onnx -o out/labels.csv",
     ],
 )
-def test_a_cluster_gives_what_a_local_run_does(rsnas, cluster, inputs, command):
-    for number in range(300 * ("pictures" in command)):
-        write_picture(Path(f"pictures/{number}.png"), list(COLORS)[number % 7], (4, 4))
+def test_a_cluster_gives_the_same_records_and_files_as_a_local_run(rsnas, cluster, inputs, command):
+    if "images" in command:
+        for number in range(300):
+            write_picture(Path(f"images/{number}.png"), list(COLORS)[number % 7], (4, 4))
     local = rsnas(*command.split())
     Path("out").rename("local")
-    spread = rsnas(*command.split(), "--scheduler", cluster.address)
-    assert "ok" in [record["status"] for record in spread.records], spread.stderr
-    for record in (*local.records, *spread.records):
+    remote = rsnas(*command.split(), "--scheduler", cluster.address)
+    assert "ok" in [record["status"] for record in remote.records], remote.stderr
+    for record in (*local.records, *remote.records):
         record.pop("seconds", None)
-    assert (spread.code, spread.records) == (local.code, local.records)
+    assert (remote.code, remote.records) == (local.code, local.records)
     assert contents("out") == contents("local")
 
 
-def test_a_batch_outlives_a_worker(rsnas, cluster, inputs):
+def test_a_batch_completes_after_a_worker_is_killed(rsnas, cluster, inputs):
     for number in range(6):
         shutil.copy("in/2.tif", f"in/copy-{number}.tif")
     command = ("segment", *sorted(Path("in").glob("[2c]*")), "-m", "stub.onnx", "-o")
@@ -131,24 +143,24 @@ def test_a_batch_outlives_a_worker(rsnas, cluster, inputs):
     assert {record["status"] for record in again.records} == {"skipped"}
 
 
-def test_a_scheduler_that_does_not_answer_gets_one_line(inputs):
-    hasty = os.environ | {"DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT": "1s"}
-    with socket.socket() as deaf:
-        deaf.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{deaf.getsockname()[1]}"
+def test_an_unreachable_scheduler_is_reported_in_one_line(inputs):
+    short_timeout = os.environ | {"DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT": "1s"}
+    with socket.socket() as closed_port:
+        closed_port.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{closed_port.getsockname()[1]}"
         code, _, stderr = finish(
-            start("tile", "in", "-o", "out", "--scheduler", address, env=hasty)
+            start("tile", "in", "-o", "out", "--scheduler", address, env=short_timeout)
         )
     assert (code, stderr.count("\n"), "no Dask scheduler answers" in stderr) == (1, 1, True)
     assert not Path("out").exists()
 
 
 @pytest.mark.parametrize("address", ["foo://127.0.0.1:0", "127.0.0.1", "127.0.0.1:port"])
-def test_a_malformed_address_is_wrong_usage(rsnas, inputs, address):
+def test_a_malformed_scheduler_address_is_a_usage_error(rsnas, inputs, address):
     assert rsnas("tile", "in", "-o", "out", "--scheduler", address).code == 2
 
 
-def test_without_dask_the_extra_is_named(rsnas, inputs, monkeypatch):
+def test_the_error_without_dask_names_the_extra_to_install(rsnas, inputs, monkeypatch):
     monkeypatch.setitem(sys.modules, "distributed", None)
     command = ("segment", "in", "-m", "stub.onnx", "-o", "out", "--scheduler")
     assert "rsnas[cluster]" in rsnas(*command, "127.0.0.1:0").error

@@ -1,4 +1,4 @@
-"""Small files with known contents."""
+"""Build small rasters, vector files, datasets and ONNX models with known contents."""
 
 import geopandas
 import numpy as np
@@ -16,11 +16,18 @@ RGB = ("red", "green", "blue")
 
 
 def north_up(pixel=0.5, left=LEFT, top=TOP):
+    """Return the transform of a north-up raster with square pixels of `pixel` metres."""
     return Affine(pixel, 0, left, 0, -pixel, top)
 
 
 def write_raster(path, pixels, crs=UTM, transform=None, names=None, mask=None, **profile):
-    pixels = pixels[None] if pixels.ndim == 2 else pixels
+    """Write pixels of shape (bands, height, width) or (height, width), and return the path.
+
+    The suffix gives the format. With `crs=None` the file has no georeferencing. `names` are the
+    band descriptions, and `mask` is true where the pixels are valid.
+    """
+    if pixels.ndim == 2:
+        pixels = pixels[None]
     if crs:
         profile |= {"crs": crs, "transform": transform or north_up()}
     count, height, width = pixels.shape
@@ -37,24 +44,32 @@ def write_raster(path, pixels, crs=UTM, transform=None, names=None, mask=None, *
 
 
 def read_band(path, band=1):
+    """Read one band, counted from 1."""
     with rasterio.open(path) as raster:
         return raster.read(band)
 
 
 def ground_box(left, top, right, bottom, pixel=0.5):
-    """A box given in the pixels of `north_up`."""
-    (x0, y0), (x1, y1) = north_up(pixel) @ (left, bottom), north_up(pixel) @ (right, top)
-    return shapely.box(x0, y0, x1, y1)
+    """Return, in map coordinates, a box that is given in the pixels of `north_up`."""
+    west, south = north_up(pixel) @ (left, bottom)
+    east, north = north_up(pixel) @ (right, top)
+    return shapely.box(west, south, east, north)
 
 
 def write_polygons(path, polygons, crs=UTM, to_crs=None, **fields):
+    """Write polygons that are in `crs`, reprojected to `to_crs` if given, and return the path."""
     frame = geopandas.GeoDataFrame(fields, geometry=list(polygons), crs=crs)
-    (frame.to_crs(to_crs) if to_crs else frame).to_file(path)
+    if to_crs:
+        frame = frame.to_crs(to_crs)
+    frame.to_file(path)
     return path
 
 
 def draw_houses(height, width, boxes, outlines=False):
-    """Red marks a house and green its outline, which is how `stub_model` reads them."""
+    """Return a uint8 image of shape (3, height, width) with a house on each box.
+
+    Red marks a house and green its outline, which is how `stub_model` reads them.
+    """
     pixels = np.full((3, height, width), 20, np.uint8)
     for left, top, right, bottom in boxes:
         pixels[0, top:bottom, left:right] = 220
@@ -65,7 +80,7 @@ def draw_houses(height, width, boxes, outlines=False):
 
 
 def street_plan(height, width, step=32):
-    """Houses of 20 by 16 pixels in rows, out to the edges."""
+    """Return (left, top, right, bottom) of houses of 20 by 16 pixels, in rows out to the edges."""
     return [
         (left, top, left + 20, top + 16)
         for top in range(6, height - 16, step)
@@ -74,7 +89,10 @@ def street_plan(height, width, step=32):
 
 
 def write_house_set(folder, count=6, side=128, bands=(0, 1, 2), labelled_share=1.0):
-    """images/ and labels/ without georeferencing. Houses below the share count as background."""
+    """Write a dataset of `images/` and `labels/` without georeferencing, and return its folder.
+
+    Only the houses in the top `labelled_share` of each image are labelled. The rest are background.
+    """
     for index in range(count):
         pixels = np.roll(draw_houses(side, side, street_plan(side, side)), 5 * index, axis=2)
         pixels += np.random.default_rng(index).integers(0, 20, pixels.shape, np.uint8)
@@ -85,10 +103,15 @@ def write_house_set(folder, count=6, side=128, bands=(0, 1, 2), labelled_share=1
 
 
 def stub_model(path, edge=0, pooled=False, kind="buildings", classes=BUILDING_CLASSES, **fields):
-    """Output k is whether band k is above 120.
+    """Write an ONNX segmenter whose output k is whether band k is above 120, and return its path.
 
-    With `edge`, it says yes throughout that many outer pixels of its input. With `pooled`, the
-    limit is the input's own mean rather than 120.
+    Args:
+        path: The file to write.
+        edge: Predict 1 throughout this many outer pixels of the input, as a padding artefact.
+        pooled: Threshold at the input's own mean, so that the output depends on the whole window.
+        kind: The kind in the model card.
+        classes: The classes in the model card.
+        **fields: `values`, `pixel_size`, or other fields of the model card.
     """
     values = fields.pop("values", ValueRange(bits=8, low=(20,) * 3, high=(220,) * 3))
     imagery = ImagerySpec(bands=RGB, values=values, pixel_size=fields.pop("pixel_size", (0.4, 0.6)))
@@ -104,9 +127,22 @@ def stub_model(path, edge=0, pooled=False, kind="buildings", classes=BUILDING_CL
         parameters=0,
         **{"halo": 16} | fields,
     )
+    graph = _threshold_graph(len(outputs), edge=edge, pooled=pooled)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    helper.set_model_props(model, {"rsnas": card.to_json()})
+    onnx.save(model, path)
+    return path
+
+
+def _threshold_graph(output_count, *, edge, pooled):
     side = 2 * edge + 1
-    constants = {"pick": np.eye(len(outputs), 3)[..., None, None], "level": 120, "zero": 0}
-    constants |= {"one": 1, "shout": 1e5}
+    constants = {
+        "pick": np.eye(output_count, 3)[..., None, None],
+        "level": 120,
+        "zero": 0,
+        "one": 1,
+        "edge_gain": 1e5,
+    }
     node = helper.make_node
     nodes = [
         node("Conv", ["image", "pick"], ["bands"]),
@@ -123,7 +159,7 @@ def stub_model(path, edge=0, pooled=False, kind="buildings", classes=BUILDING_CL
             count_include_pad=1,
         ),
         node("Sub", ["one", "inside"], ["outside"]),
-        node("Mul", ["outside", "shout"], ["error"]),
+        node("Mul", ["outside", "edge_gain"], ["error"]),
         node("Add", ["above", "error"], ["logits"]),
         node("Sigmoid", ["logits"], ["probabilities"]),
     ]
@@ -134,10 +170,10 @@ def stub_model(path, edge=0, pooled=False, kind="buildings", classes=BUILDING_CL
         )
 
     weights = [numpy_helper.from_array(np.array(v, np.float32), k) for k, v in constants.items()]
-    graph = helper.make_graph(
-        nodes, "stub", [tensor("image", 3)], [tensor("probabilities", len(outputs))], weights
+    return helper.make_graph(
+        nodes,
+        "stub",
+        inputs=[tensor("image", 3)],
+        outputs=[tensor("probabilities", output_count)],
+        initializer=weights,
     )
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
-    helper.set_model_props(model, {"rsnas": card.to_json()})
-    onnx.save(model, path)
-    return path

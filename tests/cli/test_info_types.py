@@ -1,0 +1,26 @@
+"""`rsnas info`: each type of input that it describes, and the system report."""
+
+import sys
+from importlib.metadata import version
+
+from tests.helpers.builders import LEFT, TOP, UTM
+
+
+def test_info_describes_a_scene_dataset_run_model_and_architecture(rsnas, town, tiles, run, model):
+    records = rsnas("info", town / "town.tif", tiles, run, model, "rbpc").records
+    assert [r["type"] for r in records] == ["scene", "dataset", "run", "model", "architecture"]
+    scene, dataset, *nets = records
+    assert (scene["crs"], scene["pixel_size"]) == (UTM, [0.5, 0.5])
+    assert scene["bounds"] == [LEFT, TOP - 192, LEFT + 192, TOP]
+    assert sum(split["buildings"] for split in dataset["splits"].values()) == 144
+    assert len({net["parameters"] for net in nets}) == 1
+    # Each class adds a weight for each of 32 channels and a bias, for each of 16 sub-pixels.
+    wider = rsnas("info", "rbpc", "--classes", 5).record["parameters"]
+    assert wider - nets[0]["parameters"] == 3 * 16 * (32 + 1)
+
+
+def test_the_system_report_names_versions_but_no_path(rsnas):
+    record = rsnas("info", "--system").record
+    assert record["packages"]["rasterio"] == version("rasterio")
+    assert sys.prefix not in str(record)
+    assert rsnas("info").code == 2
