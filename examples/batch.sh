@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Footprints for a folder of scenes, and a table of their counts. Run it again to resume.
+# Find the footprints in a folder of scenes, and print a table of their counts.
+# Run it again to resume.
 # Usage: batch.sh SCENES OUT [OPTIONS OF SEGMENT...]
 set -euo pipefail
 scenes=$1 out=$2

@@ -1,13 +1,13 @@
 #!/usr/bin/env bash
-# A batch on a Dask cluster of two workers on this machine. For a real one, give the scheduler an
-# address on a private network, and start a worker on each node.
+# Run a batch on a Dask cluster of two workers on this machine. For a real cluster, give the
+# scheduler an address on a private network, and start a worker on each node.
 # Usage: [PORT=8786] cluster.sh SCENES OUT [OPTIONS OF SEGMENT...]
 set -euo pipefail
 scenes=$1 out=$2 port=${PORT:-8786}
 shift 2
 address=tcp://127.0.0.1:$port
 private=(--host 127.0.0.1 --no-dashboard --dashboard-address 127.0.0.1:0)
-# The workers stop first, or they would wait for the scheduler to take their leave.
+# Stop the workers first, or they would hang while trying to unregister from the scheduler.
 trap 'kill %2 %3 && wait %2 %3 || true; kill %1; wait' EXIT
 
 dask scheduler "${private[@]}" --port "$port" >&2 &

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# The whole job on a synthetic town. Usage: demo.sh [FOLDER [SEARCH_TIME [TRAIN_TIME]]]
+# Run the whole pipeline on a synthetic town, from tiling to evaluation.
+# Usage: demo.sh [FOLDER [SEARCH_TIME [TRAIN_TIME]]]
 set -euo pipefail
 folder=${1:-demo} search_time=${2:-2m} train_time=${3:-2m}
 

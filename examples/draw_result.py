@@ -1,4 +1,4 @@
-"""The README's picture: a corner of a scene, its mask and its footprints."""
+"""Draw the README's figure: a corner of a scene, its mask and its footprints."""
 
 import argparse
 from pathlib import Path
@@ -15,6 +15,7 @@ _ORANGE = "#e6550d"
 
 
 def main() -> None:
+    """Plot the three panels side by side, and save them as one image."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scene", type=Path, help="the demo's test.tif")
     parser.add_argument("results", type=Path, help="the folder that segment wrote")

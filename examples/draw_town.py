@@ -26,7 +26,7 @@ random = np.random.default_rng(0)
 
 
 def block_of_houses(left: int, top: int) -> Iterator[shapely.Polygon]:
-    """Two rows, of terraces and detached houses, turned together."""
+    """Yield two rows of terraced and detached houses, in pixels, all rotated by one angle."""
     angle, center = random.uniform(-25, 25), (left + BLOCK / 2, top + BLOCK / 2)
     for y in (top + 36, top + 104):
         x, depth = left + 30, random.uniform(32, 52)
@@ -40,11 +40,13 @@ def block_of_houses(left: int, top: int) -> Iterator[shapely.Polygon]:
 
 
 def smooth_noise(shape: tuple[int, int], scale: int) -> NDArray[np.float32]:
+    """Return noise of shape (height, width, 1) that varies over about `scale` pixels."""
     coarse = random.normal(size=(shape[0] // scale, shape[1] // scale)).astype(np.float32)
     return cv2.resize(coarse, shape[::-1], interpolation=cv2.INTER_CUBIC)[..., None]
 
 
 def paint(houses: list[shapely.Polygon], shape: tuple[int, int]) -> NDArray[np.uint8]:
+    """Return an RGB image (height, width, 3) of the houses among grass, roads and trees."""
     bare = (smooth_noise(shape, 48) * 0.6 + 0.4).clip(0, 1)
     image = (bare * EARTH + (1 - bare) * GRASS).astype(np.uint8)
     image[np.arange(shape[0]) % BLOCK < 14] = image[:, np.arange(shape[1]) % BLOCK < 14] = ROAD
@@ -52,16 +54,18 @@ def paint(houses: list[shapely.Polygon], shape: tuple[int, int]) -> NDArray[np.u
         cv2.circle(image, (x, y), int(random.integers(5, 13)), TREE, cv2.FILLED, cv2.LINE_AA)
     rings = [np.rint((shapely.get_coordinates(h) - 0.5) * 16).astype(np.int32) for h in houses]
     for ring in rings:
-        cv2.fillPoly(image, [ring + 64], (40, 44, 48), cv2.LINE_AA, shift=4)  # its shadow
+        cv2.fillPoly(image, [ring + 64], (40, 44, 48), cv2.LINE_AA, shift=4)  # the shadow
     for ring in rings:
         roof = random.choice(ROOFS) * random.uniform(0.85, 1.15)
         cv2.fillPoly(image, [ring], roof.tolist(), cv2.LINE_AA, shift=4)
-        cv2.polylines(image, [ring], True, (roof * 0.75).tolist(), 1, cv2.LINE_AA, shift=4)
+        eaves = (roof * 0.75).tolist()
+        cv2.polylines(image, [ring], isClosed=True, color=eaves, lineType=cv2.LINE_AA, shift=4)
     grain = 7 * smooth_noise(shape, 6) + random.normal(0, 5, image.shape)
     return (image + grain).clip(0, 255).astype(np.uint8)
 
 
 def write_part(path: Path, image: NDArray[np.uint8], left: int) -> None:
+    """Write the part of the town that starts at column `left` as a GeoTIFF."""
     height, width, _ = image.shape
     place = {"crs": CRS, "transform": TRANSFORM @ Affine.translation(left, 0)}
     with rasterio.open(path, "w", "GTiff", width, height, 3, dtype="uint8", **place) as raster:
@@ -69,6 +73,7 @@ def write_part(path: Path, image: NDArray[np.uint8], left: int) -> None:
 
 
 def main(folder: Path) -> None:
+    """Write the west part for training, the east part for testing, and the footprints of both."""
     folder.mkdir(parents=True, exist_ok=True)
     houses = [
         house

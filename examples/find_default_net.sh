@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The search that found --arch rbpc, on one core. A budget of time does not repeat exactly.
+# Run the search that found --arch rbpc, on one core. A time budget is not exactly reproducible.
 # Usage: RSNAS_DATA=... find_default_net.sh FOLDER
 set -euo pipefail
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Raw GF-2 packages to orthoimages in OUT/ortho, and those to footprints in OUT/footprints.
+# Orthorectify raw GF-2 packages into OUT/ortho, and write their footprints to OUT/footprints.
 # Usage: gf2_footprints.sh PACKAGES DEM OUT [OPTIONS OF SEGMENT...]
 set -euo pipefail
 packages=$1 dem=$2 out=$3

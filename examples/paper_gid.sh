@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
-# RBPC-NAS as published, on GID's five classes. It needs a GPU and about a day, and can be stopped
-# and started again.
+# Run RBPC-NAS as published, on GID's five classes. It needs a GPU and about a day. Run it again to
+# resume.
 # Usage: paper_gid.sh GID FOLDER [OPTION...]
 # GID holds image_RGB/ and label_5classes/. Options go to search and train.
-# The paper's choice of 12,000 tiles is unpublished. Here every sixth scene is the test set, and a
-# fifth of the other ground validates, which gives the paper's proportions without sharing scenes.
+# The paper's selection of 12,000 tiles is unpublished. Here every sixth scene is in the test set,
+# and 20% of the remaining area is the validation set. That gives the paper's proportions, and no
+# test scene is seen in training.
 set -euo pipefail
 gid=$(realpath "$1") folder=$2
 shift 2
@@ -25,5 +26,6 @@ rsnas tile scenes/ --labels "$gid/label_5classes" --classes gid5 --skip-existing
 rsnas search tiles/ --space paper --recipe paper --resume -o search/ "$@"
 rsnas train tiles/ --arch search/ --recipe paper --resume -o run/ "$@"
 rsnas export run/ -o model.onnx --overwrite
-# The paper's 69.53 is a mean_iou, but may count unlabelled ground as a sixth class, as NAS-HRIS does.
+# The paper's 69.53 is a mean_iou, but may count unlabelled pixels as a sixth class, as NAS-HRIS
+# does.
 rsnas evaluate model.onnx --truth held-out/ --classes gid5

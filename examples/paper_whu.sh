@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# RBPC-NAS with its published recipe, but our loss for buildings, on the aerial WHU Building set.
-# It needs a GPU and about a day, and can be stopped and started again.
+# Run RBPC-NAS on the aerial WHU Building dataset, with its published recipe but the building loss
+# of rsnas. It needs a GPU and about a day. Run it again to resume.
 # Usage: paper_whu.sh WHU FOLDER [OPTION...]
 # WHU holds train/, val/ and test/, each with image/ and label/. Options go to search and train.
 set -euo pipefail

@@ -11,7 +11,7 @@ rsnas tile "$data/mixed/train/images" --labels "$data/mixed/train/labels" "${til
 rsnas tile "$data/banepa/train.tif" --labels "$data/banepa/footprints.geojson" "${tiling[@]}" \
   -o "$folder/banepa"
 
-# Banepa is small, but only its labels part touching houses, so its training tiles count six times.
+# Banepa is small, but only its labels separate touching houses, so it is oversampled six times.
 mkdir -p "$folder/both"
 cp -rlf "$folder"/mixed/{dataset.json,train,val} "$folder/banepa/val" "$folder/both"
 for tile in "$folder"/banepa/train/*/*.tif; do
