@@ -1,6 +1,8 @@
-"""Run the commands of the README and the manual as written, but briefly and on drawn files."""
+"""Run the commands of the README and the manual as written, but briefly and on synthetic files."""
 
+import json
 import re
+import runpy
 import shlex
 import shutil
 from pathlib import Path
@@ -27,14 +29,19 @@ from tests.helpers.classifiers import painted, write_picture
 from tests.helpers.processes import bash, records_in
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# Set-up, benchmarks, and what test_cluster.py and test_long_runs.py start for themselves.
-NOT_RUN = re.compile(r"^(make|pip|source|python|dask|torchrun) |--scheduler")
-# In place of any budget. Nothing is downloaded.
+MANUAL = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+TUTORIAL = ROOT / "docs/tutorial.md"
+# Set-up, benchmarks, and Dask and torchrun, whose own tests start the processes that they need.
+NOT_RUN = re.compile(r"^(make|pip|source|cd|python|dask|torchrun) |--scheduler")
+# These options replace any budget, and keep timm from downloading weights.
 BRIEFLY = {
     "search": ["--epochs", "1", "--crop-size", "32"],
     "train": ["--epochs", "1", "--crop-size", "64", "--batch-size", "4", "--no-pretrained"],
 }
+
+
+def page_id(page):
+    return page.relative_to(ROOT).as_posix()
 
 
 def blocks(page, language):
@@ -63,13 +70,13 @@ def write_class_folders(folder):
         write_picture(Path(folder, color, f"{index}.png"), color)
 
 
-def for_classify():
+def write_classification_files():
     write_class_folders("dataset")
     write_class_folders("images")
     write_raster(Path("scene.tif"), painted([["red", "green"]]))
 
 
-def for_nets():
+def write_architecture_files():
     write_class_folders("scenes")
     labels = np.zeros((3, 64, 64), np.uint8)
     labels[0, :32] = labels[2, 32:] = 255
@@ -78,7 +85,7 @@ def for_nets():
         write_raster(Path(f"gid/labels/{index}.png"), labels, None)
 
 
-def for_gf2():
+def write_gaofen_files():
     name = "GF2_PMS1_E116.4_N39.9_20200510_L1A0004793969"
     cameras, folder = standins.Cameras.synthetic(384), Path(standins.NAME)
     longitudes, latitudes = standins.marker_package(folder, cameras, standins.hills, count=2)
@@ -88,17 +95,38 @@ def for_gf2():
     write_polygons("town.gpkg", [area], crs=4326)
 
 
-def for_towns():
+def write_segmentation_files():
     write_town()
     run("rsnas tile town.tif --labels footprints.geojson -o tiles/")
     stub_model(Path("cover.onnx"), kind="cover", classes=colored(["a", "b", "c"]))
     stub_model(Path("model.onnx"))
 
 
-FILES = {"classify": for_classify, "nets": for_nets, "gf2": for_gf2}
+def write_export_files():
+    write_segmentation_files()
+    run("rsnas train tiles/ -o run/")
+
+
+# What a page's commands expect to find, by the page's stem. Other pages get the segmentation files.
+FILE_WRITERS = {
+    "architectures": write_architecture_files,
+    "classification": write_classification_files,
+    "export": write_export_files,
+    "gaofen": write_gaofen_files,
+}
+
+
+def invoke(arguments):
+    """Run rsnas in this process, check that every input succeeded, and return the records."""
+    result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+    assert result.exit_code == 0, f"{shlex.join(arguments)}\n{result.stderr}"
+    records = records_in(result.stdout)
+    assert {record["status"] for record in records} == {"ok"}
+    return records
 
 
 def run(line):
+    """Run a line of the manual, with a short budget in place of its own."""
     words = shlex.split(line, comments=True)
     # Lines of one block may be alternatives, with the same output.
     output = Path(words[words.index("-o") + 1]) if "-o" in words else None
@@ -111,30 +139,42 @@ def run(line):
         return
     if "--time" in words:
         del words[words.index("--time") : words.index("--time") + 2]
-    result = CliRunner().invoke(app, words[1:] + BRIEFLY.get(words[1], []), catch_exceptions=False)
-    assert result.exit_code == 0, f"{line}\n{result.stderr}"
-    assert {record["status"] for record in records_in(result.stdout)} == {"ok"}
+    invoke(words[1:] + BRIEFLY.get(words[1], []))
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if commands(p)], ids=lambda page: page.stem)
+@pytest.mark.parametrize(
+    "page", [page for page in MANUAL if commands(page) and page != TUTORIAL], ids=page_id
+)
 def test_the_commands_of_a_page_run_in_their_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    FILES.get(page.stem, for_towns)()
+    FILE_WRITERS.get(page.stem, write_segmentation_files)()
     for line in commands(page):
         if "jq" not in line.split() or shutil.which("jq"):
             run(line)
 
 
-def test_the_python_examples_run(tmp_path, monkeypatch, capsys):
+def test_the_tutorial_runs_as_written_and_prints_records_like_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(str(ROOT / "examples/draw_town.py"))["main"](tmp_path)
+    shown_records = map(json.loads, blocks(TUTORIAL, "json"))
+    for line, shown in zip(commands(TUTORIAL), shown_records, strict=True):
+        (record,) = invoke(shlex.split(line)[1:])
+        assert shown.keys() <= record.keys(), line
+    assert record["iou"]["building"] == pytest.approx(shown["iou"]["building"], abs=0.05)
+
+
+def test_the_examples_of_the_python_guide_run(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     write_town()
-    exec("".join(blocks(ROOT / "docs/python.md", "python")), {})
-    first, *_, iou = capsys.readouterr().out.splitlines()
-    assert first.endswith("buildings in out/town.gpkg")
-    assert 0 <= float(iou) <= 1
+    exec("".join(blocks(ROOT / "docs/guides/python.md", "python")), {})
+    printed = capsys.readouterr().out
+    assert printed.splitlines()[0].endswith("buildings in out/town.gpkg")
+    assert 0 <= float(re.search("building IoU: (.*)", printed)[1]) <= 1
+    assert "failed: missing.tif" in printed
+    assert "town.tif: 0%" in printed
 
 
-@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", sorted({*MANUAL, *ROOT.glob("*.md")}), ids=page_id)
 def test_links_lead_to_a_file_and_a_heading(page):
     for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / name if name else page
@@ -142,3 +182,8 @@ def test_links_lead_to_a_file_and_a_heading(page):
         if anchor:
             headings = re.findall("^#+ (.*)", target.read_text().lower(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
+
+
+def test_the_readme_links_to_every_page_of_the_manual():
+    readme = (ROOT / "README.md").read_text()
+    assert [page_id(page) for page in MANUAL[1:] if f"({page_id(page)})" not in readme] == []
