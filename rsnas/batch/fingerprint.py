@@ -1,4 +1,4 @@
-"""Tell cheaply whether an input is the same as before, with all that is read along with it."""
+"""Fingerprint inputs cheaply, with their sidecars, to tell whether they have changed."""
 
 import hashlib
 import os
@@ -6,77 +6,110 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-import rasterio
-
 from rsnas.errors import RsnasError
+from rsnas.imagery import gdal
 from rsnas.imagery.gaofen import members
 from rsnas.imagery.open import is_scene
 from rsnas.imagery.raster import open_raster, translate_read_errors
 from rsnas.utils.paths import Source, Url, visible_entries
 
 _NOT_RASTERS = (".onnx", ".gpkg", ".geojson", ".json", ".shp", ".fgb", ".parquet", ".gz", ".tgz")
-_VECTOR_SIDECARS = (".shx", ".dbf", ".prj", ".cpg", ".gpkg-wal")
-# A larger file is known by its time of change and by samples, and so are the files of a long list.
-_WHOLE_BYTES = 16 * 2**20
-_SAMPLES, _SAMPLE_BYTES = 16, 2**14
-_READ_FILES = 64
+_LAYERS_WITH_SIDECARS = (".shp", ".gpkg")
+_LAYER_SIDECARS = (".shx", ".dbf", ".prj", ".cpg", ".gpkg-wal")
+_MAX_HASHED_BYTES = 16 * 2**20
+_MAX_HASHED_FILES = 64
+_SAMPLE_COUNT = 16
+_SAMPLE_BYTES = 2**14
 
 
 def content_digest(paths: Iterable[Source]) -> str | None:
-    """Of scenes, models, vector files or folders. None if a change could go unseen."""
-    digest, files = hashlib.sha256(), list[Path]()
+    """Return a SHA-256 digest of scenes, models, vector files or folders.
+
+    A small file is hashed whole. A large one counts by its name, size, modification time and a
+    few samples, and each file of a long list by the first three alone.
+
+    Returns:
+        The digest in hexadecimal; None if a change could go unnoticed.
+    """
+    digest = hashlib.sha256()
+    files: list[Path] = []
     for path in paths:
         if isinstance(path, Path):
-            files += _source_files(path, set())
-        elif layout := _remote_layout(path):
-            digest.update(layout.encode())
+            files += _files_read_with(path, visited=set())
+        elif fingerprint := _url_fingerprint(path):
+            digest.update(fingerprint.encode())
         else:
             return None
-    for file in files:
-        try:
-            digest.update(_file_digest(file, is_read=len(files) <= _READ_FILES))
-        except OSError:
-            return None
+    reads_content = len(files) <= _MAX_HASHED_FILES
+    try:
+        for file in files:
+            digest.update(_file_digest(file, reads_content=reads_content))
+    except OSError:
+        return None
     return digest.hexdigest()
 
 
-def _source_files(path: Path, seen: set[str]) -> list[Path]:
-    if os.path.realpath(path) in seen:
+def _files_read_with(path: Path, visited: set[str]) -> list[Path]:
+    """Return every file that is read for an input."""
+    real_path = os.path.realpath(path)
+    if real_path in visited:
         return []
-    seen.add(os.path.realpath(path))
+    visited.add(real_path)
     if path.is_dir():
-        entries = visible_entries(path)
-        if is_scene(path):  # a package's folder may also hold results
-            return [entry for entry in entries if members.member_name(entry)]
-        return [f for e in entries for f in (_source_files(e, seen) if e.is_dir() else [e])]
+        return _folder_files(path, visited)
     if not path.is_file():
         return [path]
     if path.suffix.lower() in _NOT_RASTERS:
-        sidecars = (path.with_suffix(s) for end in _VECTOR_SIDECARS for s in (end, end.upper()))
-        is_layer = path.suffix.lower() in (".shp", ".gpkg")
-        return [path, *filter(Path.is_file, sidecars if is_layer else ())]
-    others = {members.image_files(path).rpb, *_package_files(path), *_gdal_files(path)} - {path}
+        return [path, *_layer_sidecars(path)]
+    return _raster_files(path, visited)
+
+
+def _folder_files(folder: Path, visited: set[str]) -> list[Path]:
+    entries = visible_entries(folder)
+    if is_scene(folder):  # a package's folder may also hold results
+        return [entry for entry in entries if members.member_name(entry)]
+    files = []
+    for entry in entries:
+        files += _files_read_with(entry, visited) if entry.is_dir() else [entry]
+    return files
+
+
+def _layer_sidecars(path: Path) -> list[Path]:
+    if path.suffix.lower() not in _LAYERS_WITH_SIDECARS:
+        return []
+    suffixes = [spelling for suffix in _LAYER_SIDECARS for spelling in (suffix, suffix.upper())]
+    return [file for file in map(path.with_suffix, suffixes) if file.is_file()]
+
+
+def _raster_files(path: Path, visited: set[str]) -> list[Path]:
+    companions = {members.image_files(path).rpb, *_package_files(path), *_gdal_files(path)}
+    others = sorted(companions - {path})
+    if path.suffix.lower() != ".vrt":
+        return [path, *filter(Path.is_file, others)]
+    # A VRT's sources have sidecars of their own. A missing source stays, so there is no digest.
     files = [path]
-    for other in sorted(others):
-        if path.suffix.lower() == ".vrt":
-            files += _source_files(other, seen) if other.suffix != ".rpb" or other.exists() else []
-        elif other.is_file():
-            files.append(other)
+    for other in others:
+        if other.suffix != ".rpb" or other.exists():
+            files += _files_read_with(other, visited)
     return files
 
 
 def _package_files(path: Path) -> Iterator[Path]:
-    if own := members.member_name(path):
-        for entry in visible_entries(path.parent):
-            if (name := members.member_name(entry)) and name.package == own.package:
-                yield entry
+    """Yield the members of the Gaofen package that a file belongs to."""
+    member = members.member_name(path)
+    if member is None:
+        return
+    for entry in visible_entries(path.parent):
+        other = members.member_name(entry)
+        if other and other.package == member.package:
+            yield entry
 
 
 def _gdal_files(path: Path) -> list[Path]:
-    """World files, masks, .aux.xml, and the sheets of a VRT."""
+    """Return a raster's world file, mask and .aux.xml, and the sources of a VRT."""
     with (
-        suppress(RsnasError),  # whoever reads it will say what is wrong
-        rasterio.Env(GDAL_DISABLE_READDIR_ON_OPEN=False),
+        suppress(RsnasError),  # whoever reads the raster will say what is wrong
+        gdal.find_sidecars(),
         open_raster(path) as dataset,
         translate_read_errors(path),
     ):
@@ -84,29 +117,34 @@ def _gdal_files(path: Path) -> list[Path]:
     return []
 
 
-def _remote_layout(url: Url) -> str | None:
-    """Where the last block of a compressed GeoTIFF lies depends on the pixels of all the others."""
+def _url_fingerprint(url: Url) -> str | None:
+    """Describe a remote GeoTIFF by its header; None if that says nothing about its pixels.
+
+    Where the last block of a compressed GeoTIFF lies depends on the pixels of all the others.
+    """
     with open_raster(url) as dataset, translate_read_errors(url):
         if not dataset.compression:
             return None
-        height, width = dataset.block_shapes[0]
-        last = f"{(dataset.width - 1) // width}_{(dataset.height - 1) // height}"
-        place = [
-            dataset.get_tag_item(f"BLOCK_{item}_{last}", "TIFF", dataset.count)
-            for item in ("OFFSET", "SIZE")
-        ]
-        described = (dict(dataset.profile), dataset.tags(), dataset.descriptions)
-        return repr((str(url), place, described)) if all(place) else None
+        block_height, block_width = dataset.block_shapes[0]
+        last_block = gdal.block_position(
+            dataset,
+            band=dataset.count,
+            column=(dataset.width - 1) // block_width,
+            row=(dataset.height - 1) // block_height,
+        )
+        metadata = (dict(dataset.profile), dataset.tags(), dataset.descriptions)
+        return repr((str(url), last_block, metadata)) if all(last_block) else None
 
 
-def _file_digest(path: Path, is_read: bool) -> bytes:
+def _file_digest(path: Path, *, reads_content: bool) -> bytes:
     status = path.stat()
-    if is_read and status.st_size <= _WHOLE_BYTES:
+    if reads_content and status.st_size <= _MAX_HASHED_BYTES:
         return hashlib.sha256(path.read_bytes()).digest()
     digest = hashlib.sha256(repr((path.name, status.st_size, status.st_mtime_ns)).encode())
-    if is_read:
+    if reads_content:
+        last_offset = status.st_size - _SAMPLE_BYTES
         with path.open("rb") as file:
-            for sample in range(_SAMPLES):
-                file.seek(sample * (status.st_size - _SAMPLE_BYTES) // (_SAMPLES - 1))
+            for index in range(_SAMPLE_COUNT):
+                file.seek(index * last_offset // (_SAMPLE_COUNT - 1))
                 digest.update(file.read(_SAMPLE_BYTES))
     return digest.digest()

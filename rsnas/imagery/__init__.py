@@ -1,1 +1,1 @@
-"""Open anything as a Scene; grids, resampling, and the readers and writers of map files."""
+"""Raster imagery: opening any input as a `Scene`, preprocessing it, and writing GeoTIFFs."""

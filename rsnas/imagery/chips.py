@@ -1,236 +1,249 @@
-"""Open plain JPEG and PNG files ten times faster than `open_scene`, with the same result.
-
-The time goes into looking for sidecars, masks and map grids, which most such files lack. GDAL
-still decodes them: other JPEG libraries round and enlarge the colours differently.
-
-What a classifier sees: an image or a cell of a scene, fitted and resized to a square.
+"""A classifier's input: an image, or a cell of a scene, preprocessed and resized to a chip.
 
 Training, `classify` and `evaluate` all read through here, so they cannot disagree.
 """
 
+import logging
 import os
-import warnings
-from contextlib import closing, nullcontext
-from functools import lru_cache
+from contextlib import AbstractContextManager, ExitStack, closing, suppress
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 import cv2
 import numpy as np
-import rasterio
 from numpy.typing import NDArray
-from rasterio._env import del_gdal_config, get_gdal_config, set_gdal_config
-from rasterio._err import CPLE_BaseError
 from rasterio.enums import MaskFlags
-from rasterio.env import hasenv
-from rasterio.errors import NotGeoreferencedWarning, RasterioError
 from rasterio.io import DatasetReader
 
 from rsnas.card import ImagerySpec, ValueRange
+from rsnas.imagery import gdal
 from rsnas.imagery.grid import Grid, Window
 from rsnas.imagery.open import IMAGE_SUFFIXES, open_scene
 from rsnas.imagery.preprocess import BandChoice, choose_bands, match_bands, match_value_range
 from rsnas.imagery.raster import RGB, limit_gdal_cache
 from rsnas.imagery.scene import Patch, Scene, SceneView
-from rsnas.imagery.views import AreaView, BandView, ResampledScene, StretchedScene
+from rsnas.imagery.views import AreaView, BandView, ResampledScene, StretchedScene, resize_masked
 from rsnas.records import Notes
-from rsnas.utils.paths import Source, Url
-
-_DRIVERS = {".jpg": "JPEG", ".jpeg": "JPEG", ".png": "PNG"}
-_LISTING = "GDAL_DISABLE_READDIR_ON_OPEN"
-_MAX_PIXELS = 2048**2
-
-# Once and for all: `catch_warnings` is slow, and leaks when threads open images side by side.
-warnings.filterwarnings("ignore", category=NotGeoreferencedWarning)
-
-
-class DecodedScene(Scene):
-    """Grey or RGB pixels in memory, all valid and not on a map."""
-
-    def __init__(self, path: Path, pixels: NDArray[Any]) -> None:
-        self.path, self.notes, self.dtype, self._pixels = path, Notes(), pixels.dtype, pixels
-        self.grid = Grid(pixels.shape[2], pixels.shape[1])
-        self.bands = RGB if len(pixels) == 3 else (None,)
-
-    def read(self, window: Window) -> Patch:
-        pixels = self._pixels[:, window.top : window.bottom, window.left : window.right]
-        return Patch(pixels.copy(), np.ones(window.shape, bool))
-
-    def close(self) -> None:
-        """Nothing is open."""
-
-
-def opening_many() -> rasterio.Env:
-    """Around a run of `open_image` calls, each of which would otherwise set GDAL up anew."""
-    return rasterio.Env()
-
-
-def open_image(path: Source) -> Scene:
-    """Like `open_scene`, for an image that is to be read whole."""
-    if isinstance(path, Url):
-        return open_scene(path)
-    whole = path.absolute()
-    driver = _DRIVERS.get(path.suffix.lower())
-    try:
-        pixels = _decode(whole, driver) if driver and not _may_have_sidecar(whole) else None
-    except (RasterioError, CPLE_BaseError, OSError, ValueError):
-        pixels = None  # the general path says what is wrong
-    return open_scene(path) if pixels is None else DecodedScene(path, pixels)
-
-
-def _decode(path: Path, driver: str) -> NDArray[Any] | None:
-    with nullcontext() if hasenv() else opening_many():
-        # By hand, since entering an Env takes a third as long as decoding.
-        before = get_gdal_config(_LISTING, normalize=False)
-        set_gdal_config(_LISTING, "EMPTY_DIR")
-        try:
-            with closing(DatasetReader(path, driver=driver)) as dataset:
-                return dataset.read() if _is_plain(dataset, driver) else None
-        finally:
-            if before is None:
-                del_gdal_config(_LISTING)
-            else:
-                set_gdal_config(_LISTING, before, normalize=False)
-
-
-def _is_plain(dataset: DatasetReader, driver: str) -> bool:
-    return (
-        (dataset.count == 3 or (dataset.count == 1 and driver == "JPEG"))
-        and dataset.dtypes[0] == "uint8"
-        and dataset.width * dataset.height <= _MAX_PIXELS
-        and dataset.mask_flag_enums[0] == [MaskFlags.all_valid]
-    )
-
-
-def _may_have_sidecar(path: Path) -> bool:
-    folder, name = os.path.split(path)
-    return _root(name) in _sidecar_roots(folder, os.stat(folder).st_mtime_ns)  # noqa: PTH116 (speed)
-
-
-@lru_cache(maxsize=4096)
-def _sidecar_roots(folder: str, changed: int) -> frozenset[str]:
-    """`changed` only keeps the cache fresh."""
-    with os.scandir(folder) as entries:
-        names = (entry.name.lower() for entry in entries)
-        return frozenset(_root(name) for name in names if not name.endswith(IMAGE_SUFFIXES))
-
-
-def _root(name: str) -> str:
-    """What a.jpg shares with a.jgw, a.jpg.aux.xml and a_rpc.txt."""
-    return name.lower().partition(".")[0].removesuffix("_rpc")
-
+from rsnas.utils.paths import Source
 
 Bands = tuple[str | None, ...]
 
-_GRAYS = ((None,), ("pan",))
-_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
-# A larger window is reduced piece by piece, so that no scene is held whole.
-_MAX_WHOLE_PIXELS = 2048**2
+_GRAY = (None,)
+_PAN = ("pan",)
+_LUMA_WEIGHTS = np.array([0.299, 0.587, 0.114], np.float32)  # ITU-R BT.601
+# A larger image or window is downsampled block by block, so that no scene is held in memory.
+_MAX_IN_MEMORY_PIXELS = 2048**2
 _CACHED_ROWS = 4096
-# Snow and cloud are a few times brighter than a dataset's 98th percentile. This is another unit.
+# Snow and cloud are a few times brighter than a dataset's 98th percentile. An image that is
+# brighter by this factor must be in other units.
 _MAX_BRIGHTNESS = 16
+_FAST_PATH_DRIVERS = {".jpg": "JPEG", ".jpeg": "JPEG", ".png": "PNG"}
+_DECODE_ERRORS = (*gdal.GDAL_ERRORS, OSError, ValueError)
+
+_log = logging.getLogger(__name__)
 
 
 def read_image(
     path: Source, spec: ImagerySpec, size: int, bands: BandChoice | None = None
 ) -> tuple[Patch, tuple[int, int], Notes]:
-    """A whole image as a classifier wants it, its original shape, and what was done to it."""
-    with open_image(path) as source:
-        whole = source.grid.window
-        is_large = whole.width * whole.height > _MAX_WHOLE_PIXELS
-        # A tile carries the range of its scene, and a large image is a scene.
-        is_range_known = is_large or source.has_known_values
-        with limit_gdal_cache(source, _CACHED_ROWS) if is_large else nullcontext():
-            scene = match_colors(source, spec.bands, bands)
-            scene = _fit_small_values(scene, spec.values, is_range_known)
-            patch = read_resized(scene, whole, spec.values, size, size)
-        return patch, whole.shape, source.notes.merge(scene.notes)
+    """Read a whole image as the input of a classifier.
+
+    Args:
+        path: The image.
+        spec: The imagery that the classifier was trained on.
+        size: The side of the chip, in pixels.
+        bands: The value of `--bands`.
+
+    Returns:
+        The chip, the image's original height and width, and notes on what was done to it.
+    """
+    with open_image(path) as source, ExitStack() as settings:
+        window = source.grid.window
+        is_large = window.width * window.height > _MAX_IN_MEMORY_PIXELS
+        if not isinstance(source, DecodedScene):
+            # `opening_many` hides sidecars, and a VRT opens its sources only when it is read.
+            settings.enter_context(gdal.find_sidecars())
+        if is_large:
+            settings.enter_context(limit_gdal_cache(source, _CACHED_ROWS))
+        # A tile carries the value range of its scene, and a large image is a scene.
+        has_scene_range = is_large or source.has_known_values
+        scene = match_colors(source, spec.bands, bands)
+        scene = _match_chip_values(scene, spec.values, has_scene_range=has_scene_range)
+        patch = read_resized(scene, window, spec.values, height=size, width=size)
+        notes = source.notes.merge(scene.notes)
+        _log.debug("%s: resized from %s to %d pixels; %s", path, window.shape, size, notes.facts)
+        return patch, window.shape, notes
 
 
 def read_resized(
     scene: Scene, window: Window, values: ValueRange, height: int, width: int
 ) -> Patch:
-    """A window of a fitted scene in another size: uint8 for 8-bit `values`, else float32."""
-    if window.width * window.height > _MAX_WHOLE_PIXELS:
+    """Read a window in another size, as uint8 for 8-bit `values` and otherwise as float32."""
+    if window.width * window.height > _MAX_IN_MEMORY_PIXELS:
         part = scene if window == scene.grid.window else AreaView(scene, window.box())
-        reduced = ResampledScene(part, part.grid.resized(width, height))
-        pixels, valid = reduced.read(reduced.grid.window)
+        resampled = ResampledScene(part, part.grid.resized(width, height))
+        patch = resampled.read(resampled.grid.window)
     else:
-        pixels, valid = _resized(scene.read(window), height, width)
-    return Patch(_as_type(pixels, values), valid)
-
-
-def _as_type(pixels: NDArray[Any], values: ValueRange) -> NDArray[Any]:
-    if values.bits != 8:
-        return pixels.astype(np.float32, copy=False)
-    return pixels if pixels.dtype == np.uint8 else np.rint(pixels).clip(0, 255).astype(np.uint8)
-
-
-def _resized(patch: Patch, height: int, width: int) -> Patch:
-    """Reduce by averaging areas and enlarge bilinearly. Nodata does not bleed into imagery."""
-    pixels, valid = patch
-    if valid.shape == (height, width):
-        return patch
-
-    def resize(plane: NDArray[Any]) -> NDArray[Any]:
-        smaller = (min(plane.shape[0], height), min(plane.shape[1], width))
-        if plane.shape != smaller:
-            plane = cv2.resize(plane, smaller[::-1], interpolation=cv2.INTER_AREA)
-        if plane.shape != (height, width):
-            plane = cv2.resize(plane, (width, height), interpolation=cv2.INTER_LINEAR)
-        return plane
-
-    if valid.all():
-        planes = pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32)
-        return Patch(np.stack(list(map(resize, planes))), np.ones((height, width), bool))
-    share = resize(valid.astype(np.float32))
-    sums = np.stack(list(map(resize, (pixels * valid).astype(np.float32))))
-    return Patch(sums / np.maximum(share, 1e-6), share > 0.5)
+        patch = scene.read(window)
+        if window.shape != (height, width):
+            patch = resize_masked(patch, partial(_resize_band, height=height, width=width))
+    return Patch(_cast(patch.pixels, values), patch.valid)
 
 
 def match_colors(scene: Scene, wanted: Bands, choice: BandChoice | None = None) -> Scene:
-    """Like `fit_bands`, but grey and colour stand in for each other, as in any photo folder."""
+    """Do `match_bands`, but convert between grey and RGB, which folders of photos often mix."""
     if scene.bands == wanted and not choice:
         return scene
     chosen = choose_bands(scene, choice)
-    if wanted == RGB and chosen.bands in _GRAYS:
-        fitted = BandView(chosen, [0, 0, 0], RGB)
-        fitted.notes.facts["bands_used"] = "the one grey band as red, green and blue"
-        return fitted
-    if wanted == (None,) and chosen.bands == RGB:
-        return _GrayScene(chosen)
+    if wanted == RGB and chosen.bands in (_GRAY, _PAN):
+        view = BandView(chosen, [0, 0, 0], RGB)
+        view.notes.add(bands_used="the one grey band as red, green and blue")
+        return view
+    if wanted == _GRAY and chosen.bands == RGB:
+        return _GrayView(chosen)
     return match_bands(scene, wanted, choice)
 
 
-class _GrayScene(SceneView):
+def open_image(path: Source) -> Scene:
+    """Do `open_scene`, with a fast path for a small JPEG or PNG that will be read whole.
+
+    Most of the time of `open_scene` goes into looking for sidecars, masks and georeferencing,
+    which such files seldom have: 300 EuroSAT JPEGs take 260 ms with it, and 72 ms here. GDAL
+    still decodes them, because other JPEG libraries round and upsample the chroma differently.
+    """
+    if isinstance(path, Path) and (driver := _FAST_PATH_DRIVERS.get(path.suffix.lower())):
+        with suppress(*_DECODE_ERRORS):  # `open_scene` will say what is wrong
+            pixels = _decode_plain_image(path.absolute(), driver)
+            if pixels is not None:
+                return DecodedScene(path, pixels)
+    return open_scene(path)
+
+
+def opening_many() -> AbstractContextManager[object]:
+    """Return a context for many `read_image` calls, each of which would otherwise set GDAL up."""
+    return gdal.skip_sidecars()
+
+
+class DecodedScene(Scene):
+    """Grey or RGB `pixels` in memory, of shape (bands, height, width), without georeferencing."""
+
+    def __init__(self, path: Path, pixels: NDArray[Any]) -> None:
+        band_count, height, width = pixels.shape
+        self.path = path
+        self.grid = Grid(width, height)
+        self.bands = RGB if band_count == len(RGB) else _GRAY
+        self.dtype = pixels.dtype
+        self.notes = Notes()
+        self._pixels = pixels
+
+    def read(self, window: Window) -> Patch:
+        """Copy a window. All of its pixels are valid."""
+        pixels = self._pixels[:, window.top : window.bottom, window.left : window.right]
+        return Patch(pixels.copy(), np.ones(window.shape, bool))
+
+    def close(self) -> None:
+        """Do nothing, since no file is open."""
+
+
+class _GrayView(SceneView):
+    """The luma of an RGB scene."""
+
     def __init__(self, source: Scene) -> None:
         super().__init__(source)
-        self.bands = (None,)
-        self.notes.facts["bands_used"] = "red, green and blue as one grey band"
+        self.bands = _GRAY
+        self.notes.add(bands_used="red, green and blue as one grey band")
 
     def read(self, window: Window) -> Patch:
         pixels, valid = self.source.read(window)
-        gray = np.tensordot(_LUMA, pixels, 1)[None]
-        return Patch((gray if self.dtype.kind == "f" else np.rint(gray)).astype(self.dtype), valid)
+        gray = np.tensordot(_LUMA_WEIGHTS, pixels, axes=1)[None]
+        if self.dtype.kind != "f":
+            gray = np.rint(gray)
+        return Patch(gray.astype(self.dtype), valid)
 
 
-def _fit_small_values(scene: Scene, wanted: ValueRange, is_range_known: bool) -> Scene:
-    """One small image says little of its range: if of the model's type, a dark one stays dark."""
-    if wanted.bits != 8 and scene.dtype != np.uint8:
-        own = scene.values()
-        is_whole = own.bits is not None or not any(own.high)
-        is_own_type = is_whole if wanted.bits else scene.dtype.kind == "f"
-        if is_own_type and np.mean(own.high) <= _MAX_BRIGHTNESS * np.abs(wanted.high).mean():
-            return scene
+def _match_chip_values(scene: Scene, wanted: ValueRange, *, has_scene_range: bool) -> Scene:
+    """Do `match_value_range` for one small image, which says little about its sensor's range."""
+    if _is_in_model_units(scene, wanted):
+        return scene  # a dark image stays dark
     stretched = match_value_range(scene, wanted)
-    if stretched is scene or is_range_known:
+    if stretched is scene or has_scene_range:
         return stretched
-    # Stretching each band would make a calm sea look like a town. One gain keeps colour and calm.
-    own = scene.values()
-    middles = [np.mean([values.low, values.high]) for values in (wanted, own)]
-    if min(middles) <= 0:
+    # Stretching each band would make a calm sea look like a town. One gain for all bands keeps
+    # the colours and the contrast.
+    current = scene.values()
+    wanted_mean = np.mean([wanted.low, wanted.high])
+    current_mean = np.mean([current.low, current.high])
+    if min(wanted_mean, current_mean) <= 0:
         return stretched
-    low, high = (np.array([own.low, own.high]) * middles[0] / middles[1]).tolist()
+    low, high = (np.array([current.low, current.high]) * wanted_mean / current_mean).tolist()
     scaled = StretchedScene(scene, ValueRange(bits=wanted.bits, low=low, high=high))
     scaled.notes = stretched.notes
     return scaled
+
+
+def _is_in_model_units(scene: Scene, wanted: ValueRange) -> bool:
+    """Return whether an image of high bit depth has the model's type, and plausible values."""
+    if wanted.bits == 8 or scene.dtype == np.uint8:
+        return False
+    current = scene.values()
+    holds_integers = current.bits is not None or not any(current.high)
+    has_same_type = holds_integers if wanted.bits else scene.dtype.kind == "f"
+    max_brightness = _MAX_BRIGHTNESS * np.abs(wanted.high).mean()
+    return bool(has_same_type and np.mean(current.high) <= max_brightness)
+
+
+def _resize_band(band: NDArray[Any], height: int, width: int) -> NDArray[Any]:
+    """Downsample by area averaging, and upsample bilinearly."""
+    reduced_height, reduced_width = min(band.shape[0], height), min(band.shape[1], width)
+    if band.shape != (reduced_height, reduced_width):
+        band = cv2.resize(band, (reduced_width, reduced_height), interpolation=cv2.INTER_AREA)
+    if band.shape != (height, width):
+        band = cv2.resize(band, (width, height), interpolation=cv2.INTER_LINEAR)
+    return band
+
+
+def _cast(pixels: NDArray[Any], values: ValueRange) -> NDArray[Any]:
+    if values.bits != 8:
+        return pixels.astype(np.float32, copy=False)
+    if pixels.dtype == np.uint8:
+        return pixels
+    return np.rint(pixels).clip(0, 255).astype(np.uint8)
+
+
+def _decode_plain_image(path: Path, driver: str) -> NDArray[Any] | None:
+    """Return the pixels of a small 8-bit image without a mask or sidecar; otherwise None."""
+    if _may_have_sidecar(path):
+        return None
+    # `rasterio.open` enters an Env for each file: 500 JPEGs take 71 ms with it, 51 ms without.
+    with (
+        gdal.skip_sidecars(),
+        gdal.allow_no_georeferencing(),
+        closing(DatasetReader(path, driver=driver)) as dataset,
+    ):
+        is_plain = (
+            (dataset.count == len(RGB) or (dataset.count == 1 and driver == "JPEG"))
+            and dataset.dtypes[0] == "uint8"
+            and dataset.width * dataset.height <= _MAX_IN_MEMORY_PIXELS
+            and dataset.mask_flag_enums[0] == [MaskFlags.all_valid]
+        )
+        return dataset.read() if is_plain else None
+
+
+def _may_have_sidecar(path: Path) -> bool:
+    folder, name = os.path.split(path)
+    mtime_ns = os.stat(folder).st_mtime_ns  # noqa: PTH116 (pathlib is slower)
+    return _base_name(name) in _sidecar_base_names(folder, mtime_ns)
+
+
+@lru_cache(maxsize=4096)
+def _sidecar_base_names(folder: str, mtime_ns: int) -> frozenset[str]:
+    """List a folder's files other than images. `mtime_ns` serves only to invalidate the cache."""
+    with os.scandir(folder) as entries:
+        names = (entry.name.lower() for entry in entries)
+        return frozenset(_base_name(name) for name in names if not name.endswith(IMAGE_SUFFIXES))
+
+
+def _base_name(name: str) -> str:
+    """Return what a.jpg shares with a.jgw, a.jpg.aux.xml and a_rpc.txt."""
+    return name.lower().partition(".")[0].removesuffix("_rpc")

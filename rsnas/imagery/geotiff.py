@@ -1,8 +1,12 @@
-"""Write tiles, and Cloud Optimized GeoTIFFs of any size window by window."""
+"""Write GeoTIFF tiles, and Cloud Optimized GeoTIFFs (COGs) of any size window by window.
 
-import warnings
+Each file is checked to be complete. It is written in place, since commands stage their outputs.
+"""
+
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,26 +15,26 @@ import rasterio
 import rasterio.shutil
 from numpy.typing import NDArray
 from rasterio.enums import ColorInterp
-from rasterio.errors import NotGeoreferencedWarning
 from rasterio.io import DatasetWriter
 
 from rsnas.card import IGNORE_INDEX, LabelClass
-from rsnas.imagery.gdal import checked_write
+from rsnas.imagery import gdal
 from rsnas.imagery.grid import Grid, Window
 from rsnas.imagery.raster import RGB, VALUES_TAG, grid_of, open_raster
 from rsnas.imagery.scene import Patch, Scaling, Scene
 from rsnas.records import Progress
-from rsnas.utils.atomic import atomic_file, scratch_folder
+from rsnas.utils.atomic import scratch_folder
 from rsnas.utils.paths import raster_name
 from rsnas.utils.threads import available_cores, map_ahead
 
-# Windows aligned to this are compressed once.
+# Windows that are aligned to the blocks are compressed only once.
 BLOCK_SIZE = 512
-IMAGERY_DEFLATE_LEVEL = 1
 COPY_WINDOW_SIZE = 1024
+# Imagery hardly compresses, and no further at higher levels. Classes shrink a hundredfold.
+IMAGERY_DEFLATE_LEVEL = 1
 _MAX_COPY_THREADS = 8  # each has its own working memory
 
-_PLAIN_LAYOUT: dict[str, Any] = {
+_SCRATCH_OPTIONS: dict[str, Any] = {
     "tiled": True,
     "blockxsize": BLOCK_SIZE,
     "blockysize": BLOCK_SIZE,
@@ -39,31 +43,75 @@ _PLAIN_LAYOUT: dict[str, Any] = {
     "bigtiff": "if_safer",
     "photometric": "minisblack",
 }
+_CLASS_SCRATCH_OPTIONS = _SCRATCH_OPTIONS | {"compress": "zstd", "zstd_level": 1}
+_IMAGERY_COG_OPTIONS = {
+    "level": IMAGERY_DEFLATE_LEVEL,
+    "predictor": "yes",
+    "overview_resampling": "average",
+}
+_CLASS_COG_OPTIONS = {"level": 6, "predictor": "no", "overview_resampling": "nearest"}
 
+# Writes pixels of shape (bands, height, width), or (height, width) for one band, to a window.
 WriteWindow = Callable[[Window, NDArray[Any]], None]
+
+_log = logging.getLogger(__name__)
 
 
 def write_image_tile(path: Path, grid: Grid, patch: Patch, scene: Scene) -> None:
-    bands = scene.bands
-    photometric = "rgb" if tuple(bands) == RGB and patch.pixels.dtype == np.uint8 else "minisblack"
-    options = {"compress": "deflate", "photometric": photometric}
-    with _create(path, grid, len(bands), patch.pixels.dtype, **options) as tile:
+    """Write a patch of a scene, with its mask and the scene's band names, scaling and range."""
+    dtype = patch.pixels.dtype
+    is_rgb = tuple(scene.bands) == RGB and dtype == np.uint8
+    photometric = "rgb" if is_rgb else "minisblack"
+    with _create(
+        path, grid, count=len(scene.bands), dtype=dtype, compress="deflate", photometric=photometric
+    ) as tile:
         tile.write(patch.pixels * patch.valid)
         if not patch.valid.all():
             tile.write_mask(patch.valid)
-        tile.descriptions = tuple(bands)
-        _describe_scaling(tile, scene.scaling)
+        tile.descriptions = tuple(scene.bands)
+        _tag_scaling(tile, scene.scaling)
         tile.update_tags(**{VALUES_TAG: scene.values().model_dump_json()})
 
 
 def write_label_tile(
     path: Path, grid: Grid, labels: NDArray[Any], classes: Sequence[LabelClass] = ()
 ) -> None:
-    """Write class indices with their colours or, without `classes`, any other whole numbers."""
-    with _create(path, grid, 1, labels.dtype, compress="deflate") as tile:
+    """Write class indices with their colour map or, without `classes`, any other integers."""
+    with _create(path, grid, count=1, dtype=labels.dtype, compress="deflate") as tile:
         if classes:
-            _describe_classes(tile, classes)
+            _tag_classes(tile, classes)
         tile.write(labels, 1)
+
+
+def write_scene(scene: Scene, path: Path, progress: Progress) -> None:
+    """Write a scene as a COG, whose nodata value is NaN or the minimum of its integer type."""
+    is_float = scene.dtype.kind == "f"
+    nodata = np.nan if is_float else np.iinfo(scene.dtype).min
+    threads = min(available_cores(), _MAX_COPY_THREADS)
+
+    def read(window: Window) -> NDArray[Any]:
+        pixels, valid = scene.read(window)
+        if not is_float:
+            # To GDAL, a black pixel in any one band would be nodata in that band.
+            np.maximum(pixels, nodata + 1, out=pixels)
+        if not valid.all():
+            np.copyto(pixels, nodata, where=~valid)
+        return pixels
+
+    windows = list(scene.grid.window.blocks(COPY_WINDOW_SIZE))
+    _log.info("%s: copying %d windows on %d threads", scene.path, len(windows), threads)
+    with cog_writer(
+        path,
+        scene.grid,
+        scene.bands,
+        dtype=scene.dtype,
+        nodata=nodata,
+        threads=threads,
+        scaling=scene.scaling,
+    ) as write:
+        for done, pixels in enumerate(map_ahead(read, windows, threads)):
+            progress(f"writing {path.name}", done / len(windows))
+            write(windows[done], pixels)
 
 
 @contextmanager
@@ -77,135 +125,127 @@ def cog_writer(
     threads: int = 1,
     scaling: Scaling | None = None,
 ) -> Iterator[WriteWindow]:
-    """Yield a function that writes a window; what is never written is nodata."""
-    # Classes shrink a hundredfold; imagery hardly at all, and no further at higher DEFLATE levels.
-    layout = _PLAIN_LAYOUT | ({"compress": "zstd", "zstd_level": 1} if classes else {})
+    """Yield a function that writes windows of a COG, in any order.
+
+    GDAL's COG driver can only copy a finished raster, so the windows go to a tiled scratch file
+    first, and the COG is made from that when the context ends.
+
+    Args:
+        path: The COG.
+        grid: Its size and georeferencing.
+        bands: The description of each band.
+        dtype: The type of its pixels.
+        nodata: The value of the pixels that are never written.
+        classes: For a raster of class indices, the classes that give its colour map.
+        threads: The number of threads for overviews and compression.
+        scaling: The scale and offset of each band.
+    """
+    options = _CLASS_SCRATCH_OPTIONS if classes else _SCRATCH_OPTIONS
     with scratch_folder(path) as scratch:
-        # The COG driver can only copy, so the windows go to a plain tiled file first.
-        plain = scratch / "plain.tif"
-        with _create(plain, grid, len(bands), dtype, nodata=nodata, **layout) as raster:
+        tiled = scratch / "tiled.tif"
+        with _create(
+            tiled, grid, count=len(bands), dtype=dtype, nodata=nodata, **options
+        ) as raster:
             raster.descriptions = tuple(bands)
-            _describe_scaling(raster, scaling)
+            _tag_scaling(raster, scaling)
             if set(RGB) <= set(bands):
-                raster.colorinterp = [ColorInterp[b if b in RGB else "undefined"] for b in bands]
+                colors = [name if name in RGB else "undefined" for name in bands]
+                raster.colorinterp = [ColorInterp[color] for color in colors]
             if classes:
-                _describe_classes(raster, classes)
+                _tag_classes(raster, classes)
 
             def write(window: Window, pixels: NDArray[Any]) -> None:
                 raster.write(pixels.reshape(-1, *window.shape), window=window.for_rasterio())
 
             yield write
-        _write_overviews(plain, layout, bool(classes), threads)
-        # A common cloud setting would hide the overviews from GDAL, which would then redo them.
-        with (
-            atomic_file(path) as draft,
-            checked_write(draft),
-            rasterio.Env(GDAL_DISABLE_READDIR_ON_OPEN=False),
-        ):
+
+        _log.debug("%s: building overviews and compressing", path.name)
+        if not classes:
+            _write_overviews(tiled, threads)
+        # The overviews are sidecars, and GDAL would build them again if it did not find them.
+        with gdal.checked_write(path), gdal.find_sidecars():
             rasterio.shutil.copy(
-                plain,
-                draft,
+                tiled.absolute(),
+                raster_name(path),
                 driver="COG",
                 compress="deflate",
-                level=6 if classes else IMAGERY_DEFLATE_LEVEL,
-                predictor="no" if classes else "yes",
-                overview_resampling="nearest" if classes else "average",
                 blocksize=BLOCK_SIZE,
                 bigtiff="if_safer",
                 num_threads=threads,
+                **(_CLASS_COG_OPTIONS if classes else _IMAGERY_COG_OPTIONS),
             )
 
 
-def write_scene(scene: Scene, path: Path, progress: Progress) -> None:
-    """Write a scene as a Cloud Optimized GeoTIFF, with nodata at NaN or its type's minimum."""
-    is_float = scene.dtype.kind == "f"
-    threads = min(available_cores(), _MAX_COPY_THREADS)
-    nodata = np.nan if is_float else np.iinfo(scene.dtype).min
-
-    def read(window: Window) -> NDArray[Any]:
-        pixels, valid = scene.read(window)
-        if not is_float:
-            # To GDAL, a black pixel in any one band would be nodata there.
-            np.maximum(pixels, nodata + 1, out=pixels)
-        if not valid.all():
-            np.copyto(pixels, nodata, where=~valid)
-        return pixels
-
-    windows = list(scene.grid.window.blocks(COPY_WINDOW_SIZE))
-    with cog_writer(
-        path, scene.grid, scene.bands, scene.dtype, nodata, threads=threads, scaling=scene.scaling
-    ) as write:
-        for done, pixels in enumerate(map_ahead(read, windows, threads)):
-            progress(f"writing {path.name}", done / len(windows))
-            write(windows[done], pixels)
-
-
-def _write_overviews(path: Path, layout: dict[str, Any], is_classes: bool, threads: int) -> None:
+def _write_overviews(path: Path, threads: int) -> None:
     """Halve a raster into `.ovr`, that into `.ovr.ovr` and so on, where GDAL will find them.
 
-    GDAL's own resampling would take as long as the compression.
+    GDAL's own averaging is slower: a COG that is written in 1.18 s takes 1.98 s with it.
     """
-    with open_raster(path) as fine:
-        if max(fine.shape) <= BLOCK_SIZE:
+    overview_path = path.with_name(f"{path.name}.ovr")
+    with open_raster(path) as source:
+        if max(source.shape) <= BLOCK_SIZE:
             return
-        path, nodata = path.with_name(f"{path.name}.ovr"), fine.nodata
-        grid = Grid((fine.width + 1) // 2, (fine.height + 1) // 2)
+        grid = Grid((source.width + 1) // 2, (source.height + 1) // 2)
+        windows = grid_of(source).window.blocks(2 * BLOCK_SIZE)
+        blocks = (source.read(window=window.for_rasterio()) for window in windows)
+        halved = map_ahead(partial(_halve, nodata=source.nodata), blocks, threads)
+        with _create(
+            overview_path,
+            grid,
+            count=source.count,
+            dtype=source.dtypes[0],
+            nodata=source.nodata,
+            **_SCRATCH_OPTIONS,
+        ) as overview:
+            for window, pixels in zip(grid.window.blocks(BLOCK_SIZE), halved, strict=True):
+                overview.write(pixels, window=window.for_rasterio())
+    _write_overviews(overview_path, threads)
 
-        def halve(pixels: NDArray[Any]) -> NDArray[Any]:
-            return pixels[:, ::2, ::2] if is_classes else _halved(pixels, nodata)
 
-        sources = grid_of(fine).window.blocks(2 * BLOCK_SIZE)
-        halves = map_ahead(halve, (fine.read(window=w.for_rasterio()) for w in sources), threads)
-        with _create(path, grid, fine.count, fine.dtypes[0], nodata=nodata, **layout) as coarse:
-            for window, pixels in zip(grid.window.blocks(BLOCK_SIZE), halves, strict=True):
-                coarse.write(pixels, window=window.for_rasterio())
-    _write_overviews(path, layout, is_classes, threads)
-
-
-def _halved(pixels: NDArray[Any], nodata: float | None) -> NDArray[Any]:
-    """The mean of the valid pixels in each square of four."""
-
-    def summed(values: NDArray[Any]) -> NDArray[Any]:
-        pairs = np.add(values[:, ::2], values[:, 1::2], dtype=np.result_type(values, np.float32))
-        return pairs[..., ::2] + pairs[..., 1::2]
-
+def _halve(pixels: NDArray[Any], nodata: float | None) -> NDArray[Any]:
+    """Average the valid pixels in each 2 x 2 square of (bands, height, width)."""
     _, height, width = pixels.shape
     if height % 2 or width % 2:
         pixels = np.pad(pixels, ((0, 0), (0, height % 2), (0, width % 2)), mode="edge")
-    blank = np.isnan(pixels) if nodata is None or np.isnan(nodata) else pixels == nodata
-    if blank.all():
+    is_nodata = np.isnan(pixels) if nodata is None or np.isnan(nodata) else pixels == nodata
+    if is_nodata.all():
         return pixels[:, ::2, ::2]
-    if blank.any():
-        count = summed(~blank)
-        mean = summed(np.where(blank, 0, pixels)) / np.maximum(count, 1)
+    if is_nodata.any():
+        count = _sum_2x2(~is_nodata)
+        mean = _sum_2x2(np.where(is_nodata, 0, pixels)) / np.maximum(count, 1)
         mean = np.where(count > 0, mean, pixels[:, ::2, ::2])
     else:
-        mean = summed(pixels) / 4
-    return (mean if pixels.dtype.kind == "f" else np.rint(mean, out=mean)).astype(pixels.dtype)
+        mean = _sum_2x2(pixels) / 4
+    if pixels.dtype.kind != "f":
+        np.rint(mean, out=mean)
+    return mean.astype(pixels.dtype)
+
+
+def _sum_2x2(values: NDArray[Any]) -> NDArray[Any]:
+    row_pairs = np.add(values[:, ::2], values[:, 1::2], dtype=np.result_type(values, np.float32))
+    return row_pairs[..., ::2] + row_pairs[..., 1::2]
 
 
 @contextmanager
-def _create(
-    path: Path, grid: Grid, count: int, dtype: Any, **options: Any
-) -> Iterator[DatasetWriter]:
+def _create(path: Path, grid: Grid, **profile: Any) -> Iterator[DatasetWriter]:
+    """Open a new GeoTIFF, and check that it is complete once it is closed."""
     path.parent.mkdir(parents=True, exist_ok=True)
+    profile |= {"driver": "GTiff", "width": grid.width, "height": grid.height}
     if not grid.transform.is_identity:
-        options |= {"crs": grid.crs, "transform": grid.transform}
-    with checked_write(path, is_sparse="sparse_ok" in options):
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", NotGeoreferencedWarning)
-            shape = (grid.width, grid.height, count)
-            raster = rasterio.open(raster_name(path), "w", "GTiff", *shape, dtype=dtype, **options)
+        profile |= {"crs": grid.crs, "transform": grid.transform}
+    with gdal.checked_write(path, is_sparse="sparse_ok" in profile):
+        with gdal.allow_no_georeferencing():
+            raster = rasterio.open(raster_name(path), "w", **profile)
         with raster:
             yield raster
 
 
-def _describe_scaling(raster: DatasetWriter, scaling: Scaling | None) -> None:
+def _tag_scaling(raster: DatasetWriter, scaling: Scaling | None) -> None:
     if scaling:
         raster.scales, raster.offsets = zip(*scaling, strict=True)
 
 
-def _describe_classes(raster: DatasetWriter, classes: Sequence[LabelClass]) -> None:
+def _tag_classes(raster: DatasetWriter, classes: Sequence[LabelClass]) -> None:
     raster.nodata = IGNORE_INDEX
     raster.write_colormap(1, {index: (*label.rgb, 255) for index, label in enumerate(classes)})
     for index, label in enumerate(classes):

@@ -1,5 +1,10 @@
-"""Adjacent sheets as one scene."""
+"""A virtual mosaic: adjacent tiles as one scene.
 
+A GDAL VRT cannot do this job, because a tile may be a raw scene that is orthorectified as it is
+read.
+"""
+
+import logging
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -13,85 +18,111 @@ from rsnas.imagery.scene import Patch, Scene
 from rsnas.records import Notes
 from rsnas.utils.paths import Source
 
-_MAX_OPEN_SHEETS = 64
+_MAX_OPEN_TILES = 64
+# How far a tile's far corner may lie from its true position, in pixels.
+_MAX_DRIFT = 0.5
+
+_log = logging.getLogger(__name__)
 
 
 class MosaicScene(Scene):
-    """Sheets lie on the first one's grid, to the nearest pixel. Earlier ones cover later ones."""
+    """Tiles on the first one's grid, aligned to the nearest pixel. Earlier ones cover later ones.
+
+    Args:
+        name: What messages call the mosaic.
+        paths: The tiles, which must share their CRS, pixel size, bands and dtype.
+        open_tile: Opens one of them. Only the most recently used tiles stay open.
+    """
 
     def __init__(
-        self, name: Path, paths: Sequence[Source], open_sheet: Callable[[Source], Scene]
+        self, name: Path, paths: Sequence[Source], open_tile: Callable[[Source], Scene]
     ) -> None:
-        self.path, self.notes = name, Notes({"sheets": len(paths)})
-        self._paths, self._open_sheet = paths, open_sheet
-        self._open: dict[int, Scene] = {}  # the least recently used first
+        self.path = name
+        self.notes = Notes()
+        self.notes.add(sheets=len(paths))
+        self._paths = paths
+        self._open_tile = open_tile
+        self._open_tiles: dict[int, Scene] = {}  # the least recently used first
         self._lock = threading.Lock()
-        first = self._sheet(0)
-        self.grid, self.bands, self.dtype = first.grid, first.bands, first.dtype
+
+        first = self._tile(0)
+        self.grid = first.grid
+        self.bands = first.bands
+        self.dtype = first.dtype
         try:
-            places = [self._place(self._sheet(index)) for index in range(len(paths))]
-            lefts, tops, rights, bottoms = zip(
-                *((p.left, p.top, p.right, p.bottom) for p in places), strict=True
-            )
-            whole = Window.between(min(lefts), min(tops), max(rights), max(bottoms))
-            if max(whole.shape) > MAX_SIDE:
-                raise RsnasError(
-                    f"{paths[0]}: the sheets span over {MAX_SIDE:,} pixels; give adjacent ones"
-                )
+            windows = [self._locate(self._tile(index)) for index in range(len(paths))]
+            extent = self._extent(windows)
         except BaseException:
             self.close()
             raise
-        self.grid = self.grid.cropped(whole)
-        self._places = [p.relative_to(whole) for p in places]
-        self._tree = shapely.STRtree([place.box() for place in self._places])
+        self.grid = self.grid.cropped(extent)
+        self._windows = [window.relative_to(extent) for window in windows]
+        self._tree = shapely.STRtree([window.box() for window in self._windows])
+        _log.info("%s: joined %d tiles into %s", name, len(paths), self)
 
     def read(self, window: Window) -> Patch:
+        """Read a window from the tiles that it overlaps. Gaps between tiles are nodata."""
         patch = self.blank(window)
         for index in sorted(self._tree.query(window.box()), reverse=True):
-            place = self._places[index]
-            part = window.intersection(place)
-            if not (part.width and part.height):
+            tile_window = self._windows[index]
+            overlap = window.intersection(tile_window)
+            if not (overlap.width and overlap.height):
                 continue
             with self._lock:
-                pixels, valid = self._sheet(index).read(part.relative_to(place))
-            rows, columns = part.slices_in(window)
+                pixels, valid = self._tile(index).read(overlap.relative_to(tile_window))
+            rows, columns = overlap.slices_in(window)
             np.copyto(patch.pixels[:, rows, columns], pixels, where=valid)
             patch.valid[rows, columns] |= valid
         return patch
 
     def close(self) -> None:
+        """Close the tiles that are open."""
         with self._lock:
-            while self._open:
-                self._open.popitem()[1].close()
+            while self._open_tiles:
+                _, tile = self._open_tiles.popitem()
+                tile.close()
 
-    def _sheet(self, index: int) -> Scene:
-        sheet = self._open.pop(index, None) or self._open_sheet(self._paths[index])
-        self._open[index] = sheet
-        if len(self._open) > _MAX_OPEN_SHEETS:
-            self._open.pop(next(iter(self._open))).close()
-        self.strip_bytes = max(self.strip_bytes, 2 * sheet.strip_bytes)
-        return sheet
+    def _tile(self, index: int) -> Scene:
+        tile = self._open_tiles.pop(index, None)
+        if tile is None:
+            tile = self._open_tile(self._paths[index])
+        self._open_tiles[index] = tile
+        if len(self._open_tiles) > _MAX_OPEN_TILES:
+            oldest = next(iter(self._open_tiles))
+            self._open_tiles.pop(oldest).close()
+        # A window may span two tiles side by side.
+        self.strip_bytes = max(self.strip_bytes, 2 * tile.strip_bytes)
+        return tile
 
-    def _place(self, sheet: Scene) -> Window:
-        for warning in sheet.notes.warnings:
+    def _locate(self, tile: Scene) -> Window:
+        """Return a tile's window on the first tile's grid, and take over its warnings."""
+        for warning in tile.notes.warnings:
             self.notes.warn(warning)
-        grid = sheet.grid
+        grid = tile.grid
         if grid.transform.is_identity:
             raise RsnasError(
-                f"{sheet.path}: is not georeferenced, so it has no place in a mosaic; drop --mosaic"
+                f"{tile.path}: is not georeferenced, so it has no place in a mosaic; drop --mosaic"
             )
         relative = ~self.grid.transform @ grid.transform
-        # How far the sheet's far corner would lie from its true place, in pixels.
-        drift = np.abs([relative.a - 1, relative.b, relative.d, relative.e - 1]).max() * max(
-            grid.window.shape
-        )
-        if (
-            grid.crs != self.grid.crs
-            or drift > 0.5
-            or (sheet.bands, sheet.dtype) != (self.bands, self.dtype)
-        ):
+        scale_error = np.abs([relative.a - 1, relative.b, relative.d, relative.e - 1]).max()
+        drift = scale_error * max(grid.width, grid.height)
+        has_same_bands = tile.bands == self.bands and tile.dtype == self.dtype
+        if grid.crs != self.grid.crs or drift > _MAX_DRIFT or not has_same_bands:
             raise RsnasError(
-                f"{sheet.path}: differs from {self._paths[0]} in CRS, pixel size, bands or type; "
-                "warp the sheets to one grid, or drop --mosaic"
+                f"{tile.path}: differs from {self._paths[0]} in CRS, pixel size, bands or type; "
+                "warp the tiles to one grid, or drop --mosaic"
             )
         return Window(round(relative.c), round(relative.f), grid.width, grid.height)
+
+    def _extent(self, windows: Sequence[Window]) -> Window:
+        extent = Window.between(
+            left=min(window.left for window in windows),
+            top=min(window.top for window in windows),
+            right=max(window.right for window in windows),
+            bottom=max(window.bottom for window in windows),
+        )
+        if max(extent.shape) > MAX_SIDE:
+            raise RsnasError(
+                f"{self._paths[0]}: the tiles span over {MAX_SIDE:,} pixels; give adjacent ones"
+            )
+        return extent

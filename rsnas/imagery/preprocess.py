@@ -1,5 +1,6 @@
-"""Fit a scene's bands, values and pixel size to what a model or a dataset expects."""
+"""Match a scene's bands, value range and pixel size to what a model or a dataset expects."""
 
+import logging
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,16 +13,19 @@ from rsnas.imagery.raster import BAND_NAMES, RGB, band_name
 from rsnas.imagery.scene import Scene
 from rsnas.imagery.views import AreaView, BandView, StretchedScene, with_pixel_size
 
-# What the user says of the bands: numbers from 1 pick and order them, names declare all of them.
+# The value of --bands: numbers from 1 select and order the bands, and names declare all of them.
 BandChoice = Sequence[int] | Sequence[str]
 
-# Deep imagery counts as of the model's range while its bright end is within these factors of the
-# model's. The lower bound is the wider, because a scene of water or forest is simply dark.
-_OWN_RANGE = (1 / 6, 3)
-# Enlarging invents no detail: beyond this the objects that the model knows are not in the image.
+# Upsampling adds no detail: beyond this factor, the objects that a model knows are not resolved.
 MAX_ENLARGEMENT = 4
 _MAX_REQUESTED_ENLARGEMENT = 16
-_FULL_BYTE = ValueRange(bits=8, low=(0, 0, 0), high=(255, 255, 255))
+# Imagery of high bit depth is not stretched while its 98th percentile is within these factors of
+# the model's. The lower bound is the wider, because a scene of water or forest is simply dark.
+_MIN_BRIGHTNESS = 1 / 6
+_MAX_BRIGHTNESS = 3
+_FULL_8_BIT_RANGE = ValueRange(bits=8, low=(0, 0, 0), high=(255, 255, 255))
+
+_log = logging.getLogger(__name__)
 
 
 def preprocess_scene(
@@ -30,30 +34,143 @@ def preprocess_scene(
     bands: BandChoice | None = None,
     resolution: float | None = None,
 ) -> Scene:
-    """The scene as the model wants it. Its notes say what was done."""
-    scene = match_value_range(match_bands(scene, spec.bands, bands), spec.values)
-    return match_pixel_size(scene, spec.pixel_size, resolution)
+    """Return a scene as the input of a model. Its notes say what was done.
+
+    Args:
+        scene: The opened scene.
+        spec: The imagery that the model was trained on.
+        bands: The value of `--bands`.
+        resolution: The pixel size in metres, for a scene that has none of its own.
+    """
+    scene = match_bands(scene, spec.bands, bands)
+    scene = match_value_range(scene, spec.values)
+    scene = match_pixel_size(scene, spec.pixel_size, resolution)
+    _log.info("%s: the model's input is %s", scene.path, scene)
+    for step in ("bands_used", "stretched", "resampled", "not_resampled"):
+        if detail := scene.notes.facts.get(step):
+            _log.info("%s: %s: %s", scene.path, step.replace("_", " "), detail)
+    return scene
 
 
 def prepare_scene(scene: Scene, config: PrepareConfig, area: shapely.Geometry | None) -> Scene:
     """Return a scene with the bands, values, extent and pixel size that `rsnas tile` is asked for.
 
-    `area` is the area of interest, in the scene's pixels.
+    `area` is the area of interest, in the scene's pixel coordinates.
     """
-    scene = choose_bands(scene, config.bands)
+    prepared = choose_bands(scene, config.bands)
     if config.rgb8:
-        scene = StretchedScene(match_bands(scene, RGB), _FULL_BYTE, floor=1)
+        prepared = StretchedScene(match_bands(prepared, RGB), _FULL_8_BIT_RANGE, floor=1)
     if area is not None:
-        scene = AreaView(scene, area)
-    own = scene.grid.pixel_size
-    if not config.resolution or not own:
+        prepared = AreaView(prepared, area)
+    current = prepared.grid.pixel_size
+    if config.resolution and current:
+        if min(current) > _MAX_REQUESTED_ENLARGEMENT * config.resolution:
+            raise RsnasError(
+                f"{scene.path}: its pixels of {min(current):.3g} m would be enlarged over "
+                f"{_MAX_REQUESTED_ENLARGEMENT} times; --resolution is in metres, whatever the CRS"
+            )
+        prepared = with_pixel_size(prepared, current, (config.resolution, config.resolution))
+    if prepared is not scene:
+        _log.info("%s: prepared as %s", scene.path, prepared)
+    return prepared
+
+
+def choose_bands(scene: Scene, choice: BandChoice | None) -> Scene:
+    """Apply `--bands`: select and order the bands by number, or name all of them."""
+    if not choice:
         return scene
-    if min(own) > _MAX_REQUESTED_ENLARGEMENT * config.resolution:
+    if isinstance(choice[0], str):
+        return _name_bands(scene, [str(name) for name in choice])
+    return _select_bands(scene, [int(number) - 1 for number in choice])
+
+
+def match_bands(
+    scene: Scene, wanted: tuple[str | None, ...], choice: BandChoice | None = None
+) -> Scene:
+    """Return a scene with the `wanted` bands, matched by name or else by position.
+
+    Raises:
+        RsnasError: If neither is possible, after `choice` has been applied.
+    """
+    scene = choose_bands(scene, choice)
+    available = scene.bands
+    if available == wanted:
+        return scene
+
+    is_ordered_by_user = bool(choice and isinstance(choice[0], int))
+    if not is_ordered_by_user and all(name and name in available for name in wanted):
+        indexes = [available.index(name) for name in wanted]
+        view = BandView(scene, indexes, wanted)
+        view.notes.add(bands_used=[index + 1 for index in indexes])
+        if available == (*RGB, None) and not choice:
+            # GDAL tags any four 8-bit bands in this way, but in GID the first one is NIR.
+            view.notes.warn("its four bands are taken as RGB and one other; if not, pass --bands")
+        return view
+
+    is_compatible = is_ordered_by_user or all(map(_may_be_same_band, available, wanted))
+    if len(available) == len(wanted) and is_compatible:
+        return BandView(scene, range(len(available)), wanted)
+
+    example = ",".join(str(min(index + 1, len(available))) for index in range(len(wanted)))
+    raise RsnasError(
+        f"{scene.path}: has {_describe_bands(available)}, but {_describe_bands(wanted)} are "
+        f"needed; give segment, classify or tile their numbers in that order, as --bands "
+        f"{example}, or a name for each of its bands"
+    )
+
+
+def match_value_range(scene: Scene, wanted: ValueRange) -> Scene:
+    """Stretch a scene linearly to the `wanted` range, if it `needs_stretch`."""
+    if scene.dtype == np.uint8 and wanted.bits == 8:
+        return scene
+    current = scene.values()
+    if not needs_stretch(current, wanted):
+        return scene
+    view = StretchedScene(scene, wanted)
+    view.notes.add(stretched=f"{_describe_type(current)} to the model's {_describe_type(wanted)}")
+    return view
+
+
+def needs_stretch(current: ValueRange, wanted: ValueRange) -> bool:
+    """Return whether values are of another type than those `wanted`, or far out of their range."""
+    brightness = np.mean(current.high) / (np.mean(wanted.high) or 1)
+    is_in_range = current.bits == 8 or _MIN_BRIGHTNESS <= brightness <= _MAX_BRIGHTNESS
+    return not (is_same_type(current, wanted) and is_in_range)
+
+
+def is_same_type(one: ValueRange, other: ValueRange) -> bool:
+    """Return whether both are 8-bit, both integers of a higher bit depth, or both floats."""
+    if not one.bits or not other.bits:
+        return not one.bits and not other.bits
+    return one.bits == other.bits or min(one.bits, other.bits) > 8
+
+
+def match_pixel_size(
+    scene: Scene, wanted: tuple[float, float] | None, declared: float | None = None
+) -> Scene:
+    """Resample a scene whose pixel size is outside a range to the nearest end of that range.
+
+    Args:
+        scene: The scene, which is left as it is if either pixel size is unknown.
+        wanted: The smallest and the largest pixel size, in metres.
+        declared: The pixel size in metres, for a scene that has none of its own.
+    """
+    current = _own_or_declared_pixel_size(scene, declared)
+    if not current or wanted is None:
+        unknown = "model" if current else "image"
+        scene.notes.add(not_resampled=f"the {unknown}'s pixel size is unknown")
+        return scene
+    finest, coarsest = wanted
+    if min(current) > MAX_ENLARGEMENT * coarsest:
         raise RsnasError(
-            f"{scene.path}: its pixels of {min(own):.3g} m would be enlarged over "
-            f"{_MAX_REQUESTED_ENLARGEMENT} times; --resolution is in metres, whatever the CRS"
+            f"{scene.path}: its pixels of {min(current):.3g} m are far too coarse for a model of "
+            f"{finest:.3g} to {coarsest:.3g} m; use finer imagery, or train on imagery like it"
         )
-    return with_pixel_size(scene, own, (config.resolution, config.resolution))
+    width, height = np.clip(current, finest, coarsest).tolist()
+    resampled = with_pixel_size(scene, current, (width, height))
+    if resampled is not scene:
+        resampled.notes.add(resampled=f"{np.mean(current):.3g} m to {(width + height) / 2:.3g} m")
+    return resampled
 
 
 def declared_pixel_size(scene: Scene, resolution: float | None) -> tuple[float, float] | None:
@@ -62,93 +179,23 @@ def declared_pixel_size(scene: Scene, resolution: float | None) -> tuple[float, 
     Raises:
         RsnasError: If `resolution` is given for a scene that has a pixel size of its own.
     """
-    own = scene.grid.pixel_size
-    if own and resolution:
+    if resolution and (own := scene.grid.pixel_size):
         raise RsnasError(
             f"{scene.path}: is georeferenced, with pixels of {np.mean(own):.3g} m, so --resolution "
             "does not apply; drop it, or resample with rsnas tile --whole --resolution"
         )
-    return (resolution, resolution) if resolution else own
-
-
-def choose_bands(scene: Scene, choice: BandChoice | None) -> Scene:
-    if not choice:
-        return scene
-    count = len(scene.bands)
-    if isinstance(choice[0], str):
-        if len(choice) != count:
-            raise RsnasError(
-                f"{scene.path}: has {count} bands, but --bands names {len(choice)}; name each one"
-            )
-        names = [band_name(str(name)) for name in choice]
-        if unknown := [c for c, name in zip(choice, names, strict=True) if not name and c != "-"]:
-            raise UsageError(
-                f"--bands {unknown[0]}: use {', '.join(BAND_NAMES)}, or - for any other"
-            )
-        return BandView(scene, range(count), names)
-    picked = [int(number) - 1 for number in choice]
-    if not all(0 <= band < count for band in picked):
-        raise RsnasError(f"{scene.path}: has {count} bands; --bands counts them from 1 to {count}")
-    # GDAL tags the first three bands of many files as RGB unasked; the user's order outranks that.
-    if scene.bands[:3] in (RGB, (None,) * min(count, 3)) and not any(scene.bands[3:]):
-        return BandView(scene, picked, RGB if len(picked) == 3 else [None] * len(picked))
-    return BandView(scene, picked, [scene.bands[band] for band in picked])
-
-
-def match_bands(
-    scene: Scene, wanted: tuple[str | None, ...], choice: BandChoice | None = None
-) -> Scene:
-    scene = choose_bands(scene, choice)
-    own = scene.bands
-    is_ordered_by_user = bool(choice and isinstance(choice[0], int))
-    if own == wanted:
-        return scene
-    if not is_ordered_by_user and all(name and name in own for name in wanted):
-        fitted = BandView(scene, [own.index(name) for name in wanted], wanted)
-        fitted.notes.facts["bands_used"] = [own.index(name) + 1 for name in wanted]
-        if own == (*RGB, None) and not choice:
-            # GDAL gives these tags to any four bytes unasked, and GID's are NIR first.
-            fitted.notes.warn("its four bands are taken as RGB and one other; if not, pass --bands")
-        return fitted
-    if len(own) == len(wanted) and (is_ordered_by_user or all(map(_may_be_same, own, wanted))):
-        return BandView(scene, range(len(own)), wanted)
-    example = ",".join(str(min(band + 1, len(own))) for band in range(len(wanted)))
-    raise RsnasError(
-        f"{scene.path}: has {_describe(own)}, but {_describe(wanted)} are needed; give segment, "
-        f"classify or tile their numbers in that order, as --bands {example}, or a name for "
-        "each of its bands"
-    )
-
-
-def match_value_range(scene: Scene, wanted: ValueRange) -> Scene:
-    if scene.dtype == np.uint8 and wanted.bits == 8:
-        return scene
-    own = scene.values()
-    if not needs_stretch(own, wanted):
-        return scene
-    fitted = StretchedScene(scene, wanted)
-    fitted.notes.facts["stretched"] = (
-        f"{_describe_type(own)} to the model's {_describe_type(wanted)}"
-    )
-    return fitted
-
-
-def needs_stretch(own: ValueRange, wanted: ValueRange) -> bool:
-    brightness = np.mean(own.high) / (np.mean(wanted.high) or 1)
-    is_in_range = own.bits == 8 or _OWN_RANGE[0] <= brightness <= _OWN_RANGE[1]
-    return not (is_same_type(own, wanted) and is_in_range)
-
-
-def is_same_type(one: ValueRange, other: ValueRange) -> bool:
-    """Whether both are 8-bit, both deeper whole numbers, or both floats."""
-    return min(one.bits or 0, 9) == min(other.bits or 0, 9)
+    return _own_or_declared_pixel_size(scene, resolution)
 
 
 def merge_imagery_specs(specs: Sequence[ImagerySpec]) -> ImagerySpec:
-    """What scenes with the same bands have in common. The first one's type of value decides."""
-    alike = [spec.values for spec in specs if is_same_type(spec.values, specs[0].values)]
-    low, high = np.median([(values.low, values.high) for values in alike], axis=0).tolist()
-    bits = max(values.bits or 0 for values in alike) or None
+    """Pool the specs of scenes with the same bands.
+
+    The value range is the median over the scenes whose type of value is that of the first. The
+    range of pixel sizes spans all scenes.
+    """
+    ranges = [spec.values for spec in specs if is_same_type(spec.values, specs[0].values)]
+    low, high = np.median([(values.low, values.high) for values in ranges], axis=0).tolist()
+    bits = max((values.bits for values in ranges if values.bits), default=None)
     sizes = [size for spec in specs for size in spec.pixel_size or ()]
     return ImagerySpec(
         bands=specs[0].bands,
@@ -157,34 +204,45 @@ def merge_imagery_specs(specs: Sequence[ImagerySpec]) -> ImagerySpec:
     )
 
 
-def match_pixel_size(
-    scene: Scene, wanted: tuple[float, float] | None, declared: float | None = None
-) -> Scene:
-    """Resample only a scene outside the wanted range, and only to the nearest end of it."""
-    own = scene.grid.pixel_size or ((declared, declared) if declared else None)
-    if not own or wanted is None:
-        unknown = "model" if own else "image"
-        scene.notes.facts["not_resampled"] = f"the {unknown}'s pixel size is unknown"
-        return scene
-    if min(own) > MAX_ENLARGEMENT * wanted[1]:
+def _own_or_declared_pixel_size(scene: Scene, declared: float | None) -> tuple[float, float] | None:
+    if scene.grid.pixel_size is None and declared:
+        return declared, declared
+    return scene.grid.pixel_size
+
+
+def _name_bands(scene: Scene, given: Sequence[str]) -> Scene:
+    count = len(scene.bands)
+    if len(given) != count:
         raise RsnasError(
-            f"{scene.path}: its pixels of {min(own):.3g} m are far too coarse for a model of "
-            f"{wanted[0]:.3g} to {wanted[1]:.3g} m; use finer imagery, or train on imagery like it"
+            f"{scene.path}: has {count} bands, but --bands names {len(given)}; name each one"
         )
-    width, height = np.clip(own, *wanted).tolist()
-    fitted = with_pixel_size(scene, own, (width, height))
-    if fitted is not scene:
-        fitted.notes.facts["resampled"] = f"{np.mean(own):.3g} m to {(width + height) / 2:.3g} m"
-    return fitted
+    for text in given:
+        if text != "-" and not band_name(text):
+            raise UsageError(f"--bands {text}: use {', '.join(BAND_NAMES)}, or - for any other")
+    return BandView(scene, range(count), [band_name(text) for text in given])
 
 
-def _may_be_same(one: str | None, other: str | None) -> bool:
+def _select_bands(scene: Scene, indexes: Sequence[int]) -> Scene:
+    count = len(scene.bands)
+    if not all(0 <= index < count for index in indexes):
+        raise RsnasError(f"{scene.path}: has {count} bands; --bands counts them from 1 to {count}")
+    # GDAL tags the first three bands of many files as RGB by default. The user's order overrides
+    # such tags.
+    first, rest = scene.bands[:3], scene.bands[3:]
+    has_default_tags = (first == RGB or not any(first)) and not any(rest)
+    if not has_default_tags:
+        return BandView(scene, indexes, [scene.bands[index] for index in indexes])
+    return BandView(scene, indexes, RGB if len(indexes) == len(RGB) else [None] * len(indexes))
+
+
+def _may_be_same_band(one: str | None, other: str | None) -> bool:
     return one is None or other is None or one == other
 
 
-def _describe(bands: tuple[str | None, ...]) -> str:
+def _describe_bands(bands: tuple[str | None, ...]) -> str:
     names = ", ".join(name or "untagged" for name in bands) if any(bands) else "untagged"
-    return f"{len(bands)} band{'s' * (len(bands) != 1)} ({names})"
+    noun = "band" if len(bands) == 1 else "bands"
+    return f"{len(bands)} {noun} ({names})"
 
 
 def _describe_type(values: ValueRange) -> str:

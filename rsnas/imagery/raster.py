@@ -1,19 +1,15 @@
-"""Any raster that GDAL reads, as a Scene: its band names and which pixels are valid."""
+"""Any raster that GDAL reads, as a `Scene` with band names and a validity mask."""
 
 import threading
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import rasterio
 from numpy.typing import NDArray
 from pydantic import ValidationError
-from rasterio._err import CPLE_BaseError
 from rasterio.enums import ColorInterp, MaskFlags
-from rasterio.errors import NotGeoreferencedWarning, RasterioError
 from rasterio.io import DatasetReader
 
 from rsnas.card import ValueRange
@@ -33,9 +29,10 @@ from rsnas.utils.paths import Source, Url, raster_name, require_file
 
 RGB = ("red", "green", "blue")
 BAND_NAMES = (*RGB, "nir", "pan", "coastal", "rededge", "swir1", "swir2")
+# The GeoTIFF tag in which a tile keeps the value range of its scene.
 VALUES_TAG = "RSNAS_VALUES"
 
-_SPELLINGS = {
+_BAND_ALIASES = {
     "r": "red",
     "g": "green",
     "b": "blue",
@@ -43,23 +40,101 @@ _SPELLINGS = {
     "near infrared": "nir",
     "near-infrared": "nir",
     "panchromatic": "pan",
-} | {name: name for name in BAND_NAMES}
-_CACHE_BYTES = 48 * 2**20
+}
+_BASE_CACHE_BYTES = 48 * 2**20
 _ALPHA_SAMPLE_SIDE = 512
-_ALPHA_TWO_VALUED_SHARE = 0.9
+# In a true alpha band, at least this fraction of the visible pixels is fully opaque.
+_MIN_OPAQUE_FRACTION = 0.9
+
+
+class RasterScene(Scene):
+    """A raster on its own pixel grid.
+
+    Its alpha band, mask, nodata value and NaNs make the validity mask. A paletted image is RGB.
+
+    Attributes:
+        dataset: The open rasterio dataset.
+    """
+
+    def __init__(self, path: Source) -> None:
+        dataset = open_raster(path)
+        self.dataset = dataset
+        self.path = path
+        self.notes = Notes()
+        self.grid = grid_of(dataset)
+        self.dtype = np.dtype(dataset.dtypes[0])
+        _, block_width = dataset.block_shapes[0]
+        if block_width >= dataset.width:
+            bytes_per_pixel = dataset.count * self.dtype.itemsize + 1  # with one for the mask
+            self.strip_bytes = dataset.width * bytes_per_pixel
+
+        self._lock = threading.Lock()
+        with translate_read_errors(path):
+            self._alpha_index = _find_alpha_band(dataset)
+        self._indexes = [index for index in dataset.indexes if index != self._alpha_index]
+        self._has_mask = dataset.mask_flag_enums[0] == [MaskFlags.per_dataset]
+        self._palette = _read_palette(dataset)
+        if self._palette is None:
+            self.bands = _read_band_names(dataset, self._indexes)
+            self.scaling = _read_scaling(dataset, self._indexes)
+        else:
+            self.bands = RGB
+            self.dtype = np.dtype(np.uint8)
+        self._values = _read_value_range(dataset, len(self.bands))
+
+    def read(self, window: Window) -> Patch:
+        """Read a window and its validity mask."""
+        region = window.for_rasterio()
+        valid = np.ones(window.shape, bool)
+        with self._lock, translate_read_errors(self.path):
+            pixels = self.dataset.read(self._indexes, window=region)
+            if self._alpha_index:
+                valid &= self.dataset.read(self._alpha_index, window=region) > 0
+            if self._has_mask:
+                valid &= self.dataset.read_masks(1, window=region) > 0
+        if self.dataset.nodata is not None:
+            # One band at the nodata value is only a dark or a saturated pixel.
+            valid &= (pixels != self.dataset.nodata).any(axis=0)
+        if pixels.dtype.kind == "f":
+            valid &= np.isfinite(pixels).all(axis=0)
+            pixels[:, ~valid] = 0
+        if self._palette is not None:
+            rgba = self._palette[:, pixels[0]]
+            return Patch(rgba[:3], valid & (rgba[3] > 0))
+        return Patch(pixels, valid)
+
+    def close(self) -> None:
+        """Close the dataset, once no thread is reading it."""
+        with self._lock:
+            self.dataset.close()
+
+
+def open_raster(path: Source) -> DatasetReader:
+    """Open a file or URL with rasterio.
+
+    Raises:
+        RsnasError: If it cannot be read, is too large, or has bands of an unusable type.
+    """
+    gdal.install_tiff_error_handler()
+    with translate_read_errors(path), gdal.allow_no_georeferencing():
+        dataset = gdal.open_url(path) if isinstance(path, Url) else _open_local(path)
+    if problem := _find_problem(dataset):
+        dataset.close()
+        raise RsnasError(f"{path}: {problem}")
+    return dataset
 
 
 @contextmanager
 def translate_read_errors(path: Source) -> Iterator[None]:
-    """Turn GDAL's complaints about a file into one line for the user."""
+    """Turn GDAL's errors about a file into `RsnasError`, and apply the HTTP settings to a URL."""
     try:
-        with gdal.fetching() if isinstance(path, Url) else nullcontext():
+        with gdal.http_settings() if isinstance(path, Url) else nullcontext():
             yield
-    except (RasterioError, CPLE_BaseError) as error:
+    except gdal.GDAL_ERRORS as error:
         if isinstance(path, Url):
-            raise gdal.unreadable(path, error) from None
-        if isinstance(error, CPLE_BaseError) and path.with_suffix(".xml").exists():
-            # GDAL parses the sidecar unasked, and rasterio passes its complaint on unwrapped.
+            raise gdal.url_error(path, error) from None
+        if isinstance(error, gdal.RawGdalError) and path.with_suffix(".xml").exists():
+            # GDAL parses this sidecar of its own accord, and rasterio does not wrap the error.
             raise RsnasError(
                 f"{path.with_suffix('.xml')}: is damaged ({first_line(error)}); get it again, or "
                 "delete it"
@@ -70,27 +145,37 @@ def translate_read_errors(path: Source) -> Iterator[None]:
         ) from error
 
 
-def open_raster(path: Source) -> DatasetReader:
-    with translate_read_errors(path), warnings.catch_warnings():
-        warnings.simplefilter("ignore", NotGeoreferencedWarning)
-        dataset = gdal.open_remote(path) if isinstance(path, Url) else _open_local(path)
-    if fault := _unusable(dataset):
-        dataset.close()
-        raise RsnasError(f"{path}: {fault}")
-    return dataset
+def limit_gdal_cache(scene: Scene, rows: int) -> rasterio.Env:
+    """Limit GDAL's block cache, by default 5% of memory, to what windows `rows` high need."""
+    strip_cache_bytes = scene.strip_bytes * min(rows, scene.grid.height)
+    return rasterio.Env(GDAL_CACHEMAX=_BASE_CACHE_BYTES + strip_cache_bytes)
+
+
+def grid_of(dataset: DatasetReader) -> Grid:
+    """Return a dataset's grid. A CRS without a transform georeferences nothing, and is dropped."""
+    is_georeferenced = dataset.crs and not dataset.transform.is_identity
+    crs = dataset.crs if is_georeferenced else None
+    return Grid(dataset.width, dataset.height, dataset.transform, crs=crs)
+
+
+def band_name(text: str | None) -> str | None:
+    """Return the one of `BAND_NAMES` that a description such as "R" or "NIR" means, if any."""
+    name = (text or "").strip().lower()
+    return name if name in BAND_NAMES else _BAND_ALIASES.get(name)
 
 
 def _open_local(path: Path) -> DatasetReader:
     require_file(path)
     if path.suffix.lower() == ".vrt":
-        require_size(path, MAX_RASTER_XML_BYTES, "build a VRT of fewer sheets")
-    # GDAL parses these whole, unasked.
+        require_size(path, MAX_RASTER_XML_BYTES, "build a VRT of fewer tiles")
+    # GDAL loads and parses these whole whenever it opens the image.
     for sidecar in (f"{path.name}.aux.xml", f"{path.stem}.xml", f"{path.stem}.XML"):
         require_size(path.parent / sidecar, MAX_RASTER_XML_BYTES, "move it away from the image")
     return rasterio.open(raster_name(path))
 
 
-def _unusable(dataset: DatasetReader) -> str | None:
+def _find_problem(dataset: DatasetReader) -> str | None:
+    """Return why a dataset cannot be used, and the remedy; None if it can."""
     if not dataset.count:
         return "holds several rasters and no bands of its own; extract one with gdal_translate -sds"
     if max(dataset.shape) > MAX_SIDE or dataset.count > MAX_BANDS:
@@ -103,86 +188,24 @@ def _unusable(dataset: DatasetReader) -> str | None:
     if len(set(dataset.dtypes)) > 1:
         return "its bands differ in type; give them one with gdal_translate -ot"
     if dataset.transform.is_degenerate or not np.isfinite(dataset.transform).all():
-        return "its georeferencing gives its pixels no size; mend it with gdal_edit"
+        return "its georeferencing gives its pixels no size; fix it with gdal_edit"
     return None
 
 
-def limit_gdal_cache(scene: Scene, rows: int) -> rasterio.Env:
-    """Hold GDAL's block cache, by default 5% of memory, to what windows `rows` high need."""
-    return rasterio.Env(
-        GDAL_CACHEMAX=_CACHE_BYTES + scene.strip_bytes * min(rows, scene.grid.height)
-    )
-
-
-def grid_of(dataset: DatasetReader) -> Grid:
-    # A CRS without a transform places nothing.
-    crs = dataset.crs if dataset.crs and not dataset.transform.is_identity else None
-    return Grid(dataset.width, dataset.height, dataset.transform, crs)
-
-
-class RasterScene(Scene):
-    """A raster on its own pixel grid."""
-
-    def __init__(self, path: Source) -> None:
-        self.path, self.notes = path, Notes()
-        self.dataset = dataset = open_raster(path)
-        self.grid = grid_of(dataset)
-        self.dtype = np.dtype(dataset.dtypes[0])
-        if dataset.block_shapes[0][1] >= dataset.width:
-            self.strip_bytes = dataset.width * (dataset.count * self.dtype.itemsize + 1)
-        self._lock = threading.Lock()
-        with translate_read_errors(path):
-            self._alpha = _alpha_band(dataset)
-        self._indexes = [index for index in dataset.indexes if index != self._alpha]
-        self._has_mask = dataset.mask_flag_enums[0] == [MaskFlags.per_dataset]
-        self._palette = _palette(dataset)
-        if self._palette is None:
-            self.bands = _band_names(dataset, self._indexes)
-        else:
-            self.bands, self.dtype = RGB, np.dtype(np.uint8)
-        self.scaling = _scaling(dataset, self._indexes) if self._palette is None else None
-        self._values = _tagged_values(dataset, len(self.bands))
-
-    def read(self, window: Window) -> Patch:
-        region = window.for_rasterio()
-        valid = np.ones(window.shape, bool)
-        with self._lock, translate_read_errors(self.path):
-            pixels = self.dataset.read(self._indexes, window=region)
-            if self._alpha:
-                valid &= self.dataset.read(self._alpha, window=region) > 0
-            if self._has_mask:
-                valid &= self.dataset.read_masks(1, window=region) > 0
-        if self.dataset.nodata is not None:
-            # One band at the nodata value is only a dark or a saturated pixel.
-            valid &= (pixels != self.dataset.nodata).any(axis=0)
-        if pixels.dtype.kind == "f":
-            valid &= np.isfinite(pixels).all(axis=0)
-            pixels[:, ~valid] = 0
-        if self._palette is not None:
-            colors = self._palette[:, pixels[0]]
-            pixels, valid = colors[:3], valid & (colors[3] > 0)
-        return Patch(pixels, valid)
-
-    def close(self) -> None:
-        with self._lock:
-            self.dataset.close()
-
-
-def band_name(text: str | None) -> str | None:
-    """The standard name of a band, if the text gives one."""
-    return _SPELLINGS.get((text or "").strip().lower())
-
-
-def _band_names(dataset: DatasetReader, indexes: list[int]) -> tuple[str | None, ...]:
+def _read_band_names(dataset: DatasetReader, indexes: list[int]) -> tuple[str | None, ...]:
+    """Name the bands by their descriptions, or else by their colour interpretation."""
     described = tuple(band_name(dataset.descriptions[index - 1]) for index in indexes)
     if any(described):
         return described
     tagged = tuple(band_name(dataset.colorinterp[index - 1].name) for index in indexes)
-    return RGB if len(indexes) == 3 and not all(tagged) else tagged
+    return RGB if len(indexes) == len(RGB) and not all(tagged) else tagged
 
 
-def _alpha_band(dataset: DatasetReader) -> int | None:
-    """The band that is a mask. Near infrared is often tagged alpha, so the values must agree."""
+def _find_alpha_band(dataset: DatasetReader) -> int | None:
+    """Return the index of the alpha band, counted from 1.
+
+    Near infrared is often tagged as alpha, so the band's values must also look like a mask.
+    """
     if dataset.count == 1 or ColorInterp.alpha not in dataset.colorinterp:
         return None
     index = dataset.colorinterp.index(ColorInterp.alpha) + 1
@@ -190,13 +213,13 @@ def _alpha_band(dataset: DatasetReader) -> int | None:
         return None
     shape = tuple(min(side, _ALPHA_SAMPLE_SIDE) for side in dataset.shape)
     alpha = dataset.read(index, out_shape=shape)
-    shown = alpha[alpha > 0]
-    is_mask = not shown.size or (shown == shown.max()).mean() >= _ALPHA_TWO_VALUED_SHARE
+    visible = alpha[alpha > 0]
+    is_mask = not visible.size or (visible == visible.max()).mean() >= _MIN_OPAQUE_FRACTION
     return index if is_mask else None
 
 
-def _palette(dataset: DatasetReader) -> NDArray[Any] | None:
-    """Red, green, blue and alpha by pixel value."""
+def _read_palette(dataset: DatasetReader) -> NDArray[np.uint8] | None:
+    """Return the RGBA lookup table of a paletted image, in the shape (4, pixel values)."""
     if dataset.count > 1 or dataset.colorinterp[0] != ColorInterp.palette:
         return None
     table = np.zeros((4, np.iinfo(dataset.dtypes[0]).max + 1), np.uint8)
@@ -205,16 +228,17 @@ def _palette(dataset: DatasetReader) -> NDArray[Any] | None:
     return table
 
 
-def _scaling(dataset: DatasetReader, indexes: list[int]) -> Scaling | None:
+def _read_scaling(dataset: DatasetReader, indexes: list[int]) -> Scaling | None:
     pairs = tuple((dataset.scales[index - 1], dataset.offsets[index - 1]) for index in indexes)
     return None if set(pairs) == {(1, 0)} else pairs
 
 
-def _tagged_values(dataset: DatasetReader, bands: int) -> ValueRange | None:
+def _read_value_range(dataset: DatasetReader, band_count: int) -> ValueRange | None:
     try:
         values = ValueRange.model_validate_json(dataset.tags().get(VALUES_TAG, ""))
     except ValidationError:
         return None
     # Other tools copy tags even when they drop bands or convert to 8 bits.
-    is_stale = len(values.low) != bands or (dataset.dtypes[0] == "uint8" and values.bits != 8)
-    return None if is_stale else values
+    has_other_bands = len(values.low) != band_count
+    has_other_depth = dataset.dtypes[0] == "uint8" and values.bits != 8
+    return None if has_other_bands or has_other_depth else values

@@ -1,4 +1,4 @@
-"""The one way to read imagery, shared by tiling, training and inference."""
+"""`Scene`: the interface through which tiling, training and inference all read imagery."""
 
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple, Self
@@ -11,38 +11,59 @@ from rsnas.imagery.grid import Grid, Window
 from rsnas.records import Notes
 from rsnas.utils.paths import Source
 
-# Enough pixels for steady percentiles, read as patches so that no scene is decoded whole.
+# A sample has enough pixels for stable percentiles. It is read as patches, so that no large scene
+# is decoded whole.
 _PATCHES_PER_SIDE = 8
 _PATCH_SIZE = 256
-_MAX_SAMPLE = 2**21
+_SCAN_BLOCK_SIZE = 4 * _PATCH_SIZE
+_MAX_SAMPLE_PIXELS = 2**21
+_RANGE_PERCENTILES = (2, 98)
 
-# For each band, the scale and offset that turn its stored values into physical ones.
+# For each band, the scale and offset that convert its stored values to physical ones.
 Scaling = tuple[tuple[float, float], ...]
 
 
 class Patch(NamedTuple):
-    pixels: NDArray[Any]  # bands, rows, columns; meaningless, but finite, where not valid
-    valid: NDArray[np.bool_]  # rows, columns
+    """The pixels of a window, with their validity mask.
+
+    Attributes:
+        pixels: Shape (bands, height, width). Meaningless, but finite, where not valid.
+        valid: Shape (height, width). False at nodata.
+    """
+
+    pixels: NDArray[Any]
+    valid: NDArray[np.bool_]
 
 
 class Scene(ABC):
-    """Imagery on a grid. `read` may be called from several threads at once."""
+    """Imagery on a grid, which is read window by window, from any number of threads at once.
+
+    Attributes:
+        path: The input that messages name.
+        grid: The size and georeferencing.
+        bands: The name of each band, such as "red", "nir" or "pan"; None for an untagged one.
+        dtype: The type of the pixels that `read` returns.
+        notes: What was done to the input, for its record.
+        strip_bytes: The bytes of one row if the file can only be decoded in whole rows; else 0.
+        scaling: The bands' scales and offsets. They are never applied, only copied to outputs.
+    """
 
     path: Source
     grid: Grid
-    bands: tuple[str | None, ...]  # "red", "green", "blue", "nir", "pan", ...; None if untagged
+    bands: tuple[str | None, ...]
     dtype: np.dtype[Any]
-    notes: Notes  # what was done to the source, for the record
-    strip_bytes = 0  # of one row, if the file can only be decoded in whole rows
-    scaling: Scaling | None = None  # never applied, but passed on to what is written
+    notes: Notes
+    strip_bytes = 0
+    scaling: Scaling | None = None
     _values: ValueRange | None = None
 
     @abstractmethod
     def read(self, window: Window) -> Patch:
-        """The pixels of a window that lies inside the grid, in arrays that the caller may keep."""
+        """Read a window that lies inside the grid, into arrays that the caller may keep."""
 
     @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Release the scene's files."""
 
     def __enter__(self) -> Self:
         return self
@@ -50,8 +71,17 @@ class Scene(ABC):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def __str__(self) -> str:
+        bands = ", ".join(name or "untagged" for name in self.bands)
+        text = f"{self.grid.width} x {self.grid.height} pixels of {self.dtype} ({bands})"
+        if self.grid.crs is None:
+            return f"{text}, no CRS"
+        if size := self.grid.pixel_size:
+            text += f", GSD {np.mean(size):.3g} m"
+        return f"{text}, in {self.grid.crs}"
+
     def read_padded(self, window: Window) -> Patch:
-        """Like `read`, for any window: what lies outside the grid is not valid."""
+        """Read any window. What lies outside the grid is nodata."""
         inside = window.intersection(self.grid.window)
         if inside == window:
             return self.read(window)
@@ -61,17 +91,18 @@ class Scene(ABC):
             patch.pixels[:, rows, columns], patch.valid[rows, columns] = self.read(inside)
         return patch
 
+    def blank(self, window: Window) -> Patch:
+        """Return a patch of nodata in the shape of a window."""
+        pixels = np.zeros((len(self.bands), *window.shape), self.dtype)
+        return Patch(pixels, np.zeros(window.shape, bool))
+
     @property
     def has_known_values(self) -> bool:
         """Whether `values` would read no pixels, as when the file's tags give the range."""
         return self._values is not None
 
-    def blank(self, window: Window) -> Patch:
-        pixels = np.zeros((len(self.bands), *window.shape), self.dtype)
-        return Patch(pixels, np.zeros(window.shape, bool))
-
     def values(self) -> ValueRange:
-        """The range of the valid pixels: as the file's metadata gives it, or else measured."""
+        """Return the value range of the valid pixels: from the file's tags, or else measured."""
         if self._values is None:
             sample = self.sample()
             if not sample.size:
@@ -80,48 +111,55 @@ class Scene(ABC):
         return self._values
 
     def sample(self) -> NDArray[Any]:
-        """Valid pixels from all over the scene, as bands by pixels."""
-        spread = [
+        """Return valid pixels from all over the scene, in the shape (bands, pixels)."""
+        windows = [
             Window(left, top, _PATCH_SIZE, _PATCH_SIZE).intersection(self.grid.window)
-            for top in _spread(self.grid.height)
-            for left in _spread(self.grid.width)
+            for top in _patch_offsets(self.grid.height)
+            for left in _patch_offsets(self.grid.width)
         ]
-        found = [pixels[:, valid] for pixels, valid in map(self.read, spread)]
-        if not any(part.size for part in found):
+        parts = [pixels[:, valid] for pixels, valid in map(self.read, windows)]
+        if not any(part.size for part in parts):
             # The imagery may be a narrow strip that runs between the patches.
-            for pixels, valid in map(self.read, self.grid.window.blocks(4 * _PATCH_SIZE)):
-                found.append(pixels[:, valid])
-                if sum(part.shape[1] for part in found[-_PATCHES_PER_SIDE:]) > _PATCH_SIZE**2:
+            for pixels, valid in map(self.read, self.grid.window.blocks(_SCAN_BLOCK_SIZE)):
+                parts.append(pixels[:, valid])
+                recent_pixels = sum(part.shape[1] for part in parts[-_PATCHES_PER_SIDE:])
+                if recent_pixels > _PATCH_SIZE**2:
                     break
-        sample = np.concatenate(found, axis=1)
-        return sample[:, :: 1 + sample.shape[1] // _MAX_SAMPLE]
+        sample = np.concatenate(parts, axis=1)
+        stride = 1 + sample.shape[1] // _MAX_SAMPLE_PIXELS
+        return sample[:, ::stride]
 
 
 class SceneView(Scene):
-    """Another scene seen through some change. Closing the view closes that scene."""
+    """A scene that transforms another one as it is read. Closing the view closes that `source`."""
 
     def __init__(self, source: Scene) -> None:
         self.source = source
-        self.path, self.grid, self.bands = source.path, source.grid, source.bands
-        self.dtype, self.strip_bytes = source.dtype, source.strip_bytes
-        self.scaling, self.notes = source.scaling, source.notes.merge()
+        self.path = source.path
+        self.grid = source.grid
+        self.bands = source.bands
+        self.dtype = source.dtype
+        self.strip_bytes = source.strip_bytes
+        self.scaling = source.scaling
+        self.notes = source.notes.merge()  # a copy
 
     def close(self) -> None:
+        """Close the source."""
         self.source.close()
 
 
 def measure_values(sample: NDArray[Any]) -> ValueRange:
-    """The value range of pixels given as bands by pixels."""
+    """Return the bit depth and each band's 2nd and 98th percentile, of (bands, pixels)."""
     if not sample.size:
         sample = np.zeros((len(sample), 1), sample.dtype)
-    low, high = np.percentile(sample, [2, 98], axis=1)
-    # The values decide, not the type: many 16-bit and float files hold 0..255.
-    is_whole = sample.dtype.kind != "f" or (sample.max() > 1 and not (sample % 1).any())
-    bits = max(8, int(sample.max()).bit_length()) if is_whole else None
+    low, high = np.percentile(sample, _RANGE_PERCENTILES, axis=1)
+    # The values decide, not the dtype: many 16-bit and float files hold integers from 0 to 255.
+    holds_integers = sample.dtype.kind != "f" or (sample.max() > 1 and not (sample % 1).any())
+    bits = max(8, int(sample.max()).bit_length()) if holds_integers else None
     return ValueRange(bits=bits, low=tuple(low.tolist()), high=tuple(high.tolist()))
 
 
-def _spread(length: int) -> list[int]:
+def _patch_offsets(length: int) -> list[int]:
     if length <= _PATCHES_PER_SIDE * _PATCH_SIZE:
         return list(range(0, length, _PATCH_SIZE))
     return np.linspace(0, length - _PATCH_SIZE, _PATCHES_PER_SIDE).astype(int).tolist()

@@ -1,10 +1,9 @@
-"""Scenes seen through a change: other bands, stretched values, a part of the ground.
-
-The same ground at another pixel size.
-"""
+"""Lazy transforms of a scene: band selection, linear stretch, clipping and resampling."""
 
 import math
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,42 +17,64 @@ from rsnas.card import ValueRange
 from rsnas.imagery.grid import Grid, Window
 from rsnas.imagery.scene import Patch, Scene, SceneView
 
+# The most source pixels that are read at once, per side, however much a window is downsampled.
+_MAX_SOURCE_SIDE = 2048
+# A resized pixel is valid if valid pixels have more than this fraction of its weight.
+_MIN_VALID_WEIGHT = 0.5
+_EPSILON = 1e-6
+# Bounds are rounded to this many decimals, so that floating-point error adds no row or column.
+_BOUNDS_DECIMALS = 6
+
+# `rasterize` hides a warning of its own with `warnings.catch_warnings`, which is not thread-safe.
+_rasterize_lock = threading.Lock()
+
 
 class BandView(SceneView):
-    """Some of a scene's bands, counted from 0, under the given names."""
+    """Some of a scene's bands, given by their `indexes` from 0, under the given `names`."""
 
-    def __init__(self, source: Scene, picked: Sequence[int], names: Sequence[str | None]) -> None:
+    def __init__(self, source: Scene, indexes: Sequence[int], names: Sequence[str | None]) -> None:
         super().__init__(source)
-        self.bands, self._picked = tuple(names), list(picked)
-        self.scaling = source.scaling and tuple(source.scaling[band] for band in picked)
+        self.bands = tuple(names)
+        self._indexes = list(indexes)
+        if source.scaling:
+            self.scaling = tuple(source.scaling[index] for index in indexes)
 
     def read(self, window: Window) -> Patch:
+        """Read the selected bands of a window."""
         pixels, valid = self.source.read(window)
-        return Patch(pixels[self._picked], valid)
+        return Patch(pixels[self._indexes], valid)
 
     def values(self) -> ValueRange:
+        """Return the source's value range for the selected bands."""
         values = self.source.values()
         return ValueRange(
             bits=values.bits,
-            low=tuple(values.low[band] for band in self._picked),
-            high=tuple(values.high[band] for band in self._picked),
+            low=tuple(values.low[index] for index in self._indexes),
+            high=tuple(values.high[index] for index in self._indexes),
         )
 
 
 class StretchedScene(SceneView):
-    """One linear stretch per band, which takes the scene's percentiles to those of `target`."""
+    """A linear stretch of each band, which takes the scene's percentiles to those of `target`.
+
+    The pixels are float32 or, for an 8-bit target, uint8 clipped to the range from `floor` to 255.
+    """
 
     def __init__(self, source: Scene, target: ValueRange, floor: int = 0) -> None:
         super().__init__(source)
-        own = source.values()
-        self._values, self._floor, self.scaling = target, floor, None
         self.dtype = np.dtype(np.uint8 if target.bits == 8 else np.float32)
-        spread = np.subtract(own.high, own.low)
-        gain = np.subtract(target.high, target.low) / np.where(spread > 0, spread, 1)
+        self.scaling = None
+        self._values = target
+        self._floor = floor
+        current = source.values()
+        span = np.subtract(current.high, current.low)
+        gain = np.subtract(target.high, target.low) / np.where(span > 0, span, 1)
+        offset = target.low - gain * current.low
         self._gain = gain.astype(np.float32)[:, None, None]
-        self._offset = (target.low - gain * own.low).astype(np.float32)[:, None, None]
+        self._offset = offset.astype(np.float32)[:, None, None]
 
     def read(self, window: Window) -> Patch:
+        """Read and stretch a window."""
         pixels, valid = self.source.read(window)
         stretched = pixels * self._gain + self._offset
         if self.dtype == np.uint8:
@@ -62,128 +83,156 @@ class StretchedScene(SceneView):
 
 
 class AreaView(SceneView):
-    """The part of a scene within an area given in its pixels. What lies outside is never read."""
+    """A scene clipped to an `area` in its pixel coordinates. What lies outside is nodata."""
 
     def __init__(self, source: Scene, area: shapely.Geometry) -> None:
         super().__init__(source)
+        self._area = area
         self._bounds = window_around(area).intersection(source.grid.window)
         self.grid = source.grid.cropped(self._bounds)
-        self._area = area
-
-    def values(self) -> ValueRange:
-        return self.source.values()
 
     def read(self, window: Window) -> Patch:
+        """Read a window, without touching the source if it lies wholly outside the area."""
         left, top = window.left + self._bounds.left, window.top + self._bounds.top
-        in_source = window._replace(left=left, top=top)
-        inside = area_mask(self._area, in_source)
+        source_window = window._replace(left=left, top=top)
+        inside = area_mask(self._area, source_window)
         if not inside.any():
             return self.blank(window)
-        pixels, valid = self.source.read(in_source)
+        pixels, valid = self.source.read(source_window)
         return Patch(pixels, valid & inside)
 
-
-def window_around(area: shapely.Geometry) -> Window:
-    left, top, right, bottom = np.round(area.bounds, 6)
-    return Window.between(
-        *np.floor([left, top]).astype(int).tolist(), *np.ceil([right, bottom]).astype(int).tolist()
-    )
+    def values(self) -> ValueRange:
+        """Return the value range of the whole source."""
+        return self.source.values()
 
 
-def area_mask(area: shapely.Geometry, window: Window) -> NDArray[np.bool_]:
-    """Which pixels of a window have their centres in an area given in pixels."""
-    return (
-        rasterize_polygons(
-            np.array([shapely.clip_by_rect(area, *window.box().bounds)]), [1], window
-        )
-        > 0
-    )
+class ResampledScene(SceneView):
+    """A scene resampled to another `grid` of the same extent. Nodata does not bleed into it."""
 
+    def __init__(self, source: Scene, grid: Grid) -> None:
+        super().__init__(source)
+        self.grid = grid
+        self._resampler = Rescaling(source.grid, grid)
 
-def rasterize_polygons(polygons: NDArray[Any], values: Any, window: Window) -> NDArray[np.int32]:
-    """Draw polygons given in pixels onto a window of zeros; later ones cover earlier ones."""
-    shapes = [pair for pair in zip(polygons, values, strict=True) if not pair[0].is_empty]
-    if not shapes:
-        return np.zeros(window.shape, np.int32)
-    transform = Affine.translation(window.left, window.top)
-    return rasterize(shapes, window.shape, transform=transform, dtype="int32")
+    def read(self, window: Window) -> Patch:
+        """Read and resample a window, in blocks that bound the memory."""
+        patch = self.blank(window)
+        block_size = max(1, int(_MAX_SOURCE_SIDE / self._resampler.max_factor))
+        for block in window.blocks(block_size):
+            rows, columns = block.slices_in(window)
+            patch.pixels[:, rows, columns], patch.valid[rows, columns] = self._resample(block)
+        return patch
 
+    def values(self) -> ValueRange:
+        """Return the value range of the source."""
+        return self.source.values()
 
-# Source pixels read at once, per side, however much a window is reduced.
-_MAX_SOURCE_SIDE = 2048
+    def _resample(self, window: Window) -> Patch:
+        covered = self._resampler.source_window(window)
+        patch = self.source.read(covered)
+        if not patch.valid.any():
+            return self.blank(window)
+        resize = partial(self._resampler.apply, covered=covered, window=window)
+        pixels, valid = resize_masked(patch, resize)
+        needs_rounding = pixels.dtype.kind == "f" and self.dtype.kind != "f"
+        return Patch(np.rint(pixels) if needs_rounding else pixels, valid)
 
 
 class Rescaling:
-    """Carries windows of pixels from one grid to another that covers the same ground."""
+    """Bilinear resampling, window by window, between two grids of the same extent.
+
+    Attributes:
+        max_factor: The source pixels per target pixel, along the axis that has more.
+    """
 
     def __init__(self, source: Grid, target: Grid) -> None:
-        self.source = source
-        self.x, self.y = source.width / target.width, source.height / target.height
+        self._source = source
+        self._x_factor = source.width / target.width
+        self._y_factor = source.height / target.height
+        self.max_factor = max(self._x_factor, self._y_factor)
 
     def source_window(self, window: Window) -> Window:
-        """The source pixels that contribute to a target window."""
-        left, top, right, bottom = self._edges(window)
+        """Return the source pixels that contribute to a target window."""
+        left, top, right, bottom = self._source_bounds(window)
         touched = Window.between(int(left), int(top), math.ceil(right), math.ceil(bottom))
-        return touched.pad(math.ceil(max(self.x, self.y))).intersection(self.source.window)
+        return touched.pad(math.ceil(self.max_factor)).intersection(self._source.window)
 
     def apply(self, plane: NDArray[Any], covered: Window, window: Window) -> NDArray[Any]:
-        """Resample a uint8 or float32 plane from the source's `covered` to a target `window`."""
-        left, top, right, bottom = self._edges(window)
+        """Resample one band.
+
+        Args:
+            plane: Source pixels, uint8 or float32, in the shape of `covered`.
+            covered: The source window that `plane` holds.
+            window: The target window, whose shape the result has.
+        """
+        left, top, right, bottom = self._source_bounds(window)
         box = (
             left - covered.left,
             top - covered.top,
             min(right - covered.left, covered.width),
             min(bottom - covered.top, covered.height),
         )
-        # Pillow takes a fractional box and averages when it reduces, so windows meet without seams.
+        # Pillow takes a fractional box and antialiases, so that windows meet without seams.
         size = (window.width, window.height)
         return np.asarray(Image.fromarray(plane).resize(size, Image.Resampling.BILINEAR, box))
 
-    def _edges(self, window: Window) -> tuple[float, float, float, float]:
-        x, y = self.x, self.y
+    def _source_bounds(self, window: Window) -> tuple[float, float, float, float]:
+        x, y = self._x_factor, self._y_factor
         return window.left * x, window.top * y, window.right * x, window.bottom * y
 
 
-class ResampledScene(SceneView):
-    """A scene in pixels of a given ground width and height. Nodata does not bleed into imagery."""
-
-    def __init__(self, source: Scene, grid: Grid) -> None:
-        super().__init__(source)
-        self.grid = grid
-        self._rescaling = Rescaling(source.grid, grid)
-
-    def values(self) -> ValueRange:
-        return self.source.values()
-
-    def read(self, window: Window) -> Patch:
-        patch = self.blank(window)
-        step = max(1, int(_MAX_SOURCE_SIDE / max(self._rescaling.x, self._rescaling.y)))
-        for part in window.blocks(step):
-            rows, columns = part.slices_in(window)
-            patch.pixels[:, rows, columns], patch.valid[rows, columns] = self._resample(part)
-        return patch
-
-    def _resample(self, window: Window) -> Patch:
-        covered = self._rescaling.source_window(window)
-        pixels, valid = self.source.read(covered)
-
-        if not valid.any():
-            return self.blank(window)
-
-        def resampled(planes: NDArray[Any]) -> NDArray[Any]:
-            return np.stack([self._rescaling.apply(plane, covered, window) for plane in planes])
-
-        if self.dtype == np.uint8 and valid.all():
-            return Patch(resampled(pixels), np.ones(window.shape, bool))
-        share = resampled(valid[None].astype(np.float32))[0]
-        means = resampled((pixels * valid).astype(np.float32)) / np.maximum(share, 1e-6)
-        return Patch(means if self.dtype.kind == "f" else np.rint(means), share > 0.5)
-
-
-def with_pixel_size(scene: Scene, now: tuple[float, float], wanted: tuple[float, float]) -> Scene:
-    """Resample a scene whose pixels measure `now` on the ground, unless nothing would change."""
-    width = max(1, round(scene.grid.width * now[0] / wanted[0]))
-    height = max(1, round(scene.grid.height * now[1] / wanted[1]))
+def with_pixel_size(
+    scene: Scene, current: tuple[float, float], target: tuple[float, float]
+) -> Scene:
+    """Resample a scene from one pixel width and height to another, unless its size would stay."""
+    width = max(1, round(scene.grid.width * current[0] / target[0]))
+    height = max(1, round(scene.grid.height * current[1] / target[1]))
     if (width, height) == (scene.grid.width, scene.grid.height):
         return scene
     return ResampledScene(scene, scene.grid.resized(width, height))
+
+
+def resize_masked(patch: Patch, resize: Callable[[NDArray[Any]], NDArray[Any]]) -> Patch:
+    """Resize a patch by normalized convolution, so that nodata does not bleed into imagery.
+
+    Args:
+        patch: The pixels and their mask.
+        resize: The kernel, which resizes one uint8 or float32 band of shape (height, width).
+
+    Returns:
+        A patch of uint8 if all pixels are valid and uint8, and otherwise of float32.
+    """
+    pixels, valid = patch
+    if valid.all():
+        planes = pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32)
+        resized = np.stack([resize(plane) for plane in planes])
+        return Patch(resized, np.ones(resized.shape[1:], bool))
+    weight = resize(valid.astype(np.float32))
+    sums = np.stack([resize(plane) for plane in (pixels * valid).astype(np.float32)])
+    return Patch(sums / np.maximum(weight, _EPSILON), weight > _MIN_VALID_WEIGHT)
+
+
+def window_around(area: shapely.Geometry) -> Window:
+    """Return the smallest window that holds an area in pixel coordinates."""
+    left, top, right, bottom = np.round(area.bounds, _BOUNDS_DECIMALS)
+    return Window.between(math.floor(left), math.floor(top), math.ceil(right), math.ceil(bottom))
+
+
+def area_mask(area: shapely.Geometry, window: Window) -> NDArray[np.bool_]:
+    """Return which pixels of a window have their centres in an area in pixel coordinates."""
+    clipped = shapely.clip_by_rect(area, *window.box().bounds)
+    return rasterize_polygons(np.array([clipped]), [1], window) > 0
+
+
+def rasterize_polygons(polygons: NDArray[Any], values: Any, window: Window) -> NDArray[np.int32]:
+    """Burn each polygon's value into a window of zeros. Later polygons cover earlier ones.
+
+    The polygons are in the pixel coordinates of the window's grid.
+    """
+    pairs = zip(polygons, values, strict=True)
+    shapes = [(polygon, value) for polygon, value in pairs if not polygon.is_empty]
+    if not shapes:
+        return np.zeros(window.shape, np.int32)
+    transform = Affine.translation(window.left, window.top)
+    with _rasterize_lock:
+        return rasterize(shapes, window.shape, transform=transform, dtype="int32")

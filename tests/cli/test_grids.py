@@ -1,4 +1,4 @@
-"""Grids that are not north-up metres, from labels to tiles and from scene to scores."""
+"""Grids that are not north-up metres, from labels to tiles and from scene to metrics."""
 
 from pathlib import Path
 
@@ -35,33 +35,35 @@ GRIDS = {
 
 
 @pytest.fixture(params=GRIDS)
-def placed(request):
+def scene_and_labels(request):
     """A scene, and its houses in longitudes from -180 to 180."""
     crs, transform = GRIDS[request.param]
     to_degrees = Transformer.from_crs(crs, 4326, always_xy=True)
 
-    def place(columns, rows):
+    def to_lon_lat(columns, rows):
         longitudes, latitudes = to_degrees.transform(*transform @ (columns, rows))
         return (longitudes + 180) % 360 - 180, latitudes
 
-    houses = shapely.transform([shapely.box(*box) for box in HOUSES], place, interleaved=False)
+    houses = shapely.transform([shapely.box(*box) for box in HOUSES], to_lon_lat, interleaved=False)
     labels = write_polygons(Path("houses.geojson"), houses, 4326)
     return write_raster(Path("a.tif"), PIXELS, crs, transform), labels
 
 
-def test_labels_land_on_their_houses(rsnas, placed):
-    assert rsnas("tile", placed[0], "--labels", placed[1], "-o", "tiles").record["tiles"] == 9
+def test_label_tiles_align_with_image_tiles_on_any_grid(rsnas, scene_and_labels):
+    scene, labels = scene_and_labels
+    assert rsnas("tile", scene, "--labels", labels, "-o", "tiles").record["tiles"] == 9
     for label in Path("tiles").glob("*/labels/*"):
         image = label.parents[1] / "images" / label.name
         assert (read_band(label) == (read_band(image) > 120)).all()
 
 
 @pytest.mark.parametrize("layer", ["gpkg", "geojson"])
-def test_footprints_have_their_place_and_square_meters(rsnas, stub, placed, layer):
-    assert rsnas("segment", placed[0], "-m", stub, "-f", layer, "-o", "out").record
+def test_footprints_keep_position_and_area_on_any_grid(rsnas, stub, scene_and_labels, layer):
+    scene, labels = scene_and_labels
+    assert rsnas("segment", scene, "-m", stub, "-f", layer, "-o", "out").record
     areas = geopandas.read_file(f"out/a.{layer}").area_m2.tolist()
     assert areas == pytest.approx([80] * len(HOUSES), rel=0.01)
-    record = rsnas("evaluate", f"out/a.{layer}", "--truth", placed[1]).record
+    record = rsnas("evaluate", f"out/a.{layer}", "--truth", labels).record
     assert (record["iou"]["building"], record["objects"]["hits"]) == (1, len(HOUSES))
 
 
@@ -72,14 +74,14 @@ def test_labels_in_degrees_are_not_taken_for_pixels(rsnas):
 
 
 @pytest.mark.filterwarnings("ignore:'crs' was not provided")
-def test_without_a_pixel_size_the_hull_assumes_what_footprints_do(rsnas):
+def test_the_labelled_hull_uses_the_assumed_pixel_size_without_a_crs(rsnas):
     scene = write_raster(Path("a.tif"), PIXELS, None)
     labels = write_polygons(Path("a.gpkg"), [shapely.box(0, 0, 10, 192)], None)
     record = rsnas("tile", scene, "--labels", labels, "-o", "tiles").record
     assert record["unlabelled_share"] == pytest.approx(1 - (10 + 15 / 0.3) / 192, abs=1e-5)
 
 
-def test_near_infrared_tagged_alpha_hides_nothing(rsnas, stub):
+def test_near_infrared_tagged_as_alpha_masks_no_pixels(rsnas, stub):
     infrared = np.random.default_rng(0).integers(0, 256, (1, 192, 192), np.uint8)
     infrared[:, :50] = 0  # water
     scene = write_raster(Path("a.tif"), np.concatenate([PIXELS, infrared]), alpha="yes")

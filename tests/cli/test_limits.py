@@ -1,3 +1,5 @@
+"""Inputs that are too large, corrupt or not what they claim to be."""
+
 import os
 import zipfile
 from pathlib import Path
@@ -8,11 +10,12 @@ import pytest
 from onnx import helper, numpy_helper
 
 from tests.helpers.builders import draw_houses, write_raster
+from tests.helpers.processes import finish, start
 
 GB = 10**9
 
 
-def hollow(name, size):
+def sparse_file(name, size):
     """A file of zeros that takes no room on the disk."""
     Path(name).touch()
     os.truncate(name, size)
@@ -35,14 +38,14 @@ def write_vrt(width, *types):
         (9, ["Byte", "Float32"], "differ in type"),
     ],
 )
-def test_rasters_that_cannot_be_used(rsnas, width, types, cause):
+def test_a_raster_of_an_unusable_size_or_type_is_refused(rsnas, width, types, cause):
     assert cause in rsnas("info", write_vrt(width, *types)).error
 
 
 @pytest.mark.parametrize("name", ["a.vrt", "a.tif.aux.xml", "a.xml"])
 def test_huge_xml_is_not_parsed(rsnas, name):
     write_raster(Path("a.tif"), draw_houses(9, 9, []))
-    hollow(name, GB)
+    sparse_file(name, GB)
     error = rsnas("info", name if name == "a.vrt" else "a.tif").error
     assert error.startswith(f"{name}: is 1 GB, over the limit of 256 MB")
 
@@ -51,14 +54,23 @@ def test_huge_labels_class_files_models_and_documents_are_not_parsed(rsnas, town
     def tile(*arguments):
         return rsnas("tile", town / "town.tif", "--labels", *arguments, "-o", "tiles").error
 
-    assert "limit of 4 GB" in tile(hollow("a.geojson", 5 * GB))
-    assert "limit of 1 MB" in tile(town / "houses.gpkg", "--classes", hollow("a.csv", GB))
+    assert "limit of 4 GB" in tile(sparse_file("a.geojson", 5 * GB))
+    assert "limit of 1 MB" in tile(town / "houses.gpkg", "--classes", sparse_file("a.csv", GB))
     with zipfile.ZipFile("a.zip", "w") as archive:
         for number in range(1001):
             archive.writestr(f"{number}.shp", "")
     assert "1000 members" in tile("a.zip")
-    assert "limit of 2 GB" in rsnas("info", hollow("a.onnx", 3 * GB)).error
-    assert "16 MB" in rsnas("info", hollow("a.json", GB)).error
+    assert "limit of 2 GB" in rsnas("info", sparse_file("a.onnx", 3 * GB)).error
+    assert "16 MB" in rsnas("info", sparse_file("a.json", GB)).error
+
+
+def test_a_tiff_with_an_impossible_offset_gives_one_line_on_stderr():
+    path = write_raster(Path("a.tif"), draw_houses(9, 9, []), bigtiff="yes")
+    content = bytearray(path.read_bytes())
+    content[8:16] = (2**62).to_bytes(8, "little")  # the offset of the first directory
+    path.write_bytes(content)
+    code, _, stderr = finish(start("info", path))
+    assert (code, len(stderr.splitlines())) == (1, 1)
 
 
 def _weight(model, name):

@@ -17,8 +17,8 @@ EXTERNAL_MASK = "201404_13SED190110_201404_0x1500m_CL_1_extmask.tif"
 
 
 @pytest.fixture(scope="module")
-def any_size(tmp_path_factory):
-    """Marks red above 120, at any pixel size."""
+def any_gsd_model(tmp_path_factory):
+    """A model that predicts a building where red is above 120, at any pixel size."""
     return stub_model(tmp_path_factory.mktemp("stub") / "stub.onnx", pixel_size=None)
 
 
@@ -44,16 +44,16 @@ def tile_pixels(part):
     ],
 )
 @pytest.mark.filterwarnings("error::RuntimeWarning", "ignore:The dataset's nodata attribute")
-def test_rgb_files_keep_their_pixels_validity_and_grid(rsnas, data, any_size, name):
+def test_rgb_files_keep_their_pixels_validity_and_grid(rsnas, data, any_gsd_model, name):
     path = data / "rasters" / name
     with rasterio.open(path) as source:
         red, valid = source.read(1), source.dataset_mask() > 0
         if source.count == 1:
             red = np.array([color[0] for color in source.colormap(1).values()])[red]
-        place = (source.crs, source.transform)
-    record = rsnas("segment", path, "-m", any_size, "--no-polygons", "-o", "out").record
+        georeferencing = (source.crs, source.transform)
+    record = rsnas("segment", path, "-m", any_gsd_model, "--no-polygons", "-o", "out").record
     with rasterio.open(record["mask"]) as mask:
-        assert (mask.crs, mask.transform) == place
+        assert (mask.crs, mask.transform) == georeferencing
         assert (mask.read(1) == np.where(valid, red > 120, 255))[red != 120].all()
     assert rsnas("tile", path, "-o", "tiles").record
     assert tile_pixels("images").sum() == red[valid].sum()
@@ -73,7 +73,9 @@ def test_rgb_files_keep_their_pixels_validity_and_grid(rsnas, data, any_size, na
         ("s2_band.jp2", [None], [10, 10]),
     ],
 )
-def test_other_files_keep_their_values_and_scaling(rsnas, data, any_size, name, bands, meters):
+def test_non_rgb_files_keep_their_values_and_scaling(
+    rsnas, data, any_gsd_model, name, bands, meters
+):
     path = data / "rasters" / name
     record = rsnas("info", path).record
     assert (record["bands"], record["pixel_size"]) == (
@@ -89,10 +91,10 @@ def test_other_files_keep_their_values_and_scaling(rsnas, data, any_size, name, 
         pixels = source.read(1)
         assert (whole.read(1) == pixels)[valid & (pixels != 0)].all()
     if len(bands) != 3:
-        assert "--bands" in rsnas("segment", path, "-m", any_size, "-o", "out").error
+        assert "--bands" in rsnas("segment", path, "-m", any_gsd_model, "-o", "out").error
 
 
-def test_scaling_follows_its_bands_into_tiles(rsnas, data):
+def test_tiles_keep_the_scale_and_offset_of_the_chosen_bands(rsnas, data):
     path = data / "rasters/cog_scale.tif"
     assert rsnas("tile", path, "--bands", "2", "-o", "tiles").record
     with rasterio.open(path) as source, rasterio.open(*Path("tiles/images").iterdir()) as tile:
@@ -100,27 +102,27 @@ def test_scaling_follows_its_bands_into_tiles(rsnas, data):
 
 
 @pytest.mark.parametrize("name", ["all-nodata.tif", "inverted_lat.tif"])
-def test_a_file_without_imagery_says_so(rsnas, data, any_size, name):
+def test_a_file_of_only_nodata_is_reported(rsnas, data, any_gsd_model, name):
     path = data / "rasters" / name
     assert rsnas("info", path).record["warning"] == "every pixel is nodata"
     assert "every pixel is nodata" in rsnas("tile", path, "-o", "tiles").error
-    record = rsnas("segment", path, "-m", any_size, "--bands", "1,1,1", "-o", "out").record
+    record = rsnas("segment", path, "-m", any_gsd_model, "--bands", "1,1,1", "-o", "out").record
     assert (record["nodata_share"], record["polygons"]) == (1, 0)
 
 
-def test_an_image_with_only_rpcs_lands_where_gdal_puts_it(rsnas, data, any_size):
+def test_an_image_with_only_rpcs_is_orthorectified_as_by_gdal(rsnas, data, any_gsd_model):
     path = data / "rasters/RGB.byte.rpc.vrt"
     record = rsnas(
-        "segment", path, "-m", any_size, "--height", 0, "--no-polygons", "-o", "o"
+        "segment", path, "-m", any_gsd_model, "--height", 0, "--no-polygons", "-o", "o"
     ).record
     with rasterio.open(path) as source, rasterio.open(record["mask"]) as mask:
         red, found = np.zeros(mask.shape, np.uint8), mask.read(1) == 1
-        place = {"dst_crs": mask.crs, "dst_transform": mask.transform}
-        reproject(source.read(1), red, rpcs=source.rpcs, src_crs="EPSG:4326", **place)
+        target = {"dst_crs": mask.crs, "dst_transform": mask.transform}
+        reproject(source.read(1), red, rpcs=source.rpcs, src_crs="EPSG:4326", **target)
     assert (found & (red > 120)).sum() > 0.75 * (found | (red > 120)).sum()
 
 
-def test_feet_in_a_sidecar(rsnas, data, stub):
+def test_a_sidecar_crs_in_feet_gives_sizes_in_meters(rsnas, data, stub):
     path = data / "rasters/autzen.jpg"
     with rasterio.open(path) as source:
         x, y = source.transform @ (0, 0)
@@ -141,8 +143,8 @@ def test_feet_in_a_sidecar(rsnas, data, stub):
         ("massachusetts/23429155_15.tif", "massachusetts/23429155_15.gpkg", "1,2,3"),
     ],
 )
-def test_real_footprints_land_where_rasterio_burns_them(
-    rsnas, data, any_size, image, labels, bands
+def test_real_footprints_are_rasterized_as_by_rasterio(
+    rsnas, data, any_gsd_model, image, labels, bands
 ):
     image, labels = data / "buildings" / image, data / "buildings" / labels
     file = image.with_suffix(".geojson") if labels.is_dir() else labels
@@ -154,7 +156,7 @@ def test_real_footprints_land_where_rasterio_burns_them(
     labelling = (labels, "--labelled-area", area)
     assert rsnas("tile", image, "--labels", *labelling, "--size", 256, "-o", "tiles").record
     assert (tile_pixels("labels") == 1).sum() == pytest.approx(true.sum(), rel=0.001)
-    options = ("-m", any_size, "--bands", bands, "--no-polygons")
+    options = ("-m", any_gsd_model, "--bands", bands, "--no-polygons")
     record = rsnas("segment", image, *options, "-o", "out").record
     assert ("stretched" in record) == ("pan" in image.name)
     found = read_band(record["mask"]) == 1
@@ -163,7 +165,7 @@ def test_real_footprints_land_where_rasterio_burns_them(
 
 
 @pytest.mark.parametrize("name", ["whu/images/2_102.tif", "whu/images/1009.jpg", "mixed/test"])
-def test_real_masks_give_the_pixels_that_pillow_shows_white(rsnas, data, name):
+def test_real_label_masks_are_decoded_as_by_pillow(rsnas, data, name):
     path = data / "buildings" / name
     image = min(path.glob("images/*")) if path.is_dir() else path
     folder = image.parents[1] / "labels"

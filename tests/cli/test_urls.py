@@ -1,3 +1,5 @@
+"""Scenes that are read over HTTP, from a server on the loopback address."""
+
 import pickle
 import re
 import subprocess
@@ -35,7 +37,7 @@ def site(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def _quick_and_direct(monkeypatch):
+def _fast_retries_without_proxy(monkeypatch):
     monkeypatch.setenv("GDAL_HTTP_RETRY_DELAY", "0.01")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
 
@@ -58,14 +60,14 @@ def test_a_signed_url_works_and_its_signature_is_written_nowhere(rsnas, stub, si
         assert b"s3cr3t" not in bytes(file) + file.read_bytes()
 
 
-def test_a_url_is_skipped_under_a_new_signature(rsnas, site):
+def test_skip_existing_ignores_a_new_url_signature(rsnas, site):
     command = ("tile", "--whole", "-o", "out", "--skip-existing")
     for signature, status in (("one", "ok"), ("two", "skipped")):
         outcome = rsnas(*command, f"{site}/open/old town.v2.tif?sig={signature}")
         assert outcome.record["status"] == status
 
 
-def test_a_busy_server_is_asked_again(rsnas, stub, site):
+def test_a_request_to_a_busy_server_is_retried(rsnas, stub, site):
     assert rsnas("segment", f"{site}/busy/old town.v2.tif", "-m", stub, "-o", "out").record
     assert (read_band("out/old town.v2.mask.tif") == (PIXELS[0] > 120)).all()
 
@@ -83,7 +85,9 @@ def test_a_busy_server_is_asked_again(rsnas, stub, site):
         ("whole/old town.v2.tif", "byte ranges"),
     ],
 )
-def test_a_bad_url_fails_alone_and_keeps_its_secrets(rsnas, stub, site, town, capfd, name, cause):
+def test_a_bad_url_fails_alone_with_its_secrets_redacted(
+    rsnas, stub, site, town, capfd, name, cause
+):
     url = f"{site.replace('//', '//me:s3cr3t@')}/{name}?old=s3cr3t/s3cr3t"
     outcome = rsnas("segment", url, town / "town.tif", "-m", stub, "-o", "out")
     assert re.match(f"{site}/{name}: .*{cause}", outcome.error)
