@@ -1,1 +1,1 @@
-"""Reading and writing vector files."""
+"""Vector files: reading polygons onto a raster's grid, and writing layers of footprints."""

@@ -1,6 +1,6 @@
-"""Finished polygons with their attributes, and the ground plane that they are measured in."""
+"""Polygons with their attributes, held as one array for each column."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
@@ -13,7 +13,10 @@ from rsnas.imagery.grid import Grid
 
 @dataclass(frozen=True)
 class Columns:
-    """Arrays of one length, a row per thing."""
+    """A table as a struct of arrays: each field of a subclass is a column of the same length.
+
+    Indexing selects rows from every column, as NumPy does.
+    """
 
     def __len__(self) -> int:
         return len(getattr(self, fields(self)[0].name))
@@ -23,30 +26,43 @@ class Columns:
 
     @classmethod
     def concat(cls, parts: Sequence[Self]) -> Self:
+        """Join the rows of one or more tables."""
         columns = ([getattr(part, field.name) for part in parts] for field in fields(cls))
         return cls(*map(np.concatenate, columns))
 
 
 @dataclass(frozen=True)
 class Footprints(Columns):
-    geometry: NDArray[np.object_]  # valid polygons in the grid's map coordinates
+    """The polygons of buildings or of land cover.
+
+    Attributes:
+        geometry: Valid polygons in the grid's map coordinates.
+        class_index: The index of each polygon's class.
+        area: In square metres; NaN if the pixel size is unknown.
+        confidence: The mean probability of the polygon's pixels.
+        cut: Whether the scene's edge or nodata cuts the polygon.
+    """
+
+    geometry: NDArray[np.object_]
     class_index: NDArray[np.uint8]
-    area: NDArray[np.float64]  # square metres; NaN if the pixel size is unknown
-    confidence: NDArray[np.float64]  # the mean probability of its pixels
-    cut: NDArray[np.bool_]  # the scene's edge or nodata cuts it
+    area: NDArray[np.float64]
+    confidence: NDArray[np.float64]
+    cut: NDArray[np.bool_]
 
     @classmethod
     def empty(cls) -> Self:
-        return cls(*(np.empty(0, kind) for kind in (object, np.uint8, float, float, bool)))
+        """Return a table without rows."""
+        return cls(*(np.empty(0, dtype) for dtype in (object, np.uint8, float, float, bool)))
 
     @classmethod
     def concat(cls, parts: Sequence[Self]) -> Self:
+        """Join the rows of any number of tables."""
         return super().concat(parts) if parts else cls.empty()
 
 
 @dataclass(frozen=True)
 class Features(Columns):
-    """Footprints as they are stored in a layer."""
+    """`Footprints` as a layer stores them: numbered from 1, and with the names of their classes."""
 
     id: NDArray[np.int64]
     class_name: NDArray[np.object_]
@@ -56,11 +72,17 @@ class Features(Columns):
     geometry: NDArray[np.object_]
 
 
+# Appends one or more features to a layer that is being written.
+FeatureSink = Callable[[Features], None]
+
+
 def metric_areas(polygons: NDArray[np.object_], grid: Grid) -> NDArray[np.float64]:
-    """The square metres of polygons in map coordinates, by assumption if the grid does not say."""
-    return shapely.area(polygons) * abs(
-        grid.metric_transform.determinant / grid.transform.determinant
-    )
+    """Return the areas in square metres of polygons in a grid's map coordinates.
+
+    If the grid has no pixel size, `ASSUMED_PIXEL_SIZE` is used.
+    """
+    area_scale = abs(grid.metric_transform.determinant / grid.transform.determinant)
+    return shapely.area(polygons) * area_scale
 
 
 def measure_footprints(
@@ -70,5 +92,7 @@ def measure_footprints(
     confidence: NDArray[np.float64],
     cut: NDArray[np.bool_],
 ) -> Footprints:
-    areas = metric_areas(polygons, grid) * (np.nan if grid.to_meters is None else 1)
-    return Footprints(polygons, class_index, areas, confidence, cut)
+    """Make `Footprints` of polygons in a grid's map coordinates, by measuring their areas."""
+    has_pixel_size = grid.to_meters is not None
+    areas = metric_areas(polygons, grid) if has_pixel_size else np.full(len(polygons), np.nan)
+    return Footprints(polygons, class_index, area=areas, confidence=confidence, cut=cut)

@@ -1,11 +1,12 @@
-"""A GeoPackage 1.2 of one polygon layer with a spatial index, written with SQLite alone.
+"""Write a GeoPackage 1.2 of one polygon layer with an R-tree index, using SQLite alone.
 
-Importing pyogrio, and pandas with it, takes longer than segmenting a small tile.
+The other formats use pyogrio, which imports pandas and a second GDAL. With it, segmenting a small
+tile takes 1.35 s and not 0.9 s, and a scene of 6,144 pixels a side peaks at 700 MB and not 575 MB.
 """
 
 import sqlite3
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -15,10 +16,18 @@ from rasterio.crs import CRS
 
 from rsnas.errors import RsnasError, first_line
 from rsnas.imagery.grid import Grid
-from rsnas.vector.features import Features
+from rsnas.vector.features import Features, FeatureSink
 
-_UNDEFINED_CARTESIAN = -1
+_UNDEFINED_CARTESIAN_SRS = -1
+_UNDEFINED_GEOGRAPHIC_SRS = 0
+_WGS84_SRS = 4326
+# GDAL turns the standard's two undefined systems into a CRS, but reads this one as none.
+_GDAL_UNDEFINED_SRS = 99_999
 _CUSTOM_SRS = 100_000
+# SQLite and the standard reserve these for tables of their own.
+_RESERVED_PREFIXES = ("gpkg", "sqlite_")
+# The magic, version 1, and the flags for little-endian without an envelope. The SRS ID follows.
+_GEOMETRY_HEADER = b"GP\x00\x01"
 
 _SCHEMA = """
 PRAGMA application_id = 0x47504B47;
@@ -48,33 +57,38 @@ CREATE TABLE {layer} (
 CREATE VIRTUAL TABLE {index} USING rtree(id, minx, maxx, miny, maxy);
 """
 
-# The standard's triggers, which keep the index true when a GIS edits the layer.
-_IS_SET = "(NEW.geom NOT NULL AND NOT ST_IsEmpty(NEW.geom))"
-_IS_UNSET = "(NEW.geom IS NULL OR ST_IsEmpty(NEW.geom))"
-_ENTER = """INSERT OR REPLACE INTO {index} VALUES
+# The standard's triggers, which keep the R-tree up to date when a GIS edits the layer.
+_HAS_GEOMETRY = "(NEW.geom NOT NULL AND NOT ST_IsEmpty(NEW.geom))"
+_HAS_NO_GEOMETRY = "(NEW.geom IS NULL OR ST_IsEmpty(NEW.geom))"
+_INSERT = """INSERT OR REPLACE INTO {index} VALUES
     (NEW.fid, ST_MinX(NEW.geom), ST_MaxX(NEW.geom), ST_MinY(NEW.geom), ST_MaxY(NEW.geom));"""
-_REMOVE = "DELETE FROM {index} WHERE id = OLD.fid;"
+_DELETE = "DELETE FROM {index} WHERE id = OLD.fid;"
+# By the suffix of each trigger's name: its event, condition and action.
 _TRIGGERS = {
-    "insert": ("INSERT", _IS_SET, _ENTER),
-    "update1": ("UPDATE OF geom", f"OLD.fid = NEW.fid AND {_IS_SET}", _ENTER),
-    "update2": ("UPDATE OF geom", f"OLD.fid = NEW.fid AND {_IS_UNSET}", _REMOVE),
-    "update3": ("UPDATE", f"OLD.fid != NEW.fid AND {_IS_SET}", _REMOVE + _ENTER),
+    "insert": ("INSERT", _HAS_GEOMETRY, _INSERT),
+    "update1": ("UPDATE OF geom", f"OLD.fid = NEW.fid AND {_HAS_GEOMETRY}", _INSERT),
+    "update2": ("UPDATE OF geom", f"OLD.fid = NEW.fid AND {_HAS_NO_GEOMETRY}", _DELETE),
+    "update3": ("UPDATE", f"OLD.fid != NEW.fid AND {_HAS_GEOMETRY}", _DELETE + _INSERT),
     "update4": (
         "UPDATE",
-        f"OLD.fid != NEW.fid AND {_IS_UNSET}",
+        f"OLD.fid != NEW.fid AND {_HAS_NO_GEOMETRY}",
         "DELETE FROM {index} WHERE id IN (OLD.fid, NEW.fid);",
     ),
-    "delete": ("DELETE", "OLD.geom NOT NULL", _REMOVE),
+    "delete": ("DELETE", "OLD.geom NOT NULL", _DELETE),
 }
 
 
 @contextmanager
-def geopackage_sink(path: Path, grid: Grid) -> Iterator[Callable[[Features], None]]:
+def geopackage_sink(path: Path, grid: Grid) -> Iterator[FeatureSink]:
+    """Yield a function that appends features to a new GeoPackage.
+
+    The layer is named after the file.
+    """
     try:
         with closing(sqlite3.connect(path, check_same_thread=False)) as database:
             layer = _Layer(database, path.stem, grid.crs)
             yield layer.insert
-            layer.complete()
+            layer.finish()
     except sqlite3.Error as error:
         raise RsnasError(
             f"{path.name}: cannot be written ({first_line(error)}); check the disk"
@@ -82,77 +96,89 @@ def geopackage_sink(path: Path, grid: Grid) -> Iterator[Callable[[Features], Non
 
 
 class _Layer:
+    """The feature table of a new GeoPackage, with its index and metadata."""
+
     def __init__(self, database: sqlite3.Connection, name: str, crs: CRS | None) -> None:
         self._database = database
-        # SQLite and the standard keep these beginnings for tables of their own.
-        self._name = f"layer_{name}" if name.lower().startswith(("gpkg", "sqlite_")) else name
-        self._table, self._index = _quoted(self._name), _quoted(f"rtree_{self._name}_geom")
-        self._extent = np.full(4, np.nan)
+        self._name = f"layer_{name}" if name.lower().startswith(_RESERVED_PREFIXES) else name
+        self._table = _quote(self._name)
+        self._index = _quote(f"rtree_{self._name}_geom")
+        self._extent = np.full(4, np.nan)  # min x, min y, max x, max y
         database.executescript(_SCHEMA.format(layer=self._table, index=self._index))
-        self._srs = self._register(crs)
+        self._srs_id = self._register_srs(crs)
 
     def insert(self, features: Features) -> None:
-        header = struct.pack("<2sBBi", b"GP", 0, 1, self._srs)  # little-endian, no envelope
+        """Add features to the table and to the index."""
+        header = _GEOMETRY_HEADER + struct.pack("<i", self._srs_id)
         ids = features.id.tolist()
         blobs = [header + wkb for wkb in shapely.to_wkb(features.geometry)]
-        values = (features.class_name, features.area, features.confidence, features.cut)
+        attributes = (features.class_name, features.area, features.confidence, features.cut)
         self._database.executemany(
             f"INSERT INTO {self._table} VALUES (?, ?, ?, ?, ?, ?, ?)",
-            zip(ids, blobs, ids, *(column.tolist() for column in values), strict=True),
+            zip(ids, blobs, ids, *(column.tolist() for column in attributes), strict=True),
         )
         bounds = shapely.bounds(features.geometry)
+        min_x, min_y, max_x, max_y = bounds.T.tolist()
         self._database.executemany(
             f"INSERT INTO {self._index} VALUES (?, ?, ?, ?, ?)",
-            zip(ids, *bounds.T[[0, 2, 1, 3]].tolist(), strict=True),
+            zip(ids, min_x, max_x, min_y, max_y, strict=True),
         )
         self._extent[:2] = np.fmin(self._extent[:2], bounds[:, :2].min(axis=0))
         self._extent[2:] = np.fmax(self._extent[2:], bounds[:, 2:].max(axis=0))
 
-    def complete(self) -> None:
+    def finish(self) -> None:
+        """Write the metadata and the triggers, and commit.
+
+        The triggers come last, because they call spatial functions that plain SQLite lacks.
+        """
         execute = self._database.execute
         execute(
             "INSERT INTO gpkg_contents"
             " (table_name, data_type, identifier, min_x, min_y, max_x, max_y, srs_id)"
             " VALUES (?, 'features', ?, ?, ?, ?, ?, ?)",
-            (self._name, self._name, *self._extent.tolist(), self._srs),
+            (self._name, self._name, *self._extent.tolist(), self._srs_id),
         )
         execute(
             "INSERT INTO gpkg_geometry_columns VALUES (?, 'geom', 'POLYGON', ?, 0, 0)",
-            (self._name, self._srs),
+            (self._name, self._srs_id),
         )
         execute(
             "INSERT INTO gpkg_extensions VALUES (?, 'geom', 'gpkg_rtree_index', ?, 'write-only')",
             (self._name, "http://www.geopackage.org/spec120/#extension_rtree"),
         )
-        for ending, (event, condition, action) in _TRIGGERS.items():
+        for suffix, (event, condition, action) in _TRIGGERS.items():
+            trigger = _quote(f"rtree_{self._name}_geom_{suffix}")
             execute(
-                f"CREATE TRIGGER {_quoted(f'rtree_{self._name}_geom_{ending}')}"
-                f" AFTER {event} ON {self._table} WHEN {condition}"
+                f"CREATE TRIGGER {trigger} AFTER {event} ON {self._table} WHEN {condition}"
                 f" BEGIN {action.format(index=self._index)} END"
             )
         self._database.commit()
 
-    def _register(self, crs: CRS | None) -> int:
-        """List the three systems that every GeoPackage holds, and the layer's own."""
+    def _register_srs(self, crs: CRS | None) -> int:
+        """List the three systems that every GeoPackage holds and the layer's, and return its ID."""
         systems = {
-            _UNDEFINED_CARTESIAN: ("Undefined Cartesian SRS", "NONE", "undefined"),
-            0: ("Undefined geographic SRS", "NONE", "undefined"),
-            4326: ("WGS 84", "EPSG", CRS.from_epsg(4326).to_wkt()),
+            _UNDEFINED_CARTESIAN_SRS: ("Undefined Cartesian SRS", "NONE", "undefined"),
+            _UNDEFINED_GEOGRAPHIC_SRS: ("Undefined geographic SRS", "NONE", "undefined"),
+            _WGS84_SRS: ("WGS 84", "EPSG", CRS.from_epsg(_WGS84_SRS).to_wkt()),
         }
         if crs is None:
-            # GDAL turns the standard's undefined systems into a CRS, and reads this one as none.
-            srs = 99_999
-            systems[srs] = ("Undefined SRS", "GDAL", 'LOCAL_CS["Undefined SRS"]')
+            layer_srs_id = _GDAL_UNDEFINED_SRS
+            systems[layer_srs_id] = ("Undefined SRS", "GDAL", 'LOCAL_CS["Undefined SRS"]')
         else:
-            code = crs.to_epsg(confidence_threshold=100)
-            srs, wkt = code or _CUSTOM_SRS, crs.to_wkt()
-            systems[srs] = (wkt.split('"')[1], "EPSG" if code else "NONE", wkt)
+            epsg = crs.to_epsg(confidence_threshold=100)
+            wkt = crs.to_wkt()
+            crs_name = wkt.split('"')[1]
+            layer_srs_id = epsg or _CUSTOM_SRS
+            systems[layer_srs_id] = (crs_name, "EPSG" if epsg else "NONE", wkt)
         self._database.executemany(
             "INSERT INTO gpkg_spatial_ref_sys VALUES (?, ?, ?, ?, ?, NULL)",
-            [(name, id_, body, id_, wkt) for id_, (name, body, wkt) in systems.items()],
+            [
+                (name, srs_id, organization, srs_id, definition)
+                for srs_id, (name, organization, definition) in systems.items()
+            ],
         )
-        return srs
+        return layer_srs_id
 
 
-def _quoted(name: str) -> str:
-    return '"' + name.replace('"', '""') + '"'
+def _quote(identifier: str) -> str:
+    return '"' + identifier.replace('"', '""') + '"'

@@ -1,7 +1,7 @@
-"""Writing footprints to a vector file, batch by batch."""
+"""Write footprints to a vector file, batch by batch, in the format that its suffix names."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -10,61 +10,75 @@ import shapely
 from rsnas.config.values import VECTOR_FORMAT_SUFFIXES
 from rsnas.errors import RsnasError
 from rsnas.imagery.grid import Grid
-from rsnas.utils.atomic import staged_files
-from rsnas.vector.features import Features, Footprints
+from rsnas.vector.features import Features, FeatureSink, Footprints
 from rsnas.vector.geopackage import geopackage_sink
 
-# Files that describe an earlier layer of the same name, and would be believed of the new one.
-_STALE_SUFFIXES = {
-    ".shp": (".prj", ".qpj", ".qix", ".sbn", ".sbx"),
+# The sidecars that are written with a layer, and those that a GIS may have left beside an earlier
+# layer of the same name, which it would wrongly apply to the new one.
+_SIDECAR_SUFFIXES = {
+    ".shp": (".shx", ".dbf", ".cpg", ".prj", ".qpj", ".qix", ".sbn", ".sbx"),
     ".gpkg": (".gpkg-wal", ".gpkg-shm", ".gpkg-journal"),
 }
-
-
-def layer_files(path: Path) -> list[Path]:
-    """Every file that writing this layer may replace or remove."""
-    suffix = path.suffix.lower()
-    parts = (".shx", ".dbf", ".cpg") if suffix == ".shp" else ()
-    return [path, *map(path.with_suffix, (*parts, *_STALE_SUFFIXES.get(suffix, ())))]
+_AREA_DECIMALS = 2
+_CONFIDENCE_DECIMALS = 3
 
 
 class LayerWriter:
-    def __init__(self, sink: Callable[[Features], None], class_names: Sequence[str]) -> None:
+    """Appends footprints to an open layer. `layer_writer` makes one.
+
+    Attributes:
+        count: The number of features that have been written.
+    """
+
+    def __init__(self, sink: FeatureSink, class_names: Sequence[str]) -> None:
         self.count = 0
         self._sink = sink
         self._class_names = np.array(class_names, object)
 
     def write(self, footprints: Footprints) -> None:
+        """Number the footprints and write them, with counter-clockwise exterior rings."""
         if not len(footprints):
             return
-        self._sink(
-            Features(
-                np.arange(len(footprints)) + self.count + 1,
-                self._class_names[footprints.class_index],
-                footprints.area.round(2),
-                footprints.confidence.round(3),
-                footprints.cut,
-                shapely.orient_polygons(footprints.geometry),
-            )
+        features = Features(
+            id=np.arange(len(footprints)) + self.count + 1,
+            class_name=self._class_names[footprints.class_index],
+            area=footprints.area.round(_AREA_DECIMALS),
+            confidence=footprints.confidence.round(_CONFIDENCE_DECIMALS),
+            cut=footprints.cut,
+            geometry=shapely.orient_polygons(footprints.geometry),
         )
+        self._sink(features)
         self.count += len(footprints)
 
 
 @contextmanager
 def layer_writer(path: Path, grid: Grid, class_names: Sequence[str]) -> Iterator[LayerWriter]:
-    """Write a layer in the format that the suffix names. It appears only when complete."""
-    suffix = path.suffix.lower()
-    if suffix not in VECTOR_FORMAT_SUFFIXES.values():
-        raise RsnasError(
-            f"{path}: not a vector format; use one of {', '.join(VECTOR_FORMAT_SUFFIXES.values())}"
-        )
-    if suffix == ".gpkg":
-        open_sink = geopackage_sink
-    else:
-        # These bring in pandas and a second GDAL, which the default format need not wait for.
-        from rsnas.vector.arrow import gdal_sink, parquet_sink
+    """Yield the writer of a new layer, which is complete when the context ends.
 
-        open_sink = parquet_sink if suffix == ".parquet" else gdal_sink
-    names = [file.name for file in layer_files(path)]
-    with staged_files(path.parent, names) as folder, open_sink(folder / path.name, grid) as sink:
+    Args:
+        path: A file that does not exist yet. It is written in place, since commands stage their
+            outputs.
+        grid: The grid in whose map coordinates the footprints are.
+        class_names: The name of each class index.
+    """
+    with _open_sink(path, grid) as sink:
         yield LayerWriter(sink, class_names)
+
+
+def layer_files(path: Path) -> list[Path]:
+    """Return every file that a command replaces or removes when it writes this layer."""
+    suffixes = _SIDECAR_SUFFIXES.get(path.suffix.lower(), ())
+    return [path, *map(path.with_suffix, suffixes)]
+
+
+def _open_sink(path: Path, grid: Grid) -> AbstractContextManager[FeatureSink]:
+    suffix = path.suffix.lower()
+    known_suffixes = VECTOR_FORMAT_SUFFIXES.values()
+    if suffix not in known_suffixes:
+        raise RsnasError(f"{path}: not a vector format; use one of {', '.join(known_suffixes)}")
+    if suffix == ".gpkg":
+        return geopackage_sink(path, grid)
+    # This imports pandas and a second GDAL, which the default format need not wait for.
+    from rsnas.vector.arrow import gdal_sink, parquet_sink
+
+    return parquet_sink(path, grid) if suffix == ".parquet" else gdal_sink(path, grid)

@@ -1,3 +1,5 @@
+"""Writing footprints in each vector format."""
+
 import json
 import sqlite3
 import subprocess
@@ -42,7 +44,7 @@ def write(path, grid=None, batches=(FOOTPRINTS[:1], Footprints.empty(), FOOTPRIN
 
 
 @every_format
-def test_fields_and_geometry_come_back(tmp_path, suffix):
+def test_a_layer_round_trips_its_fields_and_geometry(tmp_path, suffix):
     frame = write(tmp_path / f"town.v2{suffix}").sort_values("id")
     assert list(frame.columns) == ["id", "class", "area_m2", "confidence", "cut", "geometry"]
     assert frame["id"].tolist() == [1, 2]
@@ -57,13 +59,12 @@ def test_fields_and_geometry_come_back(tmp_path, suffix):
 
 
 @every_format
-def test_no_buildings_gives_an_empty_layer(tmp_path, suffix):
+def test_no_footprints_give_an_empty_layer(tmp_path, suffix):
     assert len(write(tmp_path / f"empty{suffix}", batches=[])) == 0
 
 
 @pytest.mark.parametrize("suffix", [".gpkg", ".fgb", ".shp", ".parquet"])
-def test_no_crs_is_invented_or_left_from_an_earlier_layer(tmp_path, suffix):
-    write(tmp_path / f"photo{suffix}")
+def test_a_layer_without_a_crs_is_read_back_without_one(tmp_path, suffix):
     assert write(tmp_path / f"photo{suffix}", Grid(9, 9)).crs is None
 
 
@@ -107,18 +108,7 @@ def test_a_geopackage_has_an_index_that_follows_edits(tmp_path, name):
         assert database.execute("PRAGMA foreign_key_check").fetchall() == []
 
 
-@every_format
-def test_a_failure_leaves_the_earlier_layer(tmp_path, suffix):
-    path = tmp_path / f"town{suffix}"
-    write(path)
-    before = {file: file.read_bytes() for file in tmp_path.iterdir()}
-    with pytest.raises(KeyboardInterrupt), layer_writer(path, utm_grid(), NAMES) as layer:
-        layer.write(FOOTPRINTS[:1])
-        raise KeyboardInterrupt
-    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
-
-
-def test_an_unknown_suffix_is_refused(tmp_path):
+def test_an_unknown_vector_suffix_is_refused(tmp_path):
     with pytest.raises(RsnasError, match=r"use one of \.gpkg"):
         write(tmp_path / "town.kml")
 
@@ -130,7 +120,7 @@ def test_an_unknown_suffix_is_refused(tmp_path):
         ("rsnas.polygonize.buildings, rsnas.vector.writer", "pandas pyogrio scipy skimage"),
     ],
 )
-def test_the_default_path_imports_nothing_slow(modules, heavy):
+def test_config_and_the_geopackage_writer_import_nothing_slow(modules, heavy):
     code = f"import sys, {modules}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not set(loaded) & set(heavy.split())
