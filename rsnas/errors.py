@@ -1,7 +1,7 @@
 """The errors that a user can fix, and the size limits on input files.
 
 Each message is one line: the file, the cause and the remedy. Each limit is above what users bring;
-docs/limits.md lists them.
+docs/reference/inputs.md lists them.
 """
 
 import errno

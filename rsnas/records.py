@@ -112,7 +112,10 @@ class Notes:
         """Return new notes with the facts and the warnings of these and of `others`."""
         merged = Notes()
         for notes in (self, *others):
+            fallbacks = [*merged.facts.get("fallbacks", []), *notes.facts.get("fallbacks", [])]
             merged.facts.update(notes.facts)
+            if fallbacks:
+                merged.add(fallbacks=list(dict.fromkeys(fallbacks)))
             for text in notes.warnings:
                 merged.warn(text)
         return merged

@@ -303,6 +303,12 @@ class FootprintScores(SegmentationScores):
     corner_ratio: float | None
     map: str | None = None
 
+    def _json(self) -> dict[str, Any]:
+        result = super()._json()
+        if self.polis_px is not None:
+            del result["polis_m"]
+        return result
+
 
 @dataclass(frozen=True, kw_only=True)
 class ClassifierScores(Record):

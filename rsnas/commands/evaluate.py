@@ -12,7 +12,7 @@ from rsnas.config.commands import EvaluateConfig
 from rsnas.config.groups import LabelOptions
 from rsnas.config.values import VECTOR_FORMAT_SUFFIXES
 from rsnas.datasets.classes import LabelSpec
-from rsnas.errors import RsnasError, UsageError
+from rsnas.errors import RsnasError, UsageError, WriteError
 from rsnas.evaluation.comparison import compare_with_truth
 from rsnas.evaluation.evaluator import evaluate_classifier, evaluate_segmenter
 from rsnas.evaluation.inputs import GroundTruth
@@ -136,5 +136,8 @@ def _staged_map(path: Path | None, guard: OutputGuard) -> Iterator[Path | None]:
         yield None
         return
     names = [file.name for file in layer_files(path)]
-    with staged_files(path.parent, names, partial(_check_map, path, guard)) as staging:
-        yield staging / path.name
+    try:
+        with staged_files(path.parent, names, partial(_check_map, path, guard)) as staging:
+            yield staging / path.name
+    except WriteError as error:
+        raise WriteError(path, error.cause) from None

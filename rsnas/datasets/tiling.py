@@ -24,7 +24,7 @@ from rsnas.errors import RsnasError
 from rsnas.imagery.geotiff import write_image_tile, write_label_tile
 from rsnas.imagery.grid import Grid, Window
 from rsnas.imagery.raster import RasterScene
-from rsnas.imagery.render import draw_labels, save_image, true_color
+from rsnas.imagery.render import draw_labels, true_color
 from rsnas.imagery.scene import Scene
 from rsnas.records import Progress
 from rsnas.utils.paths import Source, stem
@@ -187,7 +187,7 @@ def write_contact_sheet(
         caption = f"{split} {tile.name[-_CAPTION_NAME_LENGTH:]}"
         origin = (left + _CAPTION_MARGIN, top + _CAPTION_MARGIN)
         ImageDraw.Draw(sheet).text(origin, caption, "black")
-    save_image(sheet, path)
+    sheet.save(path)
 
 
 def _write_labels(

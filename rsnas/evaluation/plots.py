@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw
 
 from rsnas.evaluation.objects import PolygonArray
 from rsnas.imagery.grid import Grid
-from rsnas.imagery.render import draw_polygons, save_image
+from rsnas.imagery.render import draw_polygons
 from rsnas.vector.features import Footprints
 from rsnas.vector.writer import layer_writer
 
@@ -72,7 +72,7 @@ def write_match_map(path: Path, grid: Grid, polygons: MatchedPolygons) -> None:
     of a false positive is "false find".
     """
     if path.suffix.lower() == ".png":
-        save_image(_draw_match_map(grid, polygons), path)
+        _draw_match_map(grid, polygons).save(path)
         return
     with layer_writer(path, grid, _LAYER_CLASSES) as layer:
         for class_index, group in enumerate(polygons):

@@ -1,14 +1,12 @@
 """Render imagery, labels and polygons as 8-bit RGB images, for previews and plots."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import cv2
 import numpy as np
 import shapely
 from numpy.typing import NDArray
-from PIL import Image
 
 from rsnas.card import IGNORE_INDEX, LabelClass, ValueRange
 from rsnas.imagery.raster import RGB
@@ -90,9 +88,6 @@ def draw_polygons(
             cv2.polylines(image, rings, isClosed=True, color=color, shift=_SUBPIXEL_BITS)
 
 
-def save_image(image: Image.Image, path: Path) -> None:
-    """Write an image in the format that the suffix names."""
-    image.save(path)
 
 
 def _to_fixed_point(ring: shapely.LinearRing, scale: float) -> NDArray[np.int32]:

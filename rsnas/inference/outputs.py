@@ -16,7 +16,7 @@ from rsnas.card import IGNORE_INDEX, ModelCard
 from rsnas.config.groups import PolygonOptions
 from rsnas.imagery.geotiff import cog_writer
 from rsnas.imagery.grid import Grid, Window
-from rsnas.imagery.render import draw_labels, draw_polygons, save_image, true_color
+from rsnas.imagery.render import draw_labels, draw_polygons, true_color
 from rsnas.imagery.scene import Patch
 from rsnas.inference.model import predict_classes
 from rsnas.inference.sliding_window import Region, WindowPrediction
@@ -247,4 +247,4 @@ class _Preview:
 
     def save(self, path: Path) -> None:
         is_outline = self._outlines.any(axis=2, keepdims=True)
-        save_image(Image.fromarray(np.where(is_outline, self._outlines, self._image)), path)
+        Image.fromarray(np.where(is_outline, self._outlines, self._image)).save(path)

@@ -28,6 +28,7 @@ from rsnas.imagery.gaofen.members import (
     packages_among,
 )
 from rsnas.imagery.gaofen.pansharpen import PansharpenedScene, fit_pansharpening
+from rsnas.imagery.gdal import find_sidecars
 from rsnas.imagery.grid import Window
 from rsnas.imagery.ortho.scene import OrthoScene, RawImage, plan_warp
 from rsnas.imagery.ortho.sensors import RpcModel
@@ -203,7 +204,7 @@ def _open_image(files: ImageFiles, camera: Camera, resources: ExitStack) -> tupl
             raise RsnasError(f"{file}: is missing from the package; get the whole package again")
     _require_whole_tiff(files.tiff)
     # Direct reads take only a window's part of each strip, and spare GDAL's cache.
-    with rasterio.Env(GTIFF_DIRECT_IO=True, GDAL_DISABLE_READDIR_ON_OPEN=False):
+    with find_sidecars(), rasterio.Env(GTIFF_DIRECT_IO=True):
         raster = resources.enter_context(_RawTiff(files.tiff))
         model = RpcModel(raster.dataset, files.rpb)
     bands = _BANDS[camera]

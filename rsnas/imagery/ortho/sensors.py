@@ -12,13 +12,13 @@ import numpy as np
 from affine import Affine
 from numpy.typing import ArrayLike, NDArray
 from pyproj import CRS, Transformer
-from rasterio._err import CPLE_BaseError
 from rasterio.control import GroundControlPoint
 from rasterio.errors import TransformWarning
 from rasterio.io import DatasetReader
 from rasterio.transform import GCPTransformer, RPCTransformer
 
 from rsnas.errors import RsnasError
+from rsnas.imagery.gdal import RawGdalError
 from rsnas.imagery.grid import crs_transformer, wrap_longitude
 from rsnas.utils.paths import Source
 
@@ -203,7 +203,7 @@ def _fit_polynomial(pixels: Points, coords: Points, source: Source) -> GdalModel
     ]
     try:
         return GdalModel(GCPTransformer(gcps))
-    except CPLE_BaseError as error:
+    except RawGdalError as error:
         raise degenerate from error
 
 
