@@ -2,10 +2,10 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
 from rsnas.config.commands import ExportConfig
 from rsnas.errors import RsnasError
+from rsnas.export.checks import Measurements
 from rsnas.export.deepness import for_deepness
 from rsnas.export.stac import stac_item
 from rsnas.inference.model import open_model, resolve_model
@@ -28,14 +28,14 @@ def export(source: Path, config: ExportConfig) -> ExportResult:
 
     check()
     notes = Notes()
-    measurements: dict[str, Any] = {}
     if path.suffix.lower() == ".onnx":
         config.refuse(["precision", "compact", "description"], "to a model, only to its run folder")
         graph, card, _ = open_model(path)
+        measured = Measurements()
     else:
-        from rsnas.export.onnx import convert  # imports torch
+        from rsnas.export.onnx import export_run  # imports torch
 
-        graph, card, measurements = convert(path, config, notes)
+        graph, card, measured = export_run(path, config, notes)
     if config.for_ == "deepness":
         if card.task != "segmentation" or card.precision != "fp32":
             raise RsnasError(f"{source}: Deepness takes fp32 segmentation models; export one")
@@ -56,7 +56,12 @@ def export(source: Path, config: ExportConfig) -> ExportResult:
         input_size=card.input_size,
         precision=card.precision,
         parameters=card.parameters,
+        largest_difference=measured.largest_difference,
+        latency_ms_per_mpx=measured.latency_ms_per_mpx,
+        latency_ms_per_image=measured.latency_ms_per_image,
+        cpu_speed_against_fp32=measured.cpu_speed_against_fp32,
+        score_change=measured.score_change,
+        mean_probability_change=measured.mean_probability_change,
         stac=str(stac_file) if config.stac else None,
         notes=notes,
-        **measurements,
     )

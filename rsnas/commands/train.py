@@ -1,9 +1,10 @@
-"""A dataset to a trained net."""
+"""`rsnas train`: a dataset to a trained net, in a run folder."""
 
 import hashlib
-import time
-from dataclasses import asdict, replace
+import logging
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -14,12 +15,13 @@ from rsnas.datasets.image_folder import is_image_folder, open_image_folder
 from rsnas.datasets.segmentation import open_dataset
 from rsnas.errors import UsageError, first_line
 from rsnas.inference.model import resolve_model
-from rsnas.nets.base import Net
+from rsnas.nets.base import Net, count_parameters
 from rsnas.nets.cell_nets import CellNet
-from rsnas.nets.factory import build_for, check_suits
 from rsnas.nets.registry import (
     DEFAULT_CLASSIFIER,
     DEFAULT_SEGMENTER,
+    build_for,
+    check_suits,
     find_architecture,
     with_ablations,
 )
@@ -27,80 +29,111 @@ from rsnas.nets.spec import Architecture, ArchSpec
 from rsnas.records import Progress
 from rsnas.results import TrainResult
 from rsnas.training import distributed
-from rsnas.training.checkpoint import CHECKPOINT_NAME, Checkpoint, checkpoint_of
-from rsnas.training.device import choose_device, retain_freed_memory
+from rsnas.training.checkpoint import CHECKPOINT_NAME, Checkpoint, checkpoint_path
 from rsnas.training.distillation import Teacher
-from rsnas.training.finetune import continued_net, load_trained, pretrained_net, refit_norms
-from rsnas.training.recipes import for_fine_tuning, training_recipe, with_overrides
-from rsnas.training.resume import may_replace, start_run
-from rsnas.training.run_folder import RUN_FILES, fit_into
+from rsnas.training.finetune import (
+    load_trained,
+    net_from_checkpoint,
+    net_from_pretrained,
+    recalibrate_bn,
+)
+from rsnas.training.recipes import (
+    Recipe,
+    classification_recipe,
+    for_fine_tuning,
+    segmentation_recipe,
+    with_overrides,
+)
+from rsnas.training.resume import ResumeState, open_run
+from rsnas.training.run_folder import RUN_FILES, RunFolder
 from rsnas.training.tasks import Classification, Segmentation, Task
-from rsnas.training.trainer import Trainer
+from rsnas.training.trainer import FitState, Trainer
 
-_REFITTED_BATCHES = 4
+# The number of batches on which a fine-tuned net's BatchNorm statistics are recalibrated.
+_RECALIBRATION_BATCHES = 4
+# The time that is reserved for tuning the thresholds and drawing the curves.
+_CLOSING_SECONDS = 3
+
+_log = logging.getLogger(__name__)
 
 
 def train(dataset: Path, config: TrainConfig, progress: Progress) -> TrainResult | None:
-    """The run folder holds the best checkpoint so far, so a run that is stopped still exports.
+    """Train a net on a dataset, and keep its best checkpoint in `config.output`.
 
-    Under torchrun, only the first process returns a record.
+    Returns:
+        The run's record. Under torchrun, every rank but 0 returns None.
     """
-    started = time.monotonic()
     output = config.output
-    may_replace(output, RUN_FILES, config.overwrite, config.resume)
-    init, teacher = _model_file(config.init), _model_file(config.teacher)
-    if (output / CHECKPOINT_NAME).resolve() in [path.resolve() for path in (init, teacher) if path]:
-        raise UsageError(f"-o {output}: this would replace the run to learn from; change -o")
-    source, classifies = load_trained(init) if init else None, is_image_folder(dataset)
-    name = config.arch or (DEFAULT_CLASSIFIER if classifies else DEFAULT_SEGMENTER)
-    architecture = (
-        source.architecture if source else with_ablations(find_architecture(name), config)
-    )
-    if source and (source.card.task == "classification") != classifies:
-        raise UsageError(f"--init {init}: is for {source.card.task}, but this dataset is not")
-    check_suits(architecture, classifies)
-    has_backbone = isinstance(architecture, ArchSpec) and architecture.backbone is not None
-    is_pretrained = has_backbone and config.pretrained
-    device = choose_device(config.device)
-    with retain_freed_memory(), distributed.process_group(device):
+    with open_run(config, RUN_FILES) as run:
+        init_path = _find_model(config.init, output)
+        teacher_path = _find_model(config.teacher, output)
+        start = _starting_point(dataset, config, init_path)
         progress("reading labels", 0)
-        task = _task(
-            dataset, classifies, output, architecture, is_pretrained, source, config, progress
+        task = _load_task(dataset, config, start, progress=progress)
+
+        sources = {
+            "init": _digest(init_path),
+            "teacher": _digest(teacher_path),
+            "pretrained": start.is_pretrained,
+        }
+        resume = run.start(task, architecture=start.architecture.to_json(), **sources)
+        if resume.is_finished(output / CHECKPOINT_NAME):
+            return resume.skipped_result(TrainResult, dataset=dataset, output=output)
+
+        net = _initial_net(start, task, is_resuming=bool(resume.state))
+        trainer = Trainer(net, task, run.device, seed=config.seed)
+        _log.info(
+            "training %s, of %d parameters, on %s in %s",
+            start.architecture.origin,
+            count_parameters(net),
+            trainer.device,
+            trainer.dtype,
         )
-        models = {"init": _digest(init), "teacher": _digest(teacher), "pretrained": is_pretrained}
-        run = start_run(
-            config, task, output, started, architecture=architecture.to_json(), **models
-        )
-        if record := run.finished(dataset, output / CHECKPOINT_NAME):
-            return (
-                TrainResult.from_state(record | {"output": str(output)})
-                if distributed.is_rank0()
-                else None
-            )
-        net = _first_net(task, architecture, is_pretrained and not run.state, source)
-        trainer = Trainer(net, task, device, config.seed)
-        if teacher and isinstance(task, Segmentation):
-            task.learn_from(Teacher(teacher, task.card, device), output, progress)
-        elif teacher:
-            trainer.extra_losses.append(Teacher(teacher, task.card, device).loss)
-        provenance = {
+        if teacher_path:
+            teacher = Teacher(teacher_path, task.card, run.device)
+            if isinstance(task, Segmentation):
+                task.distill_from(teacher, output, progress)
+            else:
+                trainer.extra_losses.append(teacher.classification_loss)
+
+        provenance: dict[str, Any] = {
             "rsnas": __version__,
             "dataset": dataset.resolve().name,
-            "architecture": architecture.origin,
+            "architecture": start.architecture.origin,
             "seed": config.seed,
-            "recipe": asdict(task.recipe),
-        } | {key: value for key, value in models.items() if value}
+            "recipe": task.recipe.to_state(),
+            **{key: value for key, value in sources.items() if value},
+        }
         card = task.card.model_copy(update={"provenance": provenance})
-        fields = fit_into(trainer, Checkpoint(net, architecture, card), run, output, progress)
-        if fields is None:
-            return None
-        result = TrainResult(input=str(dataset), **fields)
-        run.finish(result)
-        return result
+        folder = RunFolder(output, start.architecture, card, val_examples=task.val_examples)
+        return _fit(trainer, folder, resume, dataset=dataset, progress=progress)
 
 
-def _model_file(model: Path | None) -> Path | None:
-    return model and checkpoint_of(resolve_model(model))
+@dataclass(frozen=True, kw_only=True)
+class _StartingPoint:
+    """The net to train, and where its first weights come from.
+
+    Attributes:
+        architecture: Its architecture.
+        classifies: Whether it is a classifier.
+        is_pretrained: Whether it has a timm backbone, and that is to be treated as pretrained.
+        checkpoint: The trained net to fine-tune, if any.
+    """
+
+    architecture: Architecture
+    classifies: bool
+    is_pretrained: bool
+    checkpoint: Checkpoint | None
+
+
+def _find_model(model: Path | None, output: Path) -> Path | None:
+    """Return the file of a model to learn from, which this run must not replace."""
+    if model is None:
+        return None
+    path = checkpoint_path(resolve_model(model))
+    if path.resolve() == (output / CHECKPOINT_NAME).resolve():
+        raise UsageError(f"-o {output}: this would replace the run to learn from; change -o")
+    return path
 
 
 def _digest(path: Path | None) -> str | None:
@@ -110,51 +143,123 @@ def _digest(path: Path | None) -> str | None:
         return "sha256:" + hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _task(
-    dataset: Path,
-    classifies: bool,
-    output: Path,
-    architecture: Architecture,
-    is_pretrained: bool,
-    source: Checkpoint | None,
-    config: TrainConfig,
-    progress: Progress,
-) -> Task:
-    folders = None
-    labels = LabelSpec.parse(config.kind, config.classes)
-    if classifies:
-        if labels != LabelSpec():
-            raise UsageError(f"{dataset}: its folders name the classes; drop --kind and --classes")
-        folders = open_image_folder(dataset, resolution=config.resolution)
-    image_size = folders.image_size if folders else None
-    recipe = training_recipe(architecture, config.recipe, image_size, is_pretrained)
-    if source:
-        size = source.card.input_size or recipe.crop_size
-        recipe = replace(for_fine_tuning(recipe), crop_size=size)
-    recipe = with_overrides(recipe, config)
-    if folders:
-        return Classification(folders, recipe, output, progress)
-    opened = open_dataset(dataset, labels, resolution=config.resolution)
-    return Segmentation(opened, recipe, output, progress)
-
-
-def _first_net(
-    task: Task, architecture: Architecture, is_pretrained: bool, source: Checkpoint | None
-) -> Net:
-    if source:
-        net = continued_net(source, task.card)
+def _starting_point(dataset: Path, config: TrainConfig, init_path: Path | None) -> _StartingPoint:
+    checkpoint = load_trained(init_path) if init_path else None
+    classifies = is_image_folder(dataset)
+    if checkpoint:
+        trained_for = checkpoint.card.task
+        if (trained_for == "classification") != classifies:
+            raise UsageError(f"--init {init_path}: is for {trained_for}, but this dataset is not")
+        architecture = checkpoint.architecture
     else:
-        net = (pretrained_net if is_pretrained else build_for)(architecture, task.card)
+        default = DEFAULT_CLASSIFIER if classifies else DEFAULT_SEGMENTER
+        architecture = with_ablations(find_architecture(config.arch or default), config)
+    check_suits(architecture, classifies=classifies)
+    has_backbone = isinstance(architecture, ArchSpec) and architecture.backbone is not None
+    return _StartingPoint(
+        architecture=architecture,
+        classifies=classifies,
+        is_pretrained=has_backbone and config.pretrained,
+        checkpoint=checkpoint,
+    )
+
+
+def _load_task(
+    dataset: Path, config: TrainConfig, start: _StartingPoint, *, progress: Progress
+) -> Task:
+    """Choose the recipe, and read the dataset."""
+
+    def adjusted(recipe: Recipe) -> Recipe:
+        if start.checkpoint:
+            recipe = for_fine_tuning(recipe, start.checkpoint.card)
+        return with_overrides(recipe, config)
+
+    labels = LabelSpec.parse(config.kind, config.classes)
+    if not start.classifies:
+        recipe = segmentation_recipe(
+            start.architecture, config.recipe, pretrained=start.is_pretrained
+        )
+        opened = open_dataset(dataset, labels, resolution=config.resolution)
+        return Segmentation(opened, adjusted(recipe), config.output, progress=progress)
+    if labels != LabelSpec():
+        raise UsageError(f"{dataset}: its folders name the classes; drop --kind and --classes")
+    images = open_image_folder(dataset, resolution=config.resolution)
+    recipe = classification_recipe(
+        start.architecture, config.recipe, images.image_size, pretrained=start.is_pretrained
+    )
+    return Classification(images, adjusted(recipe), config.output, progress=progress)
+
+
+def _initial_net(start: _StartingPoint, task: Task, *, is_resuming: bool) -> Net:
+    """Build the net with its first weights, and check that it takes the recipe's crops."""
+    if start.checkpoint:
+        net = net_from_checkpoint(start.checkpoint, task.card)
+    elif start.is_pretrained and not is_resuming:  # a resumed run needs no download
+        net = net_from_pretrained(start.architecture, task.card)
+    else:
+        net = build_for(start.architecture, task.card)
+
+    def images(number: int) -> torch.Tensor:
+        return task.batch(seed=0, number=number)[0]
+
     try:
         with torch.no_grad():
-            net.eval()(task.batch(0, 0)[0][:1])
+            net.eval()(images(0)[:1])
     except RuntimeError as error:
         raise UsageError(
-            f"{architecture.origin} cannot take images of {task.recipe.crop_size} pixels "
+            f"{start.architecture.origin} cannot take images of {task.recipe.crop_size} pixels "
             f"({first_line(error)}); raise --crop-size, or choose another net"
         ) from error
-    if source:
-        refit_norms(net, torch.cat([task.batch(0, n)[0] for n in range(_REFITTED_BATCHES)]))
+    if start.checkpoint:
+        recalibrate_bn(net, torch.cat([images(n) for n in range(_RECALIBRATION_BATCHES)]))
     if isinstance(net, CellNet):
         net.drop_path = task.recipe.drop_path
     return net
+
+
+def _fit(
+    trainer: Trainer, folder: RunFolder, resume: ResumeState, *, dataset: Path, progress: Progress
+) -> TrainResult | None:
+    """Train to the end of the budget, then tune and save the best weights."""
+    fit = FitState(trainer)
+    if resume.state:
+        fit.restore(resume.state)
+    else:
+        # The schedule gets a budget of its own, so that it starts at the first step.
+        trainer.begin(resume.begin().less(_CLOSING_SECONDS).share_of_rest(1))
+        if distributed.is_rank0():
+            folder.clear()
+    first_step = trainer.steps
+    device = trainer.device.type
+    activity = f"training on {device}"
+    resume.keep(fit.state)
+    for validation in trainer.fit(fit, elapsed=resume.budget.elapsed()):
+        if validation and distributed.is_rank0():
+            folder.update(fit)
+            activity = f"training on {device}, best score {fit.best.scores['score']:.3f}"
+        resume.keep(fit.state)
+        progress(activity, trainer.schedule.progress)
+    if not distributed.is_rank0():
+        return None
+
+    trainer.net.load_state_dict(fit.best_weights)
+    thresholds, scores = trainer.task.calibrate(trainer.net)
+    card = folder.save(trainer.net, step=fit.best.step, scores=scores, thresholds=thresholds)
+    _log.info("kept the weights of step %d, which score %.4f", fit.best.step, scores["score"])
+    result = TrainResult(
+        input=str(dataset),
+        output=str(folder.path),
+        task=card.task,
+        kind=card.kind,
+        architecture=folder.architecture.origin,
+        parameters=card.parameters,
+        device=device,
+        processes=distributed.get_world_size(),
+        steps=trainer.steps,
+        best_step=fit.best.step,
+        validation=scores,
+        seconds=round(resume.budget.elapsed(), 1),
+        resumed_at_step=first_step if resume.state else None,
+    )
+    resume.finish(result)
+    return result

@@ -1,1 +1,1 @@
-"""One training loop for every task, and the export to ONNX."""
+"""One training loop for segmentation, classification and architecture search."""

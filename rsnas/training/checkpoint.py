@@ -1,8 +1,12 @@
-"""A run folder's stored files: the trained net, and a few real tiles to check an export on."""
+"""A run's checkpoint, and the check tiles on which its export is compared with torch.
+
+Both are safetensors files, so loading them runs no code.
+"""
 
 import random
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.numpy
@@ -11,66 +15,69 @@ import torch
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from rsnas.card import ModelCard
+from rsnas.card import ModelCard, check_version
 from rsnas.errors import RsnasError, UsageError, first_line
-from rsnas.imagery.scene import Patch
 from rsnas.nets.base import Net
-from rsnas.nets.factory import build_for
 from rsnas.nets.genotype import Genotype
+from rsnas.nets.registry import build_for
 from rsnas.nets.spec import Architecture, ArchSpec
-from rsnas.training.data import NO_IMAGERY, CachedExample
+from rsnas.training.data.cache import UNLABELLED, CachedExample
 from rsnas.utils.atomic import atomic_file
 from rsnas.utils.paths import require_file
 
 CHECKPOINT_NAME = "checkpoint.safetensors"
 CHECK_TILES_NAME = "check-tiles.safetensors"
-_FORMAT, _VERSIONS = "rsnas checkpoint", ("1", "2")  # 2 added blueprints
-_CHECK_TILES, _CHECK_TILE_SIZE = 8, 256
+
+_FORMAT = "rsnas checkpoint"
+_VERSION = 2  # version 1 holds only genotypes
+_GENOTYPE_KEY = "genotype"
+_ARCH_SPEC_KEY = "blueprint"
+_CHECK_TILE_COUNT = 8
+_CHECK_TILE_SIZE = 256
 
 
 class Checkpoint(NamedTuple):
+    """A trained net, with the architecture that rebuilds it and the card that describes it."""
+
     net: Net
     architecture: Architecture
     card: ModelCard
 
 
 def metadata_key(architecture: Architecture) -> str:
-    return "genotype" if isinstance(architecture, Genotype) else "blueprint"
+    """Return the key under which a checkpoint stores this kind of architecture."""
+    return _GENOTYPE_KEY if isinstance(architecture, Genotype) else _ARCH_SPEC_KEY
 
 
-def save_checkpoint(path: Path, trained: Checkpoint) -> None:
-    net, architecture, card = trained
-    weights = {name: tensor.cpu().contiguous() for name, tensor in net.state_dict().items()}
-    metadata = {"card": card.to_json(), metadata_key(architecture): architecture.to_json()}
-    with atomic_file(path) as draft:
-        header = {"format": _FORMAT, "version": _VERSIONS[-1]}
-        draft.write_bytes(safetensors.torch.save(weights, header | metadata))
-
-
-def checkpoint_of(run: Path) -> Path:
-    """`run` is a run folder or its checkpoint."""
+def checkpoint_path(run: Path) -> Path:
+    """Return the checkpoint in a run folder, or `run` itself if that is a file."""
     require_file(run)
     return run / CHECKPOINT_NAME if run.is_dir() else run
 
 
+def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
+    """Write the weights atomically, with the card and the architecture as metadata."""
+    net, architecture, card = checkpoint
+    weights = {name: tensor.cpu().contiguous() for name, tensor in net.state_dict().items()}
+    metadata = {
+        "format": _FORMAT,
+        "version": str(_VERSION),
+        "card": card.to_json(),
+        metadata_key(architecture): architecture.to_json(),
+    }
+    with atomic_file(path) as staged:
+        staged.write_bytes(safetensors.torch.save(weights, metadata))
+
+
 def load_checkpoint(run: Path) -> Checkpoint:
-    path = checkpoint_of(run)
+    """Load a run folder or its checkpoint. The net is on the CPU, in evaluation mode."""
+    path = checkpoint_path(run)
     try:
-        with safe_open(path, "pt") as file:
-            metadata = file.metadata() or {}
-        if metadata["format"] == _FORMAT and metadata["version"] not in _VERSIONS:
-            raise RsnasError(
-                f"{path}: {_FORMAT} version {metadata['version']}, but this release reads up to "
-                f"{_VERSIONS[-1]}; upgrade rsnas"
-            )
-        architecture = (
-            ArchSpec.from_json(metadata["blueprint"], path)
-            if "blueprint" in metadata
-            else Genotype.from_json(metadata["genotype"], path)
-        )
-        card = ModelCard.from_json(metadata["card"], path)
+        architecture, card = _read_metadata(path)
         weights = safetensors.torch.load_file(path)
-        with torch.device("meta"):  # so that a small file cannot ask for a huge net
+        # Shapes are compared before any memory is taken, so that a small file cannot ask for a
+        # huge net.
+        with torch.device("meta"):
             build_for(architecture, card).load_state_dict(weights, assign=True)
         net = build_for(architecture, card)
         net.load_state_dict(weights)
@@ -81,32 +88,66 @@ def load_checkpoint(run: Path) -> Checkpoint:
     return Checkpoint(net.eval(), architecture, card)
 
 
-def save_check_tiles(path: Path, examples: list[CachedExample], card: ModelCard) -> None:
-    """Keep the tiles with the most imagery, mirrored out to one size."""
+def save_check_tiles(path: Path, examples: Sequence[CachedExample], card: ModelCard) -> None:
+    """Write the few examples with the most labelled pixels, cut or mirrored to one size.
+
+    The file holds `pixels`, of shape (tiles, bands, size, size), and `targets`, of shape
+    (tiles, size, size).
+    """
     size = card.input_size or _CHECK_TILE_SIZE
-
-    def square(array: NDArray[np.generic]) -> NDArray[np.generic]:
-        array = array[:size, :size]
-        padding = [(0, size - side) for side in array.shape[:2]] + [(0, 0)] * (array.ndim - 2)
-        return np.pad(array, padding, mode="symmetric")
-
-    # From all over the split, which lists one class or scene after another.
-    spread = random.Random(0).sample(examples, len(examples))
-    fullest = sorted(spread, key=lambda example: -min(example.labelled, size**2))[:_CHECK_TILES]
-    pixels = np.stack([square(example.pixels).transpose(2, 0, 1) for example in fullest])
-    targets = np.stack([square(example.target) for example in fullest])
-    with atomic_file(path) as draft:
-        arrays = {"pixels": np.ascontiguousarray(pixels), "targets": targets}
-        draft.write_bytes(safetensors.numpy.save(arrays))
+    # Ties are broken at random, because a split lists one class or scene after another.
+    shuffled = random.Random(0).sample(examples, len(examples))
+    fullest = sorted(shuffled, key=lambda example: -min(example.labelled_pixels, size**2))
+    tiles = fullest[:_CHECK_TILE_COUNT]
+    pixels = np.stack([_to_square(tile.pixels, size).transpose(2, 0, 1) for tile in tiles])
+    targets = np.stack([_to_square(tile.target, size) for tile in tiles])
+    arrays = {"pixels": np.ascontiguousarray(pixels), "targets": targets}
+    with atomic_file(path) as staged:
+        staged.write_bytes(safetensors.numpy.save(arrays))
 
 
-def load_check_tiles(run: Path) -> list[tuple[Patch, NDArray[np.uint16]]]:
-    path = (run if run.is_dir() else run.parent) / CHECK_TILES_NAME
+def load_check_tiles(run: Path, card: ModelCard) -> list[CachedExample]:
+    """Load the check tiles of a run folder, or those beside a checkpoint with this card."""
+    folder = run if run.is_dir() else run.parent
+    path = folder / CHECK_TILES_NAME
     try:
         arrays = safetensors.numpy.load_file(path)
-        pairs = zip(arrays["pixels"], arrays["targets"], strict=True)
-        return [(Patch(pixels, target != NO_IMAGERY), target) for pixels, target in pairs]
+        pairs = list(zip(arrays["pixels"], arrays["targets"], strict=True))
     except (OSError, SafetensorError, KeyError) as error:
         raise RsnasError(
             f"{path}: cannot be read ({first_line(error)}); copy the whole run folder"
         ) from error
+    if arrays["pixels"].shape[1] != len(card.mean):
+        raise RsnasError(f"{run}: its check tiles are of another run; copy the whole run folder")
+    is_classifier = card.task == "classification"
+    return [
+        CachedExample(
+            pixels=pixels.transpose(1, 2, 0),
+            target=target,
+            labelled_pixels=int(np.count_nonzero(target < UNLABELLED)),
+            # The file holds an image's class at each valid pixel, and a larger value elsewhere.
+            label=int(target.min()) if is_classifier else None,
+        )
+        for pixels, target in pairs
+    ]
+
+
+def _read_metadata(path: Path) -> tuple[Architecture, ModelCard]:
+    with safe_open(path, "pt") as file:
+        metadata = file.metadata() or {}
+    if metadata["format"] == _FORMAT:
+        version = metadata["version"]
+        check_version(path, _FORMAT, int(version) if version.isdecimal() else version, _VERSION)
+    architecture: Architecture
+    if _ARCH_SPEC_KEY in metadata:
+        architecture = ArchSpec.from_json(metadata[_ARCH_SPEC_KEY], path)
+    else:
+        architecture = Genotype.from_json(metadata[_GENOTYPE_KEY], path)
+    return architecture, ModelCard.from_json(metadata["card"], path)
+
+
+def _to_square(array: NDArray[Any], size: int) -> NDArray[Any]:
+    """Cut or mirror the first two axes to `size`."""
+    array = array[:size, :size]
+    padding = [(0, size - side) for side in array.shape[:2]] + [(0, 0)] * (array.ndim - 2)
+    return np.pad(array, padding, mode="symmetric")

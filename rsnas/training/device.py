@@ -1,7 +1,4 @@
-"""Where to train, and in what precision.
-
-Keep freed memory for the next step, in place of asking the kernel for it again.
-"""
+"""The device to train on, its mixed precision, and the settings of the memory allocator."""
 
 import ctypes
 import platform
@@ -10,17 +7,25 @@ from contextlib import contextmanager
 
 import torch
 
+from rsnas.card import Device
 from rsnas.errors import RsnasError
 from rsnas.nets.base import Net
 from rsnas.training import distributed
 
+# The parameter numbers of glibc's mallopt(3).
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
+_RETAINING_SETTINGS = {_M_TRIM_THRESHOLD: 2**31 - 1, _M_MMAP_MAX: 0}
+_DEFAULT_SETTINGS = {_M_TRIM_THRESHOLD: 2**17, _M_MMAP_MAX: 2**16}
 
-def choose_device(name: str) -> torch.device:
-    """`name` is auto, cpu or cuda."""
+
+def choose_device(name: Device) -> torch.device:
+    """Return this process's device. Under torchrun, each process on a machine gets its own GPU."""
     if name != "cpu" and torch.cuda.is_available():
         torch.backends.cudnn.benchmark = True
-        device = torch.device("cuda", distributed.own_on_this_machine())
-        if device.index >= (count := torch.cuda.device_count()):
+        device = torch.device("cuda", distributed.get_local_rank())
+        count = torch.cuda.device_count()
+        if device.index >= count:
             raise RsnasError(f"this machine has {count} GPUs; give --nproc-per-node {count}")
         torch.cuda.set_device(device)
         return device
@@ -29,33 +34,40 @@ def choose_device(name: str) -> torch.device:
     return torch.device("cpu")
 
 
-def fast_precision(device: torch.device, net: Net) -> torch.dtype:
-    """The narrowest type that the hardware computes natively; emulated bf16 is slower than fp32."""
+def autocast_dtype(device: torch.device, net: Net) -> torch.dtype:
+    """Return the narrowest float type that the hardware computes natively.
+
+    Emulated bf16 is slower than fp32.
+    """
     if device.type == "cuda":
         has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
         return torch.bfloat16 if has_bf16 else torch.float16
-    # On a CPU, mobile nets take up to twice as long in bf16.
+    # On a CPU, nets of depthwise separable convolutions take up to twice as long in bf16.
     is_faster = torch.cpu._is_avx512_bf16_supported() and not net.is_mostly_separable
     return torch.bfloat16 if is_faster else torch.float32
 
 
-# The numbers of glibc's settings, each with its value for training and its default.
-_TRIM_THRESHOLD, _MMAP_MAX = -1, -4
-_SETTINGS = {_TRIM_THRESHOLD: (2**31 - 1, 2**17), _MMAP_MAX: (0, 2**16)}
+def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    """Return a context or decorator for mixed precision, which does nothing for float32."""
+    return torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
 
 
 @contextmanager
 def retain_freed_memory() -> Iterator[None]:
-    """glibc returns every large tensor at once, and page faults then take a third of a step."""
+    """Have glibc keep freed memory for the next step.
+
+    By default it returns every large tensor to the kernel at once, and the page faults of getting
+    it back took up to 40% of a step. torch has no setting for this, so it is set with `mallopt`.
+    """
     if platform.libc_ver()[0] != "glibc":
         yield
         return
     libc = ctypes.CDLL(None)
-    for setting, (value, _) in _SETTINGS.items():
-        libc.mallopt(setting, value)
+    for parameter, value in _RETAINING_SETTINGS.items():
+        libc.mallopt(parameter, value)
     try:
         yield
     finally:
-        for setting, (_, default) in _SETTINGS.items():
-            libc.mallopt(setting, default)
+        for parameter, value in _DEFAULT_SETTINGS.items():
+            libc.mallopt(parameter, value)
         libc.malloc_trim(0)

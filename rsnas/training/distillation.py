@@ -1,5 +1,6 @@
-"""Distillation: a larger model's answers, as a second target."""
+"""Knowledge distillation: a trained model's probabilities as soft targets for a student."""
 
+import logging
 from pathlib import Path
 
 import numpy as np
@@ -8,80 +9,106 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
-from rsnas.card import ModelCard
+from rsnas.card import ImagerySpec, ModelCard
 from rsnas.errors import RsnasError
 from rsnas.imagery.preprocess import is_same_type
 from rsnas.imagery.scene import Patch
 from rsnas.inference.model import Forward, open_model
 from rsnas.training.checkpoint import load_checkpoint
-from rsnas.training.device import fast_precision
+from rsnas.training.device import autocast, autocast_dtype
 from rsnas.training.losses import TEACHER_WEIGHT
+from rsnas.training.recipes import trained_crop_size
 from rsnas.training.validation import Predictor, predict_patch
 
-_SCALE = 2  # the factor by which the two ranges of pixel size may lie apart
+# The largest factor by which the teacher's and the student's ranges of pixel size may lie apart.
+_MAX_PIXEL_SIZE_GAP = 2
+_MAX_LISTED_CHARACTERS = 80
+
+_log = logging.getLogger(__name__)
 
 
 class Teacher:
-    """From a run folder, which runs where the student does, or from an ONNX file."""
+    """A trained model that predicts the student's outputs from some or all of its bands.
+
+    Args:
+        path: A checkpoint, which runs on the student's device, or an ONNX file, which runs on
+            the CPU.
+        student: The card of the student's data.
+        device: The student's device.
+
+    Raises:
+        RsnasError: If the teacher does not suit the student's data.
+    """
 
     def __init__(self, path: Path, student: ModelCard, device: torch.device) -> None:
-        self._path, is_onnx = path, path.suffix.lower() == ".onnx"
-        self._card, self._run = _from_onnx(path) if is_onnx else _from_run(path, device)
-        self._bands = _shared_bands(path, self._card, student)
-        self._mean, self._std = (
-            torch.tensor(values, device=device).view(1, -1, 1, 1)
-            for values in (student.mean, student.std)
-        )
+        self._path = path
+        self._card, self._forward = _load_teacher(path, device)
+        _check_compatible(path, self._card, student)
+        self._bands = _band_indices(path, self._card.imagery, student.imagery)
+        self._student_mean = torch.tensor(student.mean, device=device).view(1, -1, 1, 1)
+        self._student_std = torch.tensor(student.std, device=device).view(1, -1, 1, 1)
+        _log.info("%s: a teacher of %d parameters", path, self._card.parameters)
 
-    def answer(self, patch: Patch) -> NDArray[np.uint8]:
-        """A segmenter's probabilities for a whole example."""
-        own = Patch(patch.pixels[self._bands], patch.valid)
+    def segment(self, patch: Patch) -> NDArray[np.uint8]:
+        """Return a segmenter's probabilities, scaled to 0-255, as (outputs, height, width)."""
+        own_bands = Patch(patch.pixels[self._bands], patch.valid)
         try:
-            return predict_patch(self._run, self._card, own)
+            return predict_patch(self._forward, self._card, own_bands)
         except torch.OutOfMemoryError as error:
             raise RsnasError(
                 f"{self._path}: the GPU's memory is too small for this teacher; export it, and "
                 "pass the model, which runs on the CPU"
             ) from error
 
-    def loss(self, images: Tensor, logits: Tensor) -> Tensor:
-        """Cross-entropy with a classifier's probabilities."""
-        raw = (images * self._std + self._mean)[:, self._bands]
+    def classification_loss(self, images: Tensor, logits: Tensor) -> Tensor:
+        """Return the weighted cross-entropy of a student's logits with a classifier's predictions.
+
+        Args:
+            images: The student's normalised input, of shape (batch, bands, size, size).
+            logits: The student's output, of shape (batch, classes).
+        """
+        raw = (images * self._student_std + self._student_mean)[:, self._bands]
         if self._card.input_size != raw.shape[-1]:
             raw = F.interpolate(raw, self._card.input_size, mode="bilinear", antialias=True)
-        probs = torch.from_numpy(self._run(raw.contiguous().cpu().numpy()))
+        probs = torch.from_numpy(self._forward(raw.contiguous().cpu().numpy()))
         return TEACHER_WEIGHT * F.cross_entropy(logits, probs.to(logits.device))
 
 
-def _from_onnx(path: Path) -> tuple[ModelCard, Forward]:
-    _, card, session = open_model(path)
-    return card, session.run
-
-
-def _from_run(path: Path, device: torch.device) -> tuple[ModelCard, Forward]:
+def _load_teacher(path: Path, device: torch.device) -> tuple[ModelCard, Forward]:
+    if path.suffix.lower() == ".onnx":
+        _, card, session = open_model(path)
+        return card, session.run
     net, _, card = load_checkpoint(path)
     if net.is_windowed:
-        card = card.model_copy(update={"window": card.provenance["recipe"]["crop_size"]})
-    predictor = Predictor(net.to(device, memory_format=torch.channels_last), card)  # type: ignore[call-overload]
-    precision = fast_precision(device, net)
-    mixed = torch.autocast(device.type, precision, enabled=precision != torch.float32)
-    return card, mixed(predictor.run)
+        card = card.model_copy(update={"window": trained_crop_size(card)})
+    net.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    in_mixed_precision = autocast(device, autocast_dtype(device, net))
+    return card, in_mixed_precision(Predictor(net, card).run)
 
 
-def _shared_bands(path: Path, teacher: ModelCard, student: ModelCard) -> list[int]:
-    """Where the teacher's bands are among the student's. Refuses a teacher of another job."""
-    wanted, own = teacher.imagery.bands, student.imagery.bands
-    sizes, own_sizes = teacher.imagery.pixel_size, student.imagery.pixel_size
+def _check_compatible(path: Path, teacher: ModelCard, student: ModelCard) -> None:
+    """Refuse a teacher of another task, other classes, another bit depth or another scale."""
     if (teacher.task, teacher.outputs) != (student.task, student.outputs):
-        cause = f"predicts {', '.join(teacher.outputs)[:80]} by {teacher.task}, unlike this dataset"
-    elif not is_same_type(teacher.imagery.values, student.imagery.values):
-        cause = "takes values of another bit depth than this dataset's"
-    elif sizes and own_sizes and max(sizes[0] / own_sizes[1], own_sizes[0] / sizes[1]) > _SCALE:
-        cause = f"knows pixels of {sizes[0]:.2g} to {sizes[1]:.2g} m, far from this dataset's"
-    elif wanted == own:
-        return list(range(len(own)))
-    elif all(name and name in own for name in wanted):
-        return [own.index(name) for name in wanted]
-    else:
-        cause = "takes bands that this dataset lacks"
-    raise RsnasError(f"{path}: {cause}; train the teacher on the same dataset")
+        outputs = ", ".join(teacher.outputs)[:_MAX_LISTED_CHARACTERS]
+        raise _unsuitable(path, f"predicts {outputs} by {teacher.task}, unlike this dataset")
+    if not is_same_type(teacher.imagery.values, student.imagery.values):
+        raise _unsuitable(path, "takes values of another bit depth than this dataset's")
+    if teacher.imagery.pixel_size and student.imagery.pixel_size:
+        finest, coarsest = teacher.imagery.pixel_size
+        student_finest, student_coarsest = student.imagery.pixel_size
+        if max(finest / student_coarsest, student_finest / coarsest) > _MAX_PIXEL_SIZE_GAP:
+            cause = f"takes pixels of {finest:.2g} to {coarsest:.2g} m, far from this dataset's"
+            raise _unsuitable(path, cause)
+
+
+def _band_indices(path: Path, teacher: ImagerySpec, student: ImagerySpec) -> list[int]:
+    """Return the index of each of the teacher's bands among the student's."""
+    if teacher.bands == student.bands:
+        return list(range(len(student.bands)))
+    if all(name and name in student.bands for name in teacher.bands):
+        return [student.bands.index(name) for name in teacher.bands]
+    raise _unsuitable(path, "takes bands that this dataset lacks")
+
+
+def _unsuitable(path: Path, cause: str) -> RsnasError:
+    return RsnasError(f"{path}: {cause}; train the teacher on the same dataset")

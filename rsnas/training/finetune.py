@@ -1,4 +1,7 @@
-"""Start a net from another's weights, whatever their bands and classes."""
+"""Transfer learning: start a net from another's weights, whatever their bands and classes.
+
+The weights come from a checkpoint, from timm, or from an exported ONNX model.
+"""
 
 from collections.abc import Sequence
 from itertools import pairwise, takewhile
@@ -15,84 +18,55 @@ from rsnas.imagery.raster import RGB
 from rsnas.inference.model import open_model
 from rsnas.inference.precision import unpack_kernels
 from rsnas.nets.base import Net, weighted_layers
-from rsnas.nets.factory import build_for, build_net
 from rsnas.nets.genotype import Genotype
+from rsnas.nets.registry import build_for, build_net
 from rsnas.nets.spec import Architecture
 from rsnas.training.checkpoint import Checkpoint, load_checkpoint
 from rsnas.training.validation import Predictor
 
-_FEWEST_CHANNELS = 4  # of any hidden layer
-
+# The names of bands or of outputs. An untagged band has none.
 Names = Sequence[str | None]
+
+# No hidden layer has fewer channels than this.
+_MIN_HIDDEN_CHANNELS = 4
+# The side of the random image on which a net that was rebuilt from ONNX is checked.
+_PROBE_SIZE = 64
 
 
 def load_trained(path: Path) -> Checkpoint:
-    return _from_onnx(path) if path.suffix.lower() == ".onnx" else load_checkpoint(path)
+    """Load a run folder or a checkpoint, or rebuild the net of an exported model."""
+    if path.suffix.lower() == ".onnx":
+        return _load_onnx(path)
+    return load_checkpoint(path)
 
 
-def pretrained_net(architecture: Architecture, card: ModelCard) -> Net:
-    source = build_net(architecture, len(RGB), len(card.outputs), card.input_size, pretrained=True)
-    return _transfer(source, RGB, card.outputs, build_for(architecture, card), card)
-
-
-def continued_net(source: Checkpoint, card: ModelCard) -> Net:
-    net = build_for(source.architecture, card)
-    return _transfer(source.net, source.card.imagery.bands, source.card.outputs, net, card)
-
-
-@torch.no_grad()
-def _transfer(source: Net, bands: Names, outputs: Names, net: Net, card: ModelCard) -> Net:
-    """Bands and outputs are matched by name. Outputs that are new keep their fresh weights."""
-    layers = weighted_layers(net)
-    shared = [name for name in card.outputs if name in outputs]
-    old, on_the_image = source.state_dict(), _kernels_on_the_image(source, len(bands))
-    for name, weights in net.state_dict().items():
-        if name in on_the_image:
-            weights.copy_(_for_bands(old[name], bands, card.imagery.bands))
-        elif name.startswith(f"{layers[-1]}."):
-            # An output may have several rows, one for each pixel that a position predicts.
-            rows = weights.unflatten(0, (len(card.outputs), -1))
-            for output in shared:
-                own = old[name].unflatten(0, (len(outputs), -1))[outputs.index(output)]
-                rows[card.outputs.index(output)] = own
-        elif weights.shape == old[name].shape:
-            weights.copy_(old[name])
-        else:  # such as a transformer's positions
-            raise UsageError(
-                f"this net's weights {name} do not carry over to another image size or number of "
-                "bands; drop --crop-size, or choose another net"
-            )
+def net_from_pretrained(architecture: Architecture, card: ModelCard) -> Net:
+    """Build a net for the card's data, with timm's published RGB weights in its backbone."""
+    source = build_net(
+        architecture, len(RGB), len(card.outputs), input_size=card.input_size, pretrained=True
+    )
+    net = build_for(architecture, card)
+    _transfer(source, net, card, source_bands=RGB, source_outputs=card.outputs)
     return net
 
 
-def _kernels_on_the_image(net: Net, bands: int) -> set[str]:
-    """The first, and those of a stem's other branches, which follow it and read as many bands."""
-    kernels = [name for name, layer in net.named_modules() if isinstance(layer, nn.Conv2d)]
-    alike = takewhile(lambda name: net.get_submodule(name).in_channels == bands, kernels)
-    is_distinct = bands < _FEWEST_CHANNELS
-    return {f"{name}.weight" for name in (alike if is_distinct else kernels[:1])}
-
-
-def _for_bands(kernel: Tensor, old: Names, new: Names) -> Tensor:
-    """New bands start silent, and stand in together for those that are missing."""
-    if len(old) == len(new) and not (all(old) and all(new)):
-        return kernel
-    kept = {band: old.index(name) for band, name in enumerate(new) if name and name in old}
-    missing = [band for band in range(len(old)) if band not in kept.values()]
-    spread = kernel[:, missing].sum(dim=1) / len(new)
-    return torch.stack(
-        [spread + (kernel[:, kept[band]] if band in kept else 0) for band in range(len(new))], dim=1
-    )
+def net_from_checkpoint(source: Checkpoint, card: ModelCard) -> Net:
+    """Build a net for the card's data, with a trained net's architecture and weights."""
+    net = build_for(source.architecture, card)
+    bands = source.card.imagery.bands
+    _transfer(source.net, net, card, source_bands=bands, source_outputs=source.card.outputs)
+    return net
 
 
 @torch.no_grad()
-def refit_norms(net: Net, images: Tensor) -> None:
-    """Move each normalisation to these images' statistics without changing what it computes.
+def recalibrate_bn(net: Net, images: Tensor) -> None:
+    """Set the BatchNorm statistics to those of `images`, without changing what the net computes.
 
-    Training normalises by the batch, which would otherwise undo the weights that came with a net.
+    Each layer's weight and bias make up for the change. Training normalises by the statistics of
+    the batch, which would otherwise undo the weights that came with a net.
     """
 
-    def refit(norm: nn.BatchNorm2d, inputs: tuple[Tensor]) -> None:
+    def recalibrate(norm: nn.BatchNorm2d, inputs: tuple[Tensor]) -> None:
         assert norm.running_mean is not None and norm.running_var is not None
         variance, mean = torch.var_mean(inputs[0], dim=(0, 2, 3))
         gain = norm.weight / (norm.running_var + norm.eps).sqrt()
@@ -102,13 +76,80 @@ def refit_norms(net: Net, images: Tensor) -> None:
         norm.running_var.copy_(variance)
 
     norms = [layer for layer in net.modules() if isinstance(layer, nn.BatchNorm2d)]
-    hooks = [norm.register_forward_pre_hook(refit) for norm in norms]
+    hooks = [norm.register_forward_pre_hook(recalibrate) for norm in norms]
     net.eval()(images)
     for hook in hooks:
         hook.remove()
 
 
-def _from_onnx(path: Path) -> Checkpoint:
+@torch.no_grad()
+def _transfer(
+    source: Net, net: Net, card: ModelCard, *, source_bands: Names, source_outputs: Names
+) -> None:
+    """Copy the weights of `source` into `net`, matching bands and outputs by name."""
+    source_weights = source.state_dict()
+    input_kernels = _input_kernel_names(source, len(source_bands))
+    output_layer = weighted_layers(net)[-1]
+    for name, weights in net.state_dict().items():
+        old = source_weights[name]
+        if name in input_kernels:
+            weights.copy_(_adapt_input_kernel(old, source_bands, card.imagery.bands))
+        elif name.startswith(f"{output_layer}."):
+            _copy_shared_outputs(old, weights, old_names=source_outputs, new_names=card.outputs)
+        elif weights.shape == old.shape:
+            weights.copy_(old)
+        else:
+            # A transformer's position embeddings, for example, depend on the image size.
+            raise UsageError(
+                f"this net's weights {name} do not carry over to another image size or number of "
+                "bands; drop --crop-size, or choose another net"
+            )
+
+
+def _input_kernel_names(net: Net, bands: int) -> set[str]:
+    """Return the kernels that read the image: the first, and those of a stem's other branches."""
+    names = [name for name, layer in net.named_modules() if isinstance(layer, nn.Conv2d)]
+    if bands >= _MIN_HIDDEN_CHANNELS:
+        # Another branch cannot be told from a hidden layer by its number of input channels.
+        return {f"{name}.weight" for name in names[:1]}
+    leading = takewhile(lambda name: net.get_submodule(name).in_channels == bands, names)
+    return {f"{name}.weight" for name in leading}
+
+
+def _adapt_input_kernel(kernel: Tensor, old_bands: Names, new_bands: Names) -> Tensor:
+    """Adapt a kernel of shape (channels, bands, height, width) to other bands.
+
+    New bands start at zero, and the weights of dropped bands are spread evenly over all. If there
+    are as many bands as before and any is unnamed, they are matched by position.
+    """
+    are_all_named = all(old_bands) and all(new_bands)
+    if len(old_bands) == len(new_bands) and not are_all_named:
+        return kernel
+    kept = {
+        index: old_bands.index(name)
+        for index, name in enumerate(new_bands)
+        if name and name in old_bands
+    }
+    dropped = [index for index in range(len(old_bands)) if index not in kept.values()]
+    spread = kernel[:, dropped].sum(dim=1) / len(new_bands)
+    planes = [
+        spread + kernel[:, kept[index]] if index in kept else spread
+        for index in range(len(new_bands))
+    ]
+    return torch.stack(planes, dim=1)
+
+
+def _copy_shared_outputs(old: Tensor, new: Tensor, *, old_names: Names, new_names: Names) -> None:
+    """Copy the output layer's rows for the outputs that both nets have. Others stay as they are."""
+    # With a pixel shuffle after it, the layer has several rows for each output.
+    for index, name in enumerate(new_names):
+        if name in old_names:
+            old_rows = old.unflatten(0, (len(old_names), -1))[old_names.index(name)]
+            new.unflatten(0, (len(new_names), -1))[index] = old_rows
+
+
+def _load_onnx(path: Path) -> Checkpoint:
+    """Rebuild the net of an exported model, and check that it predicts the same."""
     graph, card, session = open_model(path)
     refusal = RsnasError(
         f"{path}: only an fp32 export of a net from the fast space holds enough to train on; give "
@@ -118,36 +159,51 @@ def _from_onnx(path: Path) -> Checkpoint:
         raise refusal
     genotype = Genotype.from_json(session.metadata[ONNX_GENOTYPE_KEY], path)
     net = build_for(genotype, card).eval()
-    noise = torch.randn(1, len(card.mean), 64, 64, generator=torch.Generator().manual_seed(0))
+    generator = torch.Generator().manual_seed(0)
+    probe = torch.randn(1, len(card.mean), _PROBE_SIZE, _PROBE_SIZE, generator=generator)
     try:
-        _unfold(unpack_kernels(onnx.load_from_string(graph)).graph, net, noise)
+        model = unpack_kernels(onnx.load_from_string(graph))
+        _copy_onnx_weights(model.graph, net, probe)
     except (LookupError, ValueError, RuntimeError) as error:
         raise refusal from error
     predictor = Predictor(net, card)
-    raw = (noise * predictor.std + predictor.mean).numpy()
-    if not abs(predictor.run(raw) - session.run(raw)).max() <= MAX_DIFFERENCE:
+    raw = (probe * predictor.std + predictor.mean).numpy()
+    difference = abs(predictor.run(raw) - session.run(raw)).max()
+    if not difference <= MAX_DIFFERENCE:  # which also refuses NaN
         raise refusal
     return Checkpoint(net, genotype, card)
 
 
 @torch.no_grad()
-def _unfold(graph: onnx.GraphProto, net: Net, image: Tensor) -> None:
-    """Export folded each normalisation into its convolution. It comes back as a mere bias."""
-    ran: list[nn.Module] = []
-    layers = [layer for layer in net.modules() if isinstance(layer, nn.Conv2d | nn.BatchNorm2d)]
-    hooks = [layer.register_forward_hook(lambda layer, *_: ran.append(layer)) for layer in layers]
-    net(image)
-    for hook in hooks:
-        hook.remove()
+def _copy_onnx_weights(graph: onnx.GraphProto, net: Net, probe: Tensor) -> None:
+    """Copy the weights of a graph's convolutions into a new net, in the order in which they run.
+
+    The export folded each BatchNorm into its convolution, so a BatchNorm comes back as only a bias.
+    """
     arrays = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
     nodes = [node for node in graph.node if node.op_type == "Conv"]
-    pairs = [pair for pair in pairwise([*ran, None]) if isinstance(pair[0], nn.Conv2d)]
-    for (layer, following), node in zip(pairs, nodes, strict=True):
-        assert isinstance(layer, nn.Conv2d)
-        kernel, *bias = (torch.tensor(arrays[name]) for name in node.input[1:])
-        layer.weight.copy_(kernel)
+    convolutions = [
+        (layer, following)
+        for layer, following in pairwise([*_layers_in_running_order(net, probe), None])
+        if isinstance(layer, nn.Conv2d)
+    ]
+    for (convolution, following), node in zip(convolutions, nodes, strict=True):
+        kernel, *biases = (torch.tensor(arrays[name]) for name in node.input[1:])
+        convolution.weight.copy_(kernel)
         if isinstance(following, nn.BatchNorm2d):
+            # This cancels the division by the root of its initial variance, which is 1.
             following.weight.fill_((1 + following.eps) ** 0.5)
-            following.bias.copy_(bias[0])
-        elif layer.bias is not None:
-            layer.bias.copy_(bias[0])
+            following.bias.copy_(biases[0])
+        elif convolution.bias is not None:
+            convolution.bias.copy_(biases[0])
+
+
+def _layers_in_running_order(net: Net, probe: Tensor) -> list[nn.Module]:
+    """Return the convolutions and BatchNorms in the order in which a forward pass calls them."""
+    called: list[nn.Module] = []
+    layers = [layer for layer in net.modules() if isinstance(layer, nn.Conv2d | nn.BatchNorm2d)]
+    hooks = [layer.register_forward_hook(lambda own, *_: called.append(own)) for layer in layers]
+    net(probe)
+    for hook in hooks:
+        hook.remove()
+    return called

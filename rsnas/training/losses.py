@@ -1,4 +1,9 @@
-"""What the net is taught: classes for land cover; for buildings, their area and their outlines."""
+"""Segmentation targets and losses, with or without a teacher's soft targets.
+
+Land cover is learned by cross-entropy over its classes. Buildings are learned as two binary maps,
+their area and their outlines, by weighted cross-entropy plus Dice loss. Unlabelled pixels and
+nodata get no gradient from the labels.
+"""
 
 from typing import Any
 
@@ -10,86 +15,129 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from rsnas.card import IGNORE_INDEX, Kind
-from rsnas.training.data import NO_IMAGERY, UNLABELLED, Crops
+from rsnas.training.data import NO_IMAGERY, UNLABELLED
+from rsnas.training.data.sampling import CropBatch
+
+# The weight of the teacher in knowledge distillation. That of the labels is 1.
+TEACHER_WEIGHT = 2
 
 # Outlines are two pixels wide, inside each footprint.
-_REACH = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (5, 5))
-_CONTACT_WEIGHT = np.float32(2)  # added to the weight of 1 that every labelled pixel has
-TEACHER_WEIGHT = 2  # against the labels' 1
-# A teacher's outlines shrink with the crop, but the labels' are always two pixels wide.
-_MAX_OUTLINE_COARSENING = 1.4
+_OUTLINE_KERNEL = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (5, 5))
+# Where two buildings meet, this is added to the weight of 1 that every labelled pixel has.
+_CONTACT_WEIGHT = np.float32(2)
+# A teacher's outlines shrink under GSD jitter, but those of the labels are always two pixels wide.
+_MAX_GSD_FACTOR_FOR_SOFT_OUTLINES = 1.4
+
+# The planes of a building target. The first two match the net's outputs.
+_OUTPUTS = slice(0, 2)
+_OUTLINE = 1
+_WEIGHT = 2
+_ALL_BUT_CHANNELS = (0, 2, 3)
 
 
-def targets_of(crops: Crops, kind: Kind) -> NDArray[Any]:
-    if crops.answers.size:
-        return (_taught_buildings if kind == "buildings" else _taught_cover)(crops)
-    return (building_targets if kind == "buildings" else cover_targets)(crops.targets)
+def make_targets(crops: CropBatch, kind: Kind) -> NDArray[Any]:
+    """Return the targets that `building_loss` or `cover_loss` takes for a batch."""
+    has_teacher = crops.teacher_probs.size > 0
+    if kind == "buildings":
+        return _soft_building_targets(crops) if has_teacher else building_targets(crops.targets)
+    return _soft_cover_targets(crops) if has_teacher else cover_targets(crops.targets)
 
 
-def building_targets(numbers: NDArray[np.uint16]) -> NDArray[np.float32]:
-    """Building, outline and weight planes for crops of building numbers."""
-    planes = np.empty((len(numbers), 3, *numbers.shape[1:]), np.float32)
-    for crop, (building, outline, weight) in zip(numbers, planes, strict=True):
-        labelled = crop < UNLABELLED
-        known = crop * labelled
-        building[:] = is_building = known > 0
-        # Unlabelled pixels take no part, so the edge of the labels is not taught as a wall.
-        highest = cv2.dilate(known, _REACH)
-        is_edge = highest > cv2.erode(crop, _REACH)
-        # Between two buildings, even across a sliver of background.
-        is_contact = highest > cv2.erode(known - np.uint16(1), _REACH).astype(np.int32) + 1
+def building_targets(instance_ids: NDArray[np.uint16]) -> NDArray[np.float32]:
+    """Return the building, outline and weight planes, of shape (batch, 3, height, width).
+
+    Args:
+        instance_ids: Of shape (batch, height, width): 0 for the background, an ID for each
+            building, `UNLABELLED` or `NO_IMAGERY`.
+    """
+    batch_size, height, width = instance_ids.shape
+    planes = np.empty((batch_size, 3, height, width), np.float32)
+    for ids, (building, outline, weight) in zip(instance_ids, planes, strict=True):
+        is_labelled = ids < UNLABELLED
+        labelled_ids = ids * is_labelled
+        is_building = labelled_ids > 0
+        # Unlabelled pixels are 0 in the dilation and the largest values in the erosion. So they
+        # take no part, and the edge of the labelled area is not learned as a wall.
+        highest_id = cv2.dilate(labelled_ids, _OUTLINE_KERNEL)
+        is_edge = highest_id > cv2.erode(ids, _OUTLINE_KERNEL)
+        # Subtracting 1 wraps the background round to the largest value, so two buildings are in
+        # contact even across a sliver of it.
+        lowest_id = cv2.erode(labelled_ids - np.uint16(1), _OUTLINE_KERNEL).astype(np.int32) + 1
+        is_contact = highest_id > lowest_id
+        building[:] = is_building
         outline[:] = (is_edge & is_building) | is_contact
-        weight[:] = labelled * (1 + _CONTACT_WEIGHT * is_contact)
-    return planes
-
-
-def _teacher_share(targets: NDArray[np.uint16]) -> np.float32:
-    """Of a labelled pixel. Less where labels are few, so that together they keep their weight."""
-    labelled, imaged = (np.count_nonzero(targets < end) + 1 for end in (UNLABELLED, NO_IMAGERY))
-    weight = TEACHER_WEIGHT * labelled / imaged
-    return np.float32(weight / (1 + weight))
-
-
-def _taught_buildings(crops: Crops) -> NDArray[np.float32]:
-    """The labels moved towards the teacher's answers, which stand alone where there are none."""
-    planes, share = building_targets(crops.targets), _teacher_share(crops.targets)
-    unlabelled = crops.targets == UNLABELLED
-    moves = np.where(unlabelled, np.float32(1), share)[:, None] * (crops.answers - planes[:, :2])
-    coarse = crops.coarsenings > _MAX_OUTLINE_COARSENING
-    moves[coarse, 1] *= unlabelled[coarse]
-    planes[:, :2] += moves
-    planes[:, 2] += share * unlabelled
+        weight[:] = is_labelled * (1 + _CONTACT_WEIGHT * is_contact)
     return planes
 
 
 def building_loss(logits: Tensor, planes: Tensor) -> Tensor:
-    """Cross-entropy, heavier where buildings meet, plus Dice, for both outputs."""
-    truth, weight = planes[:, :2], planes[:, 2:]
-    # Written out because binary_cross_entropy_with_logits takes a tenth of a whole CPU step.
-    size = logits.abs()
-    entropy = ((size / 2 - logits * (truth - 0.5) - size.sigmoid().log()) * weight).sum()
-    predicted = logits.sigmoid() * weight
-    common = (predicted * truth).sum((0, 2, 3))
-    total = predicted.sum((0, 2, 3)) + (truth * weight).sum((0, 2, 3))
-    dice = 1 - (2 * common + 1) / (total + 1)
-    return entropy / weight.sum().clamp(min=1) + dice.sum()
+    """Return weighted binary cross-entropy plus Dice loss, summed over both outputs.
+
+    Args:
+        logits: Of building and outline, of shape (batch, 2, height, width).
+        planes: As `building_targets` returns them.
+    """
+    targets = planes[:, _OUTPUTS]
+    weight = planes[:, _WEIGHT:]
+    # Written out, because binary_cross_entropy_with_logits takes a tenth of a whole CPU step.
+    magnitude = logits.abs()
+    pixel_losses = magnitude / 2 - logits * (targets - 0.5) - magnitude.sigmoid().log()
+    cross_entropy = (pixel_losses * weight).sum()
+
+    weighted_probs = logits.sigmoid() * weight
+    intersection = (weighted_probs * targets).sum(_ALL_BUT_CHANNELS)
+    total = weighted_probs.sum(_ALL_BUT_CHANNELS) + (targets * weight).sum(_ALL_BUT_CHANNELS)
+    dice = 1 - (2 * intersection + 1) / (total + 1)
+    return cross_entropy / weight.sum().clamp(min=1) + dice.sum()
 
 
 def cover_targets(classes: NDArray[np.uint16]) -> NDArray[np.int64]:
+    """Return class indices, with `IGNORE_INDEX` for unlabelled pixels and nodata."""
     return np.minimum(classes, IGNORE_INDEX).astype(np.int64)
 
 
-def _taught_cover(crops: Crops) -> NDArray[np.float32]:
-    """Each class's probability, as for buildings. Over the classes they sum to a pixel's weight."""
+def cover_loss(logits: Tensor, targets: Tensor) -> Tensor:
+    """Return the mean cross-entropy over the pixels that have a target.
+
+    Args:
+        logits: Of shape (batch, classes, height, width).
+        targets: Class indices of shape (batch, height, width), or soft targets shaped as `logits`.
+    """
+    if targets.is_floating_point():
+        return F.cross_entropy(logits, targets, reduction="sum") / targets.sum().clamp(min=1)
+    total = F.cross_entropy(logits, targets, ignore_index=IGNORE_INDEX, reduction="sum")
+    return total / torch.count_nonzero(targets != IGNORE_INDEX).clamp(min=1)
+
+
+def _teacher_fraction(targets: NDArray[np.uint16]) -> np.float32:
+    """Return the teacher's part in the target of a labelled pixel.
+
+    It is smaller where labels are few, so that over the batch they keep their weight.
+    """
+    labelled_pixels = np.count_nonzero(targets < UNLABELLED) + 1
+    valid_pixels = np.count_nonzero(targets < NO_IMAGERY) + 1
+    weight = TEACHER_WEIGHT * labelled_pixels / valid_pixels
+    return np.float32(weight / (1 + weight))
+
+
+def _soft_building_targets(crops: CropBatch) -> NDArray[np.float32]:
+    """Blend the labels with the teacher's probabilities, which alone cover unlabelled imagery."""
+    planes = building_targets(crops.targets)
+    fraction = _teacher_fraction(crops.targets)
+    is_unlabelled = crops.targets == UNLABELLED
+    blend = np.where(is_unlabelled, np.float32(1), fraction)[:, None]
+    change = blend * (crops.teacher_probs - planes[:, _OUTPUTS])
+    is_coarse = crops.gsd_factors > _MAX_GSD_FACTOR_FOR_SOFT_OUTLINES
+    change[is_coarse, _OUTLINE] *= is_unlabelled[is_coarse]
+    planes[:, _OUTPUTS] += change
+    planes[:, _WEIGHT] += fraction * is_unlabelled
+    return planes
+
+
+def _soft_cover_targets(crops: CropBatch) -> NDArray[np.float32]:
+    """Blend one-hot labels with the teacher's probabilities. They sum to a pixel's weight."""
     classes = crops.targets[:, None]
-    labels = classes == np.arange(crops.answers.shape[1], dtype=np.uint16)[:, None, None]
-    share = _teacher_share(crops.targets) * (classes != NO_IMAGERY)
-    return labels + share * (crops.answers - labels)
-
-
-def cover_loss(logits: Tensor, truth: Tensor) -> Tensor:
-    """The truth is either classes or their probabilities."""
-    if truth.is_floating_point():
-        return F.cross_entropy(logits, truth, reduction="sum") / truth.sum().clamp(min=1)
-    total = F.cross_entropy(logits, truth, ignore_index=IGNORE_INDEX, reduction="sum")
-    return total / torch.count_nonzero(truth != IGNORE_INDEX).clamp(min=1)
+    class_count = crops.teacher_probs.shape[1]
+    one_hot = classes == np.arange(class_count, dtype=np.uint16)[:, None, None]
+    blend = _teacher_fraction(crops.targets) * (classes != NO_IMAGERY)
+    return one_hot + blend * (crops.teacher_probs - one_hot)

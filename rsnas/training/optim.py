@@ -1,6 +1,6 @@
-"""A recipe's optimisers and schedule. By default, Muon for hidden layers and AdamW for the rest.
+"""Optimizers, learning-rate schedules, and the exponential moving average (EMA) of the weights.
 
-A running average of a net's weights, which generalises better than any single step's.
+By default Muon trains the hidden layers, and AdamW the rest.
 """
 
 import copy
@@ -15,55 +15,113 @@ from torch.optim import Optimizer
 from torch.optim.swa_utils import update_bn
 
 from rsnas.nets.base import Net, weighted_layers
-from rsnas.training.recipes import Recipe
+from rsnas.training.recipes import Recipe, Schedule
 
-_WARM_UP, _HOLD_UNTIL = 0.02, 0.3
-# Dense MobileNetV2's rates, as shares of the first. Its authors stepped down by hand.
-_STAIRS = (1, 1 / 2, 5 / 18, 1 / 9)
+# Warmup-stable-decay. The first two are fractions of the training, the last of the peak rate.
+_WARMUP_FRACTION = 0.02
+_DECAY_START = 0.3
+_INITIAL_LR_FRACTION = 0.05
+# Dense MobileNetV2's learning rates, as fractions of the first. Its authors stepped down by hand.
+_STEP_DECAY_FRACTIONS = (1, 1 / 2, 5 / 18, 1 / 9)
+
 _MOMENTUM = 0.9
-_MIN_MATRIX_SIDE, _MAX_MATRIX_WORK = 16, 2**25
+_ADAMW_BETAS = (0.9, 0.99)
+
+# Our own keys of a parameter group. They are stored in resume.pt.
+_LR_SCALE_KEY = "share"
+_IS_DECAYED_KEY = "is_decayed"
+
+_MUON_MIN_SIDE = 16
+_MUON_MAX_MACS = 2**25  # of one matrix product in the orthogonalization
+# The root mean square of a typical AdamW update, to which Muon's updates are scaled.
+_ADAMW_UPDATE_RMS = 0.2
+_NEWTON_SCHULZ_STEPS = 5
+_NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.775, 2.0315)
+_NORM_EPSILON = 1e-7
+
+_EMA_INTERVAL_STEPS = 8
+# The EMA reaches back over about this fraction of the steps so far, so it suits any budget.
+_EMA_HORIZON_FRACTION = 0.1
 
 
-def follow_schedule(optimiser: Optimizer, recipe: Recipe, spent: float, worn: float) -> None:
-    for group in optimiser.param_groups:
-        group["lr"] = _rate(recipe, spent) * group["share"]
-        group["weight_decay"] = recipe.decay_at(worn) * group["is_decayed"]
+def make_optimizers(net: nn.Module, recipe: Recipe, dtype: torch.dtype) -> list[Optimizer]:
+    """Return the recipe's optimizers. `apply_schedule` sets their rates and weight decays.
+
+    Args:
+        net: The module to train. Frozen parameters are left out.
+        recipe: The settings of the training.
+        dtype: The type in which Muon orthogonalizes its updates.
+    """
+    weights = {name: weight for name, weight in net.named_parameters() if weight.requires_grad}
+    if recipe.optimizer == "sgd":
+        return [torch.optim.SGD(_param_groups(weights, recipe), momentum=_MOMENTUM)]
+    if recipe.optimizer == "rmsprop":
+        # The paper's learning rate presumes TensorFlow's arithmetic. timm is slow to import.
+        from timm.optim.rmsprop_tf import RMSpropTF
+
+        return [RMSpropTF(_param_groups(weights, recipe), alpha=0.9, eps=1.0, momentum=_MOMENTUM)]
+
+    # Muon is for hidden layers only, so the input and output layers stay with AdamW.
+    hidden_names = [f"{layer}.weight" for layer in weighted_layers(net)[1:-1]]
+    muon_weights = {name: weights[name] for name in hidden_names if _suits_muon(weights[name])}
+    adamw_weights = {name: weights[name] for name in weights if name not in muon_weights}
+    adamw = torch.optim.AdamW(_param_groups(adamw_weights, recipe), betas=_ADAMW_BETAS, fused=True)
+    if not muon_weights:
+        return [adamw]
+    return [adamw, Muon(_param_groups(muon_weights, recipe), dtype)]
 
 
-def _rate(recipe: Recipe, spent: float) -> float:
-    """Linear is a short rise, a hold, then a straight fall."""
-    if recipe.schedule == "stairs":
-        share = _STAIRS[min(int(spent * len(_STAIRS)), len(_STAIRS) - 1)]
-    elif recipe.schedule == "cosine":
-        share = 1 - (1 - recipe.final_rate) * math.sin(spent * math.pi / 2) ** 2
-    else:
-        fall = (1 - spent) / (1 - _HOLD_UNTIL)
-        share = max(min(0.05 + spent / _WARM_UP, 1, fall), recipe.final_rate)
-    return share * recipe.learning_rate
+def apply_schedule(
+    optimizer: Optimizer, recipe: Recipe, *, progress: float, reg_strength: float
+) -> None:
+    """Set the learning rate and weight decay of each parameter group for the next step.
+
+    Args:
+        optimizer: One of `make_optimizers`.
+        recipe: The settings of the training.
+        progress: The fraction of the training that is done.
+        reg_strength: The regularization strength, in [0, 1].
+    """
+    learning_rate = _lr_fraction(recipe, progress) * recipe.learning_rate
+    weight_decay = recipe.weight_decay_at(reg_strength)
+    for group in optimizer.param_groups:
+        group["lr"] = learning_rate * group[_LR_SCALE_KEY]
+        group["weight_decay"] = weight_decay if group[_IS_DECAYED_KEY] else 0.0
 
 
 class Muon(Optimizer):
-    """Momentum with orthogonalised updates (Jordan et al., 2024), sized to share AdamW's rate.
+    """Nesterov momentum with orthogonalized updates (Jordan et al., 2024).
 
-    It learns far more than AdamW in the few thousand steps that a CPU budget allows.
-    torch's own takes only 2-D weights, one at a time; here like-shaped kernels go as one batch.
+    It learns far more than AdamW in the few thousand steps that a CPU budget allows. The updates
+    are scaled so that it can share AdamW's learning rate.
+
+    torch's Muon takes only 2-D weights, and timm's takes kernels one at a time. This one
+    orthogonalizes all kernels of one shape as a batch. For the default net on one CPU thread, that
+    takes 3.5 ms against timm's 5.4 ms, and a whole step 33 ms against 35 ms
+    (`benchmarks/muon.py`).
+
+    Args:
+        groups: Parameter groups, whose `lr` and `weight_decay` must be set before a step.
+        dtype: The type in which to orthogonalize.
     """
 
-    def __init__(self, groups: list[dict[str, Any]], precision: torch.dtype) -> None:
+    def __init__(self, groups: list[dict[str, Any]], dtype: torch.dtype) -> None:
         super().__init__(groups, {"lr": 0})
-        self._precision = precision
+        self._dtype = dtype
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
+        """Update every weight that has a gradient. This overwrites the gradients."""
         for group in self.param_groups:
             by_shape = defaultdict(list)
             for weight in group["params"]:
                 if weight.grad is not None:
                     by_shape[weight.shape].append(weight)
             for weights in by_shape.values():
-                self._move(weights, group["lr"], group["weight_decay"])
+                self._update(weights, group["lr"], group["weight_decay"])
 
-    def _move(self, weights: list[Tensor], rate: float, decay: float) -> None:
+    def _update(self, weights: list[Tensor], lr: float, weight_decay: float) -> None:
+        """Update weights of one shape as a batch."""
         for weight in weights:
             if not self.state[weight]:
                 self.state[weight]["momentum"] = torch.zeros_like(weight)
@@ -71,87 +129,91 @@ class Muon(Optimizer):
         gradients: list[Any] = [weight.grad for weight in weights]
         torch._foreach_lerp_(momenta, gradients, 1 - _MOMENTUM)
         torch._foreach_lerp_(gradients, momenta, _MOMENTUM)
-        # With channels last, as kernels lie in memory. The order of columns does not matter.
+        # Kernels are flattened with channels last, as they lie in memory. The order of a matrix's
+        # columns does not matter to the orthogonalization.
         stacked = torch.stack([gradient.movedim(1, -1) for gradient in gradients])
-        updates = _orthogonalise(stacked.flatten(2), self._precision)
-        size = 0.2 * max(updates.shape[1:]) ** 0.5
-        moves = updates.float().reshape(stacked.shape).movedim(-1, 2).unbind()
-        torch._foreach_mul_(weights, 1 - rate * decay)
-        torch._foreach_add_(weights, moves, alpha=-rate * size)
+        matrices = _orthogonalize(stacked.flatten(2), self._dtype)
+        scale = _ADAMW_UPDATE_RMS * max(matrices.shape[1:]) ** 0.5
+        updates = matrices.float().reshape(stacked.shape).movedim(-1, 2).unbind()
+        torch._foreach_mul_(weights, 1 - lr * weight_decay)
+        torch._foreach_add_(weights, updates, alpha=-lr * scale)
 
 
-def _orthogonalise(matrices: Tensor, precision: torch.dtype) -> Tensor:
-    """Five Newton-Schulz steps, which bring every singular value near 1."""
-    if matrices.shape[1] > matrices.shape[2]:
-        return _orthogonalise(matrices.mT, precision).mT
-    x = (matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-7)).to(precision)
-    for _ in range(5):
-        gram = x @ x.mT
-        x = torch.baddbmm(
-            x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445
-        )
-    return x
+class ModelEma:
+    """An exponential moving average of a net's weights, which generalises better than one step's.
+
+    Attributes:
+        net: A copy of the net, which holds the averaged weights.
+    """
+
+    def __init__(self, net: Net) -> None:
+        self._source = net
+        self.net = copy.deepcopy(net)
+
+    @torch.no_grad()
+    def update(self, step: int) -> None:
+        """Blend in the weights after a step, counted from 1.
+
+        While the horizon is shorter than the interval between updates, it copies every step's.
+        """
+        is_averaging = step > _EMA_INTERVAL_STEPS / _EMA_HORIZON_FRACTION
+        if is_averaging and step % _EMA_INTERVAL_STEPS:
+            return
+        weight = min(_EMA_INTERVAL_STEPS / (_EMA_HORIZON_FRACTION * step), 1)
+        for average, current in zip(self.net.parameters(), self._source.parameters(), strict=True):
+            average.lerp_(current, weight)
+
+    def for_validation(self, images: Iterable[Tensor]) -> Net:
+        """Return the averaged net, with BatchNorm statistics recomputed from batches of images.
+
+        The statistics that training gathered belong to other weights.
+        """
+        # Pruning masks are among the buffers.
+        for own, source in zip(self.net.buffers(), self._source.buffers(), strict=True):
+            own.copy_(source)
+        update_bn(images, self.net)
+        return self.net
 
 
-def make_optimisers(net: nn.Module, recipe: Recipe, precision: torch.dtype) -> list[Optimizer]:
-    """Their rates and decays are for `follow_schedule` to set."""
-    weights = {name: weight for name, weight in net.named_parameters() if weight.requires_grad}
-    if recipe.optimiser == "sgd":
-        groups = _groups(weights, recipe)
-        return [torch.optim.SGD(groups, momentum=_MOMENTUM)]
-    if recipe.optimiser == "rmsprop":
-        from timm.optim.rmsprop_tf import RMSpropTF  # the paper's rate presumes its arithmetic
+def _lr_fraction(recipe: Recipe, progress: float) -> float:
+    """Return the learning rate as a fraction of its peak."""
+    if recipe.schedule == Schedule.STEP_DECAY:
+        stages = len(_STEP_DECAY_FRACTIONS)
+        return _STEP_DECAY_FRACTIONS[min(int(progress * stages), stages - 1)]
+    if recipe.schedule == Schedule.COSINE:
+        return 1 - (1 - recipe.final_lr_fraction) * math.sin(progress * math.pi / 2) ** 2
+    warmup = _INITIAL_LR_FRACTION + progress / _WARMUP_FRACTION
+    decay = (1 - progress) / (1 - _DECAY_START)
+    return max(min(warmup, 1, decay), recipe.final_lr_fraction)
 
-        return [RMSpropTF(_groups(weights, recipe), alpha=0.9, eps=1.0, momentum=_MOMENTUM)]
-    layers = weighted_layers(net)
-    # The first and the last layer face the data.
-    hidden = {
-        name: weights.pop(name)
-        for name in (f"{layer}.weight" for layer in layers[1:-1])
-        if _suits_muon(weights[name])
-    }
-    adam = torch.optim.AdamW(_groups(weights, recipe), betas=(0.9, 0.99), fused=True)
-    return [adam, Muon(_groups(hidden, recipe), precision)] if hidden else [adam]
+
+def _param_groups(weights: dict[str, nn.Parameter], recipe: Recipe) -> list[dict[str, Any]]:
+    groups = defaultdict(list)
+    for name, weight in weights.items():
+        lr_scale = recipe.backbone_lr_scale if "backbone." in name else 1
+        is_decayed = weight.ndim > 1 or recipe.optimizer == "sgd"
+        groups[lr_scale, is_decayed].append(weight)
+    return [
+        {"params": members, _LR_SCALE_KEY: lr_scale, _IS_DECAYED_KEY: is_decayed}
+        for (lr_scale, is_decayed), members in groups.items()
+    ]
 
 
 def _suits_muon(weight: Tensor) -> bool:
     """Depthwise kernels are not matrices, and a large matrix would cost more than the step."""
     short, long = sorted(weight.flatten(1).shape)
-    return min(weight.shape[:2]) >= _MIN_MATRIX_SIDE and short**2 * long <= _MAX_MATRIX_WORK
+    return min(weight.shape[:2]) >= _MUON_MIN_SIDE and short**2 * long <= _MUON_MAX_MACS
 
 
-def _groups(weights: dict[str, nn.Parameter], recipe: Recipe) -> list[dict[str, Any]]:
-    alike = defaultdict(list)
-    for name, weight in weights.items():
-        share = recipe.backbone_rate if "backbone." in name else 1
-        is_decayed = weight.ndim > 1 or recipe.optimiser == "sgd"
-        alike[share, is_decayed].append(weight)
-    return [
-        {"params": members, "share": share, "is_decayed": is_decayed}
-        for (share, is_decayed), members in alike.items()
-    ]
-
-
-_EVERY = 8
-# The average reaches back over about this share of the steps so far, so it suits any budget.
-_SHARE = 0.1
-
-
-class WeightAverage:
-    def __init__(self, net: Net) -> None:
-        self._source, self.net = net, copy.deepcopy(net)
-
-    @torch.no_grad()
-    def update(self, step: int) -> None:
-        if step % _EVERY and step > _EVERY / _SHARE:
-            return
-        weight = min(_EVERY / (_SHARE * step), 1)
-        for mean, now in zip(self.net.parameters(), self._source.parameters(), strict=True):
-            mean.lerp_(now, weight)
-
-    def ready(self, images: Iterable[Tensor]) -> Net:
-        """The averaged net. Its batch statistics are measured afresh: those of the steps misfit."""
-        for own, source in zip(self.net.buffers(), self._source.buffers(), strict=True):
-            own.copy_(source)  # pruning masks are among them
-        update_bn(images, self.net)
-        return self.net
+def _orthogonalize(matrices: Tensor, dtype: torch.dtype) -> Tensor:
+    """Bring every singular value of a batch of matrices near 1, by Newton-Schulz iteration."""
+    if matrices.shape[1] > matrices.shape[2]:
+        return _orthogonalize(matrices.mT, dtype).mT
+    a, b, c = _NEWTON_SCHULZ_COEFFICIENTS
+    x = (matrices / (matrices.norm(dim=(1, 2), keepdim=True) + _NORM_EPSILON)).to(dtype)
+    for _ in range(_NEWTON_SCHULZ_STEPS):
+        # x = a x + (b G + c G G) x, where G is the Gram matrix of x.
+        gram = x @ x.mT
+        polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        x = torch.baddbmm(x, polynomial, x, beta=a)
+    return x

@@ -1,173 +1,299 @@
-"""The settings of a training, and the ones that suit each kind of net. Needs no torch."""
+"""Training recipes: the optimizer, schedule and augmentation that suit each kind of net.
 
-from dataclasses import dataclass, field, replace
-from typing import Literal
+A recipe is stored in a model card's provenance, and among the settings that a stopped run must
+repeat to resume. So a field that is added here needs care: see `Recipe.to_state`.
+"""
 
+from enum import StrEnum
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict
+
+from rsnas.card import ModelCard
 from rsnas.config.groups import RunOptions
 from rsnas.config.values import RecipeName
 from rsnas.errors import UsageError
 from rsnas.nets.genotype import Genotype
+from rsnas.nets.registry import family_of
 from rsnas.nets.spec import Architecture
 
-_WEARING_EPOCHS = (20, 200)
-_SMALL_DATASET = 50e6  # labelled pixels
-_TRUSTED_ZOOM = 0.4
+# Every net takes crops whose side is a multiple of this.
+CROP_MULTIPLE = 32
+
+# Fields whose stored key, which cannot change, differs from their name in Python.
+STORED_KEYS = {
+    "gsd_jitter_prob": "coarse_share",
+    "max_gsd_factor": "coarsening",
+    "haze_prob": "hazy_share",
+    "max_haze_fraction": "haze",
+    "desaturation_prob": "faded_share",
+    "max_zoom": "zoom",
+    "rotation_prob": "turned_share",
+    "overhang_fraction": "overhang",
+    "color_jitter": "colour",
+    "blur_prob": "blurred_share",
+    "domain_augmentation": "conditions",
+    "max_weight_decay": "worn_weight_decay",
+    "optimizer": "optimiser",
+    "final_lr_fraction": "final_rate",
+    "backbone_lr_scale": "backbone_rate",
+}
+
+_RAMP_START_EPOCH = 20
+_RAMP_END_EPOCH = 200
+_SMALL_DATASET_PIXELS = 50e6
+# A net is trusted with this part, on a log scale, of the zoom that it was trained with.
+_SUPPORTED_ZOOM_EXPONENT = 0.4
+_PRETRAINED_BACKBONE_LR_SCALE = 0.2
+_FINE_TUNING_LR_SCALE = 0.4
+# Published weights were learned on large images, so small ones are enlarged for them.
+_PRETRAINED_SIZE_RANGE = (96, 160)
 
 
-def wear(epochs: float, pixels: float = _SMALL_DATASET) -> float:
-    """From 0 to 1 as a dataset is seen again and again. Before, restraint only slows learning.
+class Schedule(StrEnum):
+    """A learning-rate schedule. The values are the stored names."""
 
-    A large dataset takes more epochs to learn by heart.
+    WARMUP_STABLE_DECAY = "linear"
+    COSINE = "cosine"
+    STEP_DECAY = "stairs"
+
+
+class _Settings(BaseModel):
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        alias_generator=lambda name: STORED_KEYS.get(name, name),
+        validate_by_name=True,
+        serialize_by_alias=True,
+    )
+
+    def replace(self, **changes: Any) -> Self:
+        """Return a copy with these fields changed. Unlike `model_copy`, it checks their names."""
+        return type(self)(**dict(self) | changes)
+
+
+class DomainAugmentation(_Settings):
+    """Augmentation that imitates other sensors and other weather than the dataset's.
+
+    Attributes:
+        gsd_jitter_prob: The probability of giving a crop a coarser ground sample distance.
+        max_gsd_factor: Its pixels are then up to this many times as wide.
+        haze_prob: The probability of adding haze.
+        max_haze_fraction: The largest fraction of the light that haze replaces.
+        desaturation_prob: The probability of blending the colours towards grey.
     """
-    first, last = _WEARING_EPOCHS
-    epochs *= min(_SMALL_DATASET / pixels, 1)
-    return min(max((epochs - first) / (last - first), 0), 1)
+
+    gsd_jitter_prob: float = 0.3
+    max_gsd_factor: float = 3.0
+    haze_prob: float = 0.2
+    max_haze_fraction: float = 0.5
+    desaturation_prob: float = 0.2
 
 
-@dataclass(frozen=True)
-class Conditions:
-    """Other sensors and other weather than the dataset's."""
+class Augmentation(_Settings):
+    """The random changes to each crop. Flips are always on.
 
-    coarse_share: float = 0.3
-    coarsening: float = 3  # the pixels of those crops are up to this many times as wide
-    hazy_share: float = 0.2
-    haze: float = 0.5  # the share of the light that it may replace
-    faded_share: float = 0.2  # towards grey
+    Attributes:
+        max_zoom: Crops are enlarged or reduced by up to this factor.
+        rotation_prob: The probability of a rotation by any angle. Other crops are rotated by a
+            multiple of 90 degrees.
+        only_flips: Whether those other crops are only flipped.
+        overhang_fraction: How much of a crop's side may lie outside its image. Without it, the
+            edges of an image would seldom be seen.
+        contrast: The largest change in the natural logarithm of the gain.
+        brightness: The largest shift, in standard deviations of each band.
+        color_jitter: The largest further change of both, for each band on its own.
+        blur_prob: The probability of a Gaussian blur.
+        distortion: The largest stretch and shear. It follows the regularization ramp.
+        band_mixing: The largest weight of one band in another. It follows the ramp too.
+        domain_augmentation: GSD jitter, haze and desaturation, if any.
+    """
 
-
-@dataclass(frozen=True)
-class Augmentation:
-    zoom: float = 1.3  # crops are enlarged or reduced by up to this factor
-    turned_share: float = 0.7  # turned by any angle; the rest by quarter turns
-    only_flips: bool = False  # no quarter turns either
-    overhang: float = 0.25  # of a crop, or an image's edges would seldom be seen
-    contrast: float = 0.25  # this and the next two are in band deviations, or their logarithm
+    max_zoom: float = 1.3
+    rotation_prob: float = 0.7
+    only_flips: bool = False
+    overhang_fraction: float = 0.25
+    contrast: float = 0.25
     brightness: float = 0.3
-    colour: float = 0.1
-    blurred_share: float = 0.15
-    # These grow to their full strength as a small dataset is seen again and again.
-    distortion: float = 0.2  # stretch and shear
+    color_jitter: float = 0.1
+    blur_prob: float = 0.15
+    distortion: float = 0.2
     band_mixing: float = 0.5
-    conditions: Conditions | None = None
+    domain_augmentation: DomainAugmentation | None = None
 
-    def trusted_sizes(self, finest: float, coarsest: float) -> tuple[float, float]:
-        """The pixel sizes that a net may be given, well inside those that it was shown."""
-        zoom = self.zoom**_TRUSTED_ZOOM
-        return finest / zoom, coarsest * (self.conditions.coarsening if self.conditions else zoom)
+    def supported_pixel_sizes(self, finest: float, coarsest: float) -> tuple[float, float]:
+        """Return the range of pixel sizes that a net may be given, for a dataset with this range.
+
+        It lies well inside the range that zooming showed the net.
+        """
+        zoom = self.max_zoom**_SUPPORTED_ZOOM_EXPONENT
+        domain = self.domain_augmentation
+        return finest / zoom, coarsest * (domain.max_gsd_factor if domain else zoom)
 
 
-@dataclass(frozen=True)
-class Recipe:
-    batch_size: int = 16
-    crop_size: int = 128  # of a classifier, the side to which images are resized
-    learning_rate: float = 0.008
+class Recipe(_Settings):
+    """The settings of a training.
+
+    Attributes:
+        batch_size: The number of crops or images in a step, for each process.
+        crop_size: The side of a crop in pixels, or the side to which a classifier resizes images.
+        learning_rate: The peak learning rate.
+        weight_decay: The weight decay before the regularization ramp.
+        max_weight_decay: The weight decay at the top of the ramp; None keeps it constant.
+        augmentation: The random changes to each crop.
+        optimizer: `muon` is Muon for the hidden layers, with AdamW for the rest.
+        schedule: The learning-rate schedule.
+        final_lr_fraction: The learning rate at the end, as a fraction of its peak.
+        backbone_lr_scale: The factor on the learning rate of a timm backbone.
+        max_gradient_norm: The norm to which gradients are clipped, if any.
+        drop_path: The drop-path probability of a net of cells.
+        label_smoothing: The label smoothing of a classifier.
+        epochs: The budget, unless the user gives one; None for the default time.
+    """
+
+    batch_size: int
+    crop_size: int
+    learning_rate: float
     weight_decay: float = 0.015
-    worn_weight_decay: float | None = 0.1  # what it grows to, as the augmentation does
-    augmentation: Augmentation = field(default_factory=Augmentation)
-    optimiser: Literal["muon", "sgd", "rmsprop"] = "muon"
-    schedule: Literal["linear", "cosine", "stairs"] = "linear"
-    final_rate: float = 0.01  # these two are shares of the learning rate
-    backbone_rate: float = 1
+    max_weight_decay: float | None = 0.1
+    augmentation: Augmentation = Augmentation()
+    optimizer: Literal["muon", "sgd", "rmsprop"] = "muon"
+    schedule: Schedule = Schedule.WARMUP_STABLE_DECAY
+    final_lr_fraction: float = 0.01
+    backbone_lr_scale: float = 1.0
     max_gradient_norm: float | None = None
-    drop_path: float = 0
-    label_smoothing: float = 0
-    epochs: int | None = None  # the budget, unless the user gives one
+    drop_path: float = 0.0
+    label_smoothing: float = 0.0
+    epochs: int | None = None
 
-    def decay_at(self, worn: float) -> float:
-        last = self.worn_weight_decay or self.weight_decay
-        return self.weight_decay + worn * (last - self.weight_decay)
+    def weight_decay_at(self, reg_strength: float) -> float:
+        """Return the weight decay at a regularization strength in [0, 1]."""
+        if self.max_weight_decay is None:
+            return self.weight_decay
+        return self.weight_decay + reg_strength * (self.max_weight_decay - self.weight_decay)
+
+    def to_state(self) -> dict[str, Any]:
+        """Return JSON values under the stored keys.
+
+        A key that a stopped run lacks counts as None when it resumes. So a new field must be None
+        in the recipes that existed before it, or their stopped runs would be refused.
+        """
+        return self.model_dump(mode="json")
 
 
 FLIPS = Augmentation(
-    zoom=1,
-    turned_share=0,
+    max_zoom=1,
+    rotation_prob=0,
     only_flips=True,
-    overhang=0,
+    overhang_fraction=0,
     contrast=0,
     brightness=0,
-    colour=0,
-    blurred_share=0,
+    color_jitter=0,
+    blur_prob=0,
     distortion=0,
     band_mixing=0,
 )
-# Dense MobileNetV2's: rotation, mirroring, brightness and contrast.
-_TURNS_AND_LIGHT = replace(
-    FLIPS, turned_share=0.3, only_flips=False, contrast=0.15, brightness=0.15
+# As published for Dense MobileNetV2: rotation, flips, brightness and contrast.
+_CLASSIFIER_AUGMENTATION = FLIPS.replace(
+    rotation_prob=0.3, only_flips=False, contrast=0.15, brightness=0.15
 )
 _PAPER_SEGMENTATION = Recipe(
     batch_size=2,
     crop_size=512,
     learning_rate=0.025,
     weight_decay=3e-4,
-    worn_weight_decay=None,
+    max_weight_decay=None,
     augmentation=FLIPS,
-    optimiser="sgd",
-    schedule="cosine",
-    final_rate=0,
+    optimizer="sgd",
+    schedule=Schedule.COSINE,
+    final_lr_fraction=0,
     max_gradient_norm=5,
     drop_path=0.2,
     epochs=100,
 )
-_PAPER_SEARCH = replace(
-    _PAPER_SEGMENTATION, batch_size=3, learning_rate=0.01, final_rate=0.1, drop_path=0, epochs=60
+_PAPER_SEARCH = _PAPER_SEGMENTATION.replace(
+    batch_size=3, learning_rate=0.01, final_lr_fraction=0.1, drop_path=0, epochs=60
 )
 _PAPER_CLASSIFICATION = Recipe(
     batch_size=32,
     crop_size=224,
     learning_rate=0.045,
     weight_decay=4e-5,
-    worn_weight_decay=None,
-    augmentation=_TURNS_AND_LIGHT,
-    optimiser="rmsprop",
-    schedule="stairs",
+    max_weight_decay=None,
+    augmentation=_CLASSIFIER_AUGMENTATION,
+    optimizer="rmsprop",
+    schedule=Schedule.STEP_DECAY,
 )
-_CLASSIFICATION = Recipe(
-    batch_size=32, learning_rate=0.005, augmentation=_TURNS_AND_LIGHT, label_smoothing=0.1
-)
-# Cells at full resolution cost so much that smaller crops, and so more steps, learn more.
-_PAPER_SPACE = Recipe(batch_size=8, crop_size=64)
-_PRETRAINED_SHARE, _FINE_TUNING_SHARE = 0.2, 0.4
-# Published weights were learned on large images, so small ones are enlarged for them.
-_PRETRAINED_SIDES = (96, 160)
 
 
-def training_recipe(
-    architecture: Architecture, preset: RecipeName, image_size: int | None, is_pretrained: bool
+def segmentation_recipe(
+    architecture: Architecture, name: RecipeName, *, pretrained: bool = False
 ) -> Recipe:
-    """`image_size` is that of a classifier's images."""
-    if preset == "paper":
-        return _PAPER_CLASSIFICATION if image_size else _PAPER_SEGMENTATION
-    recipe = _quick_recipe(architecture, image_size, is_pretrained)
-    if preset == "robust":
-        if image_size:
-            raise UsageError("--recipe robust is for segmenters; choose quick or paper")
-        recipe = replace(recipe, augmentation=Augmentation(conditions=Conditions()))
-    return replace(recipe, backbone_rate=_PRETRAINED_SHARE) if is_pretrained else recipe
+    """Return the named recipe for a segmenter, which may start from a pretrained backbone."""
+    if name == "paper":
+        return _PAPER_SEGMENTATION
+    defaults = family_of(architecture).tasks["segmentation"]
+    domain_augmentation = DomainAugmentation() if name == "robust" else None
+    return Recipe(
+        batch_size=defaults.batch_size,
+        crop_size=defaults.crop_size,
+        learning_rate=defaults.learning_rate,
+        augmentation=Augmentation(domain_augmentation=domain_augmentation),
+        backbone_lr_scale=_PRETRAINED_BACKBONE_LR_SCALE if pretrained else 1,
+    )
 
 
-def _quick_recipe(
-    architecture: Architecture, image_size: int | None, is_pretrained: bool
+def classification_recipe(
+    architecture: Architecture, name: RecipeName, image_size: int, *, pretrained: bool = False
 ) -> Recipe:
-    if isinstance(architecture, Genotype):
-        return _PAPER_SPACE if architecture.space == "paper" else Recipe()
-    if image_size:
-        least, most = _PRETRAINED_SIDES if is_pretrained else (32, _CLASSIFICATION.crop_size)
-        size = min(max(image_size + -image_size % 32, least), most)
-        return replace(_CLASSIFICATION, crop_size=size)
-    # The widest dilation of DenseASPP spans 192 pixels.
-    size = 224 if architecture.family == "denseaspp" else Recipe.crop_size
-    return Recipe(batch_size=8, crop_size=size, learning_rate=0.004)
+    """Return the named recipe for a classifier of images that are `image_size` pixels a side."""
+    if name == "paper":
+        return _PAPER_CLASSIFICATION
+    if name == "robust":
+        raise UsageError("--recipe robust is for segmenters; choose quick or paper")
+    defaults = family_of(architecture).tasks["classification"]
+    least, most = _PRETRAINED_SIZE_RANGE if pretrained else (CROP_MULTIPLE, defaults.crop_size)
+    rounded_up = image_size + -image_size % CROP_MULTIPLE
+    return Recipe(
+        batch_size=defaults.batch_size,
+        crop_size=min(max(rounded_up, least), most),
+        learning_rate=defaults.learning_rate,
+        augmentation=_CLASSIFIER_AUGMENTATION,
+        backbone_lr_scale=_PRETRAINED_BACKBONE_LR_SCALE if pretrained else 1,
+        label_smoothing=0.1,
+    )
 
 
-def search_recipe(layout: Genotype, preset: RecipeName) -> Recipe:
-    return _PAPER_SEARCH if preset == "paper" else training_recipe(layout, preset, None, False)
+def search_recipe(layout: Genotype, name: RecipeName) -> Recipe:
+    """Return the named recipe for a search whose nets have the stem and stages of `layout`."""
+    return _PAPER_SEARCH if name == "paper" else segmentation_recipe(layout, name)
 
 
-def for_fine_tuning(recipe: Recipe) -> Recipe:
-    return replace(recipe, learning_rate=recipe.learning_rate * _FINE_TUNING_SHARE)
+def for_fine_tuning(recipe: Recipe, source: ModelCard) -> Recipe:
+    """Return the recipe with a lower learning rate, and with a trained classifier's input size."""
+    return recipe.replace(
+        learning_rate=recipe.learning_rate * _FINE_TUNING_LR_SCALE,
+        crop_size=source.input_size or recipe.crop_size,
+    )
 
 
 def with_overrides(recipe: Recipe, config: RunOptions) -> Recipe:
     """Return the recipe with the batch size, crop size and learning rate that the user set."""
     names = {"batch_size", "crop_size", "learning_rate"}
-    return replace(recipe, **config.model_dump(include=names, exclude_none=True))
+    return recipe.replace(**config.model_dump(include=names, exclude_none=True))
+
+
+def trained_crop_size(card: ModelCard) -> int:
+    """Return the side of the crops that a run was trained on, from the recipe in its card."""
+    return card.provenance["recipe"]["crop_size"]
+
+
+def regularization_ramp(epochs: float, labelled_pixels: float = _SMALL_DATASET_PIXELS) -> float:
+    """Return the regularization strength in [0, 1], ramped linearly from epoch 20 to 200.
+
+    Until a net can overfit, regularization only slows its learning. A dataset of more than 50
+    million labelled pixels takes more epochs to overfit, so its ramp is later in proportion.
+    """
+    epochs *= min(_SMALL_DATASET_PIXELS / labelled_pixels, 1)
+    strength = (epochs - _RAMP_START_EPOCH) / (_RAMP_END_EPOCH - _RAMP_START_EPOCH)
+    return min(max(strength, 0), 1)

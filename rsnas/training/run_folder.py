@@ -1,19 +1,15 @@
-"""A training's log and curves.
-
-Train to the end, keeping the best checkpoint so far, the log and the curves on disk.
-"""
+"""The files that a training writes: its checkpoint, check tiles, log and curves."""
 
 import csv
 from collections.abc import Sequence
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from matplotlib.figure import Figure
 
+from rsnas.card import ModelCard, Thresholds
 from rsnas.nets.base import Net, count_parameters
-from rsnas.records import Progress
-from rsnas.training import distributed
+from rsnas.nets.spec import Architecture
 from rsnas.training.checkpoint import (
     CHECK_TILES_NAME,
     CHECKPOINT_NAME,
@@ -21,92 +17,96 @@ from rsnas.training.checkpoint import (
     save_check_tiles,
     save_checkpoint,
 )
-from rsnas.training.resume import ResumeState
-from rsnas.training.trainer import Check, Fitting, Trainer, best_check
+from rsnas.training.data.cache import CachedExample
+from rsnas.training.trainer import EvalResult, FitState
 from rsnas.utils.atomic import atomic_file
 
-LOG_NAME, CURVES_NAME = "log.csv", "curves.png"
-
-
-def write_log(path: Path, checks: Sequence[Check]) -> None:
-    with atomic_file(path) as draft, draft.open("w", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(["step", "epoch", "seconds", "loss", *checks[0].scores])
-        for check in checks:
-            figures = (check.epoch, check.seconds, check.loss, *check.scores.values())
-            writer.writerow([check.step, *(round(figure, 4) for figure in figures)])
-
-
-def draw_curves(path: Path, checks: Sequence[Check]) -> None:
-    figure = Figure(figsize=(9, 3.5), layout="constrained")
-    loss, scores = figure.subplots(1, 2)
-    steps = [check.step for check in checks]
-    loss.plot(steps, [check.loss for check in checks], marker=".")
-    loss.set(title="Training loss", xlabel="step")
-    for name in checks[0].scores:
-        scores.plot(steps, [check.scores[name] for check in checks], marker=".", label=name)
-    scores.axvline(best_check(checks).step, color="grey", linestyle=":", label="kept")
-    scores.set(title="Validation", xlabel="step")
-    scores.legend()
-    with atomic_file(path) as draft:
-        figure.savefig(draft)
-
-
+LOG_NAME = "log.csv"
+CURVES_NAME = "curves.png"
 RUN_FILES = (CHECKPOINT_NAME, CHECK_TILES_NAME, LOG_NAME, CURVES_NAME)
-_CLOSING_SECONDS = 3  # for the thresholds and the curves
 
 
-def fit_into(
-    trainer: Trainer, trained: Checkpoint, run: ResumeState, output: Path, progress: Progress
-) -> dict[str, Any] | None:
-    fitting, task = Fitting(trainer), trainer.task
-    if run.state:
-        fitting.restore(run.state)
-    else:  # a budget of its own, so that the schedule starts at the first step
-        trainer.begin(run.begin().less(_CLOSING_SECONDS).share_of_rest(1))
-        # Or, until the first check, an overwritten run's net would pass for this one's.
-        for name in RUN_FILES if distributed.is_rank0() else ():
-            (output / name).unlink(missing_ok=True)
-    first_step, activity = trainer.steps, f"training on {trainer.device.type}"
-    save = partial(_save, output, trained)
-    run.keep(fitting.state)
-    for is_check in fitting.run(run.budget.elapsed()):
-        if is_check and distributed.is_rank0():
-            best = best_check(fitting.checks)
-            activity = f"training on {trainer.device.type}, best score {best.scores['score']:.3f}"
-            if len(fitting.checks) == 1:
-                save_check_tiles(output / CHECK_TILES_NAME, task.held_out, task.card)
-            if best is fitting.checks[-1]:
-                save(fitting.averaged, best.step, scores=best.scores)
-            write_log(output / LOG_NAME, fitting.checks)
-            draw_curves(output / CURVES_NAME, fitting.checks)
-        run.keep(fitting.state)
-        progress(activity, trainer.schedule.progress)
-    if not distributed.is_rank0():
-        return None
-    net, best_step = fitting.best(), best_check(fitting.checks).step
-    thresholds, scores = task.calibrate(net)
-    parameters = save(net, best_step, scores=scores, thresholds=thresholds)
-    return {
-        "output": str(output),
-        "task": task.card.task,
-        "kind": task.card.kind,
-        "architecture": trained.architecture.origin,
-        "parameters": parameters,
-        "device": trainer.device.type,
-        "processes": distributed.get_world_size(),
-        "steps": trainer.steps,
-        "best_step": best_step,
-        "validation": scores,
-        "seconds": round(run.budget.elapsed(), 1),
-    } | ({"resumed_at_step": first_step} if run.state else {})
+@dataclass(frozen=True)
+class RunFolder:
+    """A folder that always holds the best checkpoint so far, so that a stopped run still exports.
+
+    Each file is replaced atomically. Only rank 0 may call the methods.
+
+    Attributes:
+        path: The folder.
+        architecture: The architecture that is being trained.
+        card: The card of the data, with the run's provenance.
+        val_examples: The validation split, from which the check tiles are taken.
+    """
+
+    path: Path
+    architecture: Architecture
+    card: ModelCard
+    val_examples: Sequence[CachedExample]
+
+    def clear(self) -> None:
+        """Remove an earlier run's files, which would pass for this run's until it validates."""
+        for name in RUN_FILES:
+            (self.path / name).unlink(missing_ok=True)
+
+    def update(self, fit: FitState) -> None:
+        """Bring the files up to date after a validation."""
+        if len(fit.history) == 1:
+            save_check_tiles(self.path / CHECK_TILES_NAME, self.val_examples, self.card)
+        best = fit.best
+        if best is fit.history[-1]:
+            self.save(fit.ema.net, step=best.step, scores=best.scores)
+        _write_log(self.path / LOG_NAME, fit.history)
+        _plot_curves(self.path / CURVES_NAME, fit.history, best.step)
+
+    def save(
+        self,
+        net: Net,
+        *,
+        step: int,
+        scores: dict[str, float],
+        thresholds: Thresholds | None = None,
+    ) -> ModelCard:
+        """Write a net as the run's checkpoint, and return its card.
+
+        Args:
+            net: The net.
+            step: The number of steps that it was trained for.
+            scores: Its validation metrics.
+            thresholds: Its tuned thresholds; None for the default ones.
+        """
+        fields = {
+            "size_multiple": net.size_multiple,
+            "thresholds": thresholds or self.card.thresholds,
+            # This leaves out the weights that pruning has removed.
+            "parameters": count_parameters(net.for_inference()),
+            "scores": scores,
+            "provenance": self.card.provenance | {"steps": step},
+        }
+        card = self.card.model_copy(update=fields)
+        save_checkpoint(self.path / CHECKPOINT_NAME, Checkpoint(net, self.architecture, card))
+        return card
 
 
-def _save(output: Path, trained: Checkpoint, net: Net, step: int, **fields: object) -> int:
-    """Gives the number of parameters, less those that pruning has removed."""
-    parameters = count_parameters(net.for_inference())
-    provenance = trained.card.provenance | {"steps": step}
-    fields |= {"size_multiple": net.size_multiple, "parameters": parameters}
-    card = trained.card.model_copy(update=fields | {"provenance": provenance})
-    save_checkpoint(output / CHECKPOINT_NAME, Checkpoint(net, trained.architecture, card))
-    return parameters
+def _write_log(path: Path, history: Sequence[EvalResult]) -> None:
+    with atomic_file(path) as staged, staged.open("w", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(["step", "epoch", "seconds", "loss", *history[0].scores])
+        for result in history:
+            values = (result.epoch, result.seconds, result.loss, *result.scores.values())
+            writer.writerow([result.step, *(round(value, 4) for value in values)])
+
+
+def _plot_curves(path: Path, history: Sequence[EvalResult], best_step: int) -> None:
+    figure = Figure(figsize=(9, 3.5), layout="constrained")
+    loss_axes, score_axes = figure.subplots(1, 2)
+    steps = [result.step for result in history]
+    loss_axes.plot(steps, [result.loss for result in history], marker=".")
+    loss_axes.set(title="Training loss", xlabel="step")
+    for name in history[0].scores:
+        score_axes.plot(steps, [result.scores[name] for result in history], marker=".", label=name)
+    score_axes.axvline(best_step, color="grey", linestyle=":", label="kept")
+    score_axes.set(title="Validation", xlabel="step")
+    score_axes.legend()
+    with atomic_file(path) as staged:
+        figure.savefig(staged)

@@ -1,14 +1,9 @@
-"""What the training loop needs to know about a job.
-
-The task of giving each pixel a class.
-
-The task of giving a whole image a class.
-"""
+"""The tasks that a net can be trained for. Each has its batches, its loss and its validation."""
 
 import copy
+import logging
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from typing import Protocol
@@ -20,232 +15,326 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.optim.swa_utils import update_bn
 
-from rsnas.card import IGNORE_INDEX, MAX_CLASSIFIED_SIDE, ModelCard, Thresholds, output_names
+from rsnas.card import MAX_CLASSIFIED_SIDE, ImagerySpec, ModelCard, Thresholds, output_names
 from rsnas.datasets.image_folder import ImageFolder
 from rsnas.datasets.segmentation import Dataset, Example
 from rsnas.errors import RsnasError, UsageError
+from rsnas.imagery.scene import Patch
 from rsnas.inference.model import fill_and_pad
 from rsnas.nets.base import Net
 from rsnas.records import Progress
 from rsnas.training import distributed, losses
-from rsnas.training.data import (
+from rsnas.training.data.cache import (
     NO_IMAGERY,
     UNLABELLED,
     CachedExample,
-    CropSampler,
-    ImageSampler,
     band_statistics,
+    cache_arrays,
+    cache_examples,
+    cache_labelled_images,
     checksum,
-    store_arrays,
-    store_examples,
 )
+from rsnas.training.data.sampling import CropSampler, ImageSampler
 from rsnas.training.distillation import Teacher
-from rsnas.training.recipes import FLIPS, Recipe
+from rsnas.training.recipes import CROP_MULTIPLE, FLIPS, Augmentation, Recipe
 from rsnas.training.validation import Predictor, Validator
 from rsnas.utils.threads import available_cores, in_batches, map_ahead
 
-Batch = tuple[Tensor, Tensor]  # normalised images, and their targets
+# Normalised images of shape (batch, bands, height, width), and their targets.
+Batch = tuple[Tensor, Tensor]
+
+# The unaugmented crops from which a finished net's BatchNorm statistics are recomputed.
+_BN_MAX_CROP_SIZE = 256
+_BN_BATCH_SIZE = 16
+_BN_MAX_BATCHES = 16
+# More images than this add time to each validation, but no certainty.
+_MAX_VALIDATION_IMAGES = 5000
+
+_log = logging.getLogger(__name__)
 
 
 class Task(Protocol):
+    """What the trainer needs to know about a dataset and what is to be learned from it.
+
+    Attributes:
+        recipe: The settings of the training.
+        card: Describes the data. Whoever trains a net fills in the rest.
+        val_examples: The validation split.
+        batches_per_epoch: The number of batches that cover the training split once.
+        checksum: Of the training and validation data, to tell whether a run may resume.
+    """
+
     recipe: Recipe
-    card: ModelCard  # describes the data; whoever trains a net fills in the rest
-    held_out: list[CachedExample]
+    card: ModelCard
+    val_examples: list[CachedExample]
     batches_per_epoch: float
-    checksum: int  # of the training and validation data
+    checksum: int
 
-    def batch(self, seed: int, number: int) -> Batch: ...
+    def batch(self, seed: int, number: int) -> Batch:
+        """Return a training batch, which depends only on the arguments."""
 
-    def wear_after(self, epochs: float) -> float:
-        """How far, from 0 to 1, the recipe guards against learning by heart by then."""
+    def reg_strength(self, epochs: float) -> float:
+        """Return the strength, in [0, 1], of the regularization against overfitting by then."""
 
-    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor: ...
+    def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """Return the loss of a batch."""
 
     def validate(self, net: Net) -> dict[str, float]:
-        """Scores on the validation data; "score" is the one to choose by."""
+        """Return the validation metrics. Checkpoints are chosen by the one named `score`."""
 
     def calibrate(self, net: Net) -> tuple[Thresholds, dict[str, float]]:
-        """Tune the finished net on validation. Gives its thresholds and scores."""
-
-
-_PLAIN_SIDE, _PLAIN_CROPS = 256, 16  # as many batches as crops in each, at most
+        """Tune a finished net on the validation split, and return its thresholds and metrics."""
 
 
 class Segmentation:
+    """The task of giving each pixel a class. Making one reads and caches the dataset.
+
+    Args:
+        dataset: The images and labels.
+        recipe: The settings of the training.
+        scratch: The folder for the cache.
+        progress: Is told how much has been read.
+
+    Attributes:
+        samplers: The sampler of the `train` and of the `val` split.
+    """
+
     def __init__(self, dataset: Dataset, recipe: Recipe, scratch: Path, progress: Progress) -> None:
         self.recipe = recipe
-        kind, classes = dataset.encoding.kind, dataset.encoding.classes
-        train, self.held_out = (_load(dataset, s, scratch, progress) for s in ("train", "val"))
-        self._train = train
-        self.checksum = checksum(train + self.held_out)
-        mean, std = band_statistics(train)
-        imagery = dataset.imagery
-        if imagery.pixel_size:
-            sizes = recipe.augmentation.trusted_sizes(*imagery.pixel_size)
-            imagery = imagery.model_copy(
-                update={"pixel_size": tuple(float(f"{s:.3g}") for s in sizes)}
-            )
+        self._train_examples = _read_examples(dataset, "train", scratch, progress=progress)
+        self.val_examples = _read_examples(dataset, "val", scratch, progress=progress)
+        self.checksum = checksum(self._train_examples + self.val_examples)
+        self._statistics = band_statistics(self._train_examples)
+        encoding = dataset.encoding
         self.card = ModelCard(
-            kind=kind,
-            classes=classes,
-            imagery=imagery,
-            mean=mean,
-            std=std,
+            kind=encoding.kind,
+            classes=encoding.classes,
+            imagery=_widen_pixel_sizes(dataset.imagery, recipe.augmentation),
+            mean=self._statistics.mean,
+            std=self._statistics.std,
             size_multiple=1,
-            outputs=output_names(kind, classes),
+            outputs=output_names(encoding.kind, encoding.classes),
             parameters=0,
         )
-        self._validator = Validator(self.held_out, self.card, recipe.crop_size)
-        self.samplers = {"train": self._sampler(train), "val": self._sampler(self.held_out)}
+        self._validator = Validator(self.val_examples, self.card, recipe.crop_size)
+        self.samplers = {
+            "train": self._make_sampler(self._train_examples),
+            "val": self._make_sampler(self.val_examples),
+        }
         self.batches_per_epoch = self.samplers["train"].crops_per_epoch() / recipe.batch_size
 
-    def learn_from(self, teacher: Teacher, scratch: Path, progress: Progress) -> None:
-        """The teacher answers each example once: on every crop, it would take most of the time."""
+    def distill_from(self, teacher: Teacher, scratch: Path, progress: Progress) -> None:
+        """Cache a teacher's predictions, and blend them into the targets from now on.
 
-        def answers() -> Iterator[NDArray[np.uint8]]:
-            answered = distributed.map_in_turns(lambda e: teacher.answer(e.patch()), self._train)
-            for done, answer in enumerate(answered):
-                progress("asking the teacher", done / len(self._train))
-                yield answer
+        Each example is predicted once, and the result is warped with every crop. Running the
+        teacher on the crops themselves would take most of the training time.
+        """
+        examples = self._train_examples
 
-        pairs = zip(self._train, store_arrays(answers(), scratch), strict=True)
-        self.samplers["train"] = self._sampler([e._replace(answers=own) for e, own in pairs])
+        def predictions() -> Iterator[NDArray[np.uint8]]:
+            results = distributed.map_across_ranks(lambda e: teacher.segment(e.patch()), examples)
+            for done, probs in enumerate(results):
+                progress("computing teacher predictions", done / len(examples))
+                yield probs
+
+        pairs = zip(examples, cache_arrays(predictions(), scratch), strict=True)
+        with_teacher = [example._replace(teacher_probs=probs) for example, probs in pairs]
+        self.samplers["train"] = self._make_sampler(with_teacher)
 
     def batch(self, seed: int, number: int, split: str = "train") -> Batch:
+        """Return a batch of augmented crops, which depends only on the arguments."""
         crops = self.samplers[split].draw(self.recipe.batch_size, seed, number)
-        targets = torch.from_numpy(losses.targets_of(crops, self.card.kind))
-        return torch.from_numpy(crops.images).permute(0, 3, 1, 2), targets
+        targets = losses.make_targets(crops, self.card.kind)
+        return _to_tensor(crops.images), torch.from_numpy(targets)
 
-    def wear_after(self, epochs: float) -> float:
-        return self.samplers["train"].wear_after(epochs)
+    def reg_strength(self, epochs: float) -> float:
+        """Return the regularization strength, which ramps up later for a large dataset."""
+        return self.samplers["train"].reg_strength(epochs)
 
-    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        is_buildings = self.card.kind == "buildings"
-        return (losses.building_loss if is_buildings else losses.cover_loss)(outputs, targets)
+    def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """Return the loss for buildings or for land cover."""
+        if self.card.kind == "buildings":
+            return losses.building_loss(logits, targets)
+        return losses.cover_loss(logits, targets)
 
     def validate(self, net: Net) -> dict[str, float]:
+        """Return the validation metrics, and their mean as `score`."""
         return self._validator.scores(net)
 
     def calibrate(self, net: Net) -> tuple[Thresholds, dict[str, float]]:
-        """Also tries batch statistics of plain imagery, which is what the net will be given."""
-        as_trained, weights = self._validator.best_thresholds(net), copy.deepcopy(net.state_dict())
-        device = next(net.parameters()).device
-        update_bn(self._plain_images(net), net, device)
-        refitted = self._validator.best_thresholds(net)
-        if refitted[1]["score"] > as_trained[1]["score"]:
-            return refitted
+        """Tune the thresholds, and return them with their metrics.
+
+        It also tries BatchNorm statistics of unaugmented imagery, which is what the net will be
+        given, and leaves them in the net if they score better.
+        """
+        thresholds, scores = self._validator.best_thresholds(net)
+        weights = copy.deepcopy(net.state_dict())
+        update_bn(self._unaugmented_images(net), net, next(net.parameters()).device)
+        new_thresholds, new_scores = self._validator.best_thresholds(net)
+        _log.debug(
+            "score %.4f with BatchNorm statistics of augmented crops, %.4f of unaugmented ones",
+            scores["score"],
+            new_scores["score"],
+        )
+        if new_scores["score"] > scores["score"]:
+            return new_thresholds, new_scores
         net.load_state_dict(weights)
-        return as_trained
+        return thresholds, scores
 
-    def _sampler(self, examples: list[CachedExample]) -> CropSampler:
-        card, augmentation = self.card, self.recipe.augmentation
-        if card.kind == "cover":  # which is told by its colours
-            augmentation = replace(augmentation, band_mixing=0)
-        statistics = (card.mean, card.std)
-        return CropSampler(examples, statistics, self.recipe.crop_size, augmentation)
+    def _make_sampler(self, examples: list[CachedExample]) -> CropSampler:
+        augmentation = self.recipe.augmentation
+        if self.card.kind == "cover":
+            # Land cover classes are told apart by their colours.
+            augmentation = augmentation.replace(band_mixing=0.0)
+        size = self.recipe.crop_size
+        return CropSampler(examples, self._statistics, size=size, augmentation=augmentation)
 
-    def _plain_images(self, net: Net) -> Iterator[Tensor]:
-        """Unaugmented, and large, since the edges of small crops skew the statistics."""
-        side = int(median(min(example.target.shape) for example in self._train))
-        largest = max(min(side - side % 32, _PLAIN_SIDE), 32)
-        size = self.recipe.crop_size if net.is_windowed else largest
-        sampler = CropSampler(self._train, (self.card.mean, self.card.std), size, FLIPS)
-        for number in range(min(math.ceil(sampler.crops_per_epoch() / _PLAIN_CROPS), _PLAIN_CROPS)):
-            yield torch.from_numpy(sampler.draw(_PLAIN_CROPS, 0, number).images).permute(0, 3, 1, 2)
-
-
-def _load(dataset: Dataset, split: str, scratch: Path, progress: Progress) -> list[CachedExample]:
-    def examples() -> Iterator[Example]:
-        pairs = dataset.splits[split]
-        for done, pair in enumerate(pairs):
-            progress(f"reading {split} images", done / len(pairs))
-            yield from dataset.read(pair)
-
-    stored = store_examples(examples(), dataset.encoding.kind, scratch)
-    if not stored:
-        raise RsnasError(f"{dataset.path}: no {split} image has labelled imagery; check the labels")
-    has_class = (((example.target > 0) & (example.target < UNLABELLED)).any() for example in stored)
-    if split == "train" and not any(has_class):
-        name = dataset.encoding.classes[0].name
-        raise RsnasError(f"{dataset.path}: the training labels are all {name}; check the labels")
-    return stored
-
-
-# More than this adds time to each check but no certainty.
-_MAX_VALIDATED = 5000
+    def _unaugmented_images(self, net: Net) -> Iterator[Tensor]:
+        """Yield batches of large crops, because the edges of small ones skew the statistics."""
+        if net.is_windowed:
+            size = self.recipe.crop_size
+        else:
+            side = int(median(min(example.target.shape) for example in self._train_examples))
+            size = max(min(side - side % CROP_MULTIPLE, _BN_MAX_CROP_SIZE), CROP_MULTIPLE)
+        sampler = CropSampler(self._train_examples, self._statistics, size=size, augmentation=FLIPS)
+        batches = min(math.ceil(sampler.crops_per_epoch() / _BN_BATCH_SIZE), _BN_MAX_BATCHES)
+        for number in range(batches):
+            yield _to_tensor(sampler.draw(_BN_BATCH_SIZE, seed=0, number=number).images)
 
 
 class Classification:
-    """An example's target holds its class wherever it has imagery."""
+    """The task of giving a whole image a class. Making one reads and caches the dataset.
+
+    Args:
+        dataset: The images of each class.
+        recipe: The settings of the training. Images are resized to its `crop_size`.
+        scratch: The folder for the cache.
+        progress: Is told how much has been read.
+    """
 
     def __init__(
         self, dataset: ImageFolder, recipe: Recipe, scratch: Path, progress: Progress
     ) -> None:
-        self.recipe, size = recipe, recipe.crop_size
+        self.recipe = recipe
+        size = recipe.crop_size
         if size > MAX_CLASSIFIED_SIDE:
             raise UsageError(f"--crop-size {size}: give a classifier {MAX_CLASSIFIED_SIDE} at most")
-        train, val = (_load_images(dataset, s, size, scratch, progress) for s in ("train", "val"))
-        self.held_out = val[:: 1 + len(val) // _MAX_VALIDATED]
-        self.checksum = checksum(train + self.held_out)
-        mean, std = statistics = band_statistics(train)
+        train = _read_images(dataset, "train", scratch, size=size, progress=progress)
+        val = _read_images(dataset, "val", scratch, size=size, progress=progress)
+        stride = 1 + len(val) // _MAX_VALIDATION_IMAGES
+        self.val_examples = val[::stride]
+        self.checksum = checksum(train + self.val_examples)
+        statistics = band_statistics(train)
         self.card = ModelCard(
             task="classification",
             kind="cover",
             classes=dataset.classes,
             imagery=dataset.imagery,
-            mean=mean,
-            std=std,
+            mean=statistics.mean,
+            std=statistics.std,
             size_multiple=1,
             image_size=dataset.image_size,
             input_size=size,
             outputs=output_names("cover", dataset.classes),
             parameters=0,
         )
-        self._sampler = ImageSampler(train, statistics, size, recipe.augmentation)
+        self._sampler = ImageSampler(train, statistics, size=size, augmentation=recipe.augmentation)
         self.batches_per_epoch = len(train) / recipe.batch_size
 
     def batch(self, seed: int, number: int) -> Batch:
-        images, targets, *_ = self._sampler.draw(self.recipe.batch_size, seed, number)
-        classes = torch.from_numpy(targets.min(axis=(1, 2)).astype(np.int64))
-        return torch.from_numpy(images).permute(0, 3, 1, 2), classes
+        """Return a batch of augmented images and their classes."""
+        images, labels = self._sampler.draw(self.recipe.batch_size, seed, number)
+        return _to_tensor(images), torch.from_numpy(labels)
 
-    def wear_after(self, epochs: float) -> float:
-        return self._sampler.wear_after(epochs)
+    def reg_strength(self, epochs: float) -> float:
+        """Return the regularization strength after so many epochs."""
+        return self._sampler.reg_strength(epochs)
 
-    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        smoothing = self.recipe.label_smoothing
+    def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """Return the cross-entropy with label smoothing, averaged over the batch."""
+        # Summed, because the mean of a batch whose images are all ignored would be NaN.
         total = F.cross_entropy(
-            outputs, targets, ignore_index=NO_IMAGERY, reduction="sum", label_smoothing=smoothing
+            logits,
+            targets,
+            ignore_index=NO_IMAGERY,
+            reduction="sum",
+            label_smoothing=self.recipe.label_smoothing,
         )
         return total / len(targets)
 
     def validate(self, net: Net) -> dict[str, float]:
-        predictor, size, right = Predictor(net, self.card), self.recipe.batch_size, 0
-        for examples in in_batches(self.held_out, size):
-            probs = predictor.run(fill_and_pad([e.patch() for e in examples], self.card))
-            right += int((probs.argmax(axis=1) == [e.target.min() for e in examples]).sum())
-        return dict.fromkeys(("accuracy", "score"), right / len(self.held_out))
+        """Return the accuracy, which is also the `score`."""
+        predictor = Predictor(net, self.card)
+        correct = 0
+        for examples in in_batches(self.val_examples, self.recipe.batch_size):
+            images = fill_and_pad([example.patch() for example in examples], self.card)
+            predicted = predictor.run(images).argmax(axis=1)
+            correct += int((predicted == [example.label for example in examples]).sum())
+        accuracy = correct / len(self.val_examples)
+        return {"accuracy": accuracy, "score": accuracy}
 
     def calibrate(self, net: Net) -> tuple[Thresholds, dict[str, float]]:
+        """Return the default thresholds and the metrics. A classifier has nothing to tune."""
         return self.card.thresholds, self.validate(net)
 
 
-def _load_images(
-    dataset: ImageFolder, split: str, size: int, scratch: Path, progress: Progress
+def _to_tensor(images: NDArray[np.float32]) -> Tensor:
+    """View (batch, height, width, bands) as torch's order of axes, with channels last in memory."""
+    return torch.from_numpy(images).permute(0, 3, 1, 2)
+
+
+def _widen_pixel_sizes(imagery: ImagerySpec, augmentation: Augmentation) -> ImagerySpec:
+    """Return the imagery with the range of pixel sizes that augmentation prepares a net for."""
+    if not imagery.pixel_size:
+        return imagery
+    sizes = augmentation.supported_pixel_sizes(*imagery.pixel_size)
+    rounded = tuple(float(f"{size:.3g}") for size in sizes)
+    return imagery.model_copy(update={"pixel_size": rounded})
+
+
+def _read_examples(
+    dataset: Dataset, split: str, scratch: Path, *, progress: Progress
 ) -> list[CachedExample]:
-    def read(labelled: tuple[Path, int]) -> Example:
-        patch = dataset.read(labelled[0], size)
-        return Example(
-            patch, np.where(patch.valid, np.uint8(labelled[1]), np.uint8(IGNORE_INDEX)), None
-        )
+    """Read and cache one split of a segmentation dataset."""
+    pairs = dataset.splits[split]
 
-    def examples() -> Iterator[Example]:
-        images = dataset.splits[split]
-        for done, example in enumerate(map_ahead(read, images, available_cores())):
-            progress(f"reading {split} images", done / len(images))
-            yield example
+    def read_all() -> Iterator[Example]:
+        for done, pair in enumerate(pairs):
+            progress(f"reading {split} images", done / len(pairs))
+            yield from dataset.read(pair)
 
-    stored = store_examples(examples(), "cover", scratch)
-    if not stored:
+    examples = cache_examples(read_all(), dataset.encoding.kind, scratch)
+    if not examples:
+        raise RsnasError(f"{dataset.path}: no {split} image has labelled imagery; check the labels")
+    if split == "train" and not any(map(_has_foreground, examples)):
+        name = dataset.encoding.classes[0].name
+        raise RsnasError(f"{dataset.path}: the training labels are all {name}; check the labels")
+    megapixels = sum(example.labelled_pixels for example in examples) / 1e6
+    _log.info("%s: %d %s images, %.2f labelled Mpx", dataset.path, len(pairs), split, megapixels)
+    return examples
+
+
+def _has_foreground(example: CachedExample) -> bool:
+    return bool(((example.target > 0) & (example.target < UNLABELLED)).any())
+
+
+def _read_images(
+    dataset: ImageFolder, split: str, scratch: Path, *, size: int, progress: Progress
+) -> list[CachedExample]:
+    """Read and cache one split of a classification dataset, resized to `size` pixels a side."""
+    entries = dataset.splits[split]
+
+    def read(entry: tuple[Path, int]) -> tuple[Patch, int]:
+        path, label = entry
+        return dataset.read(path, size), label
+
+    def read_all() -> Iterator[tuple[Patch, int]]:
+        for done, image in enumerate(map_ahead(read, entries, available_cores())):
+            progress(f"reading {split} images", done / len(entries))
+            yield image
+
+    examples = cache_labelled_images(read_all(), scratch)
+    if not examples:
         raise RsnasError(f"{dataset.path}: its {split} images are all nodata; check their tags")
-    return stored
+    _log.info("%s: %d %s images", dataset.path, len(examples), split)
+    return examples

@@ -1,16 +1,16 @@
-"""How long to train: by the clock, or by a reproducible number of epochs.
+"""The one training loop, which `rsnas train` and every stage of `rsnas search` use.
 
-The one training loop.
-
-A whole training: validate averaged weights now and then, and keep the best.
+`Trainer.run` only takes optimizer steps. `Trainer.fit` adds an EMA of the weights, validates it
+at intervals, and keeps the best.
 """
 
 import copy
+import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass
 from itertools import count
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -19,109 +19,223 @@ from torch.optim import Optimizer
 from rsnas.errors import RsnasError
 from rsnas.nets.base import Net, wide_depthwise_layers
 from rsnas.training import distributed
-from rsnas.training.device import fast_precision
-from rsnas.training.optim import WeightAverage, follow_schedule, make_optimisers
+from rsnas.training.budget import Budget as Budget
+from rsnas.training.device import autocast, autocast_dtype
+from rsnas.training.optim import ModelEma, apply_schedule, make_optimizers
 from rsnas.training.tasks import Batch, Task
 from rsnas.utils.threads import map_ahead
 
-DEFAULT_SECONDS = 600.0
-
+# Tensors and plain data, as resume.pt stores them. Their keys cannot change.
 State = dict[str, Any]
 
-
-@dataclass(frozen=True)
-class Budget:
-    seconds: float | None = None
-    epochs: float | None = None
-    started: float = field(default_factory=time.monotonic)
-
-    @classmethod
-    def since(cls, started: float, seconds: float | None, epochs: float | None) -> "Budget":
-        return cls(None if epochs else seconds or DEFAULT_SECONDS, epochs, started)
-
-    def after(self, seconds: float) -> "Budget":
-        """The same budget, of which an earlier process has used some."""
-        return replace(self, started=self.started - seconds)
-
-    def elapsed(self) -> float:
-        return time.monotonic() - self.started
-
-    def share_of_rest(self, share: float, spent: float = 0) -> "Budget":
-        """A budget that starts now, for a share of what is left.
-
-        The clock knows what is left. For epochs, `spent` gives the fraction already handed out.
-        """
-        if self.epochs is not None:
-            return Budget(epochs=self.epochs * (1 - spent) * share)
-        return Budget(seconds=max((self.seconds or 0) - self.elapsed(), 0) * share)
-
-    def with_half_left(self) -> "Budget":
-        """The same budget, extended if need be, so that slow loading cannot starve the training."""
-        if self.seconds is None:
-            return self
-        return replace(self, seconds=max(self.seconds, self.elapsed() + self.seconds / 2))
-
-    def less(self, seconds: float) -> "Budget":
-        """The same budget with some time kept back, but never more than a fifth of the rest."""
-        if self.seconds is None:
-            return self
-        rest = max(self.seconds - self.elapsed(), 0)
-        return replace(self, seconds=self.seconds - min(seconds, rest / 5))
-
-
 _LOADER_THREADS = 4
-_STATISTICS_BATCHES = 16
+# The number of batches from which BatchNorm statistics are recomputed.
+_BN_BATCHES = 16
+_MIN_SCHEDULE_SECONDS = 1e-3
+
+# The fraction of the training between two validations, unless they are slow.
+_EVAL_INTERVAL = 1 / 20
+# With fewer steps before it, the first validation could use up a short budget.
+_MIN_STEPS_PER_EVAL = 50
+_MAX_EVAL_TIME_FRACTION = 0.05
+# The last validation and the choice of thresholds take about as long as this many validations.
+# That time is taken off the schedule, which keeps at least a fraction of its length.
+_FINAL_EVALS = 4
+_MIN_KEPT_SCHEDULE_FRACTION = 0.8
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass
 class ScheduleState:
-    """One run through the schedule, which lasts for either seconds or steps."""
+    """The length of one pass through the learning-rate schedule, and the position in it.
+
+    Attributes:
+        seconds: The length by the wall clock; None if it is in steps.
+        steps: The length in steps; None if it is in seconds.
+        first_step: The trainer's step count when the schedule began.
+        progress: The fraction that is done.
+    """
 
     seconds: float | None = None
     steps: float | None = None
     first_step: int = 0
     progress: float = 0.0
 
+    def to_state(self) -> State:
+        """Return the stored form."""
+        return {
+            "seconds": self.seconds,
+            "steps": self.steps,
+            "first_step": self.first_step,
+            "spent": self.progress,
+        }
+
+    @classmethod
+    def from_state(cls, state: State) -> Self:
+        """Rebuild a stored schedule."""
+        return cls(state["seconds"], state["steps"], state["first_step"], progress=state["spent"])
+
+
+@dataclass(frozen=True)
+class EvalResult:
+    """One validation of the EMA weights.
+
+    Attributes:
+        step: The number of steps so far.
+        epoch: The number of epochs so far.
+        seconds: The wall-clock time so far.
+        loss: The mean training loss since the previous validation.
+        scores: The validation metrics. Checkpoints are chosen by the one named `score`.
+        pruning_done: False while the net is still being pruned.
+    """
+
+    step: int
+    epoch: float
+    seconds: float
+    loss: float
+    scores: dict[str, float]
+    pruning_done: bool
+
+    def to_state(self) -> State:
+        """Return the stored form."""
+        state = vars(self).copy()
+        state["is_settled"] = state.pop("pruning_done")
+        return state
+
+    @classmethod
+    def from_state(cls, state: State) -> Self:
+        """Rebuild a stored result."""
+        fields = state.copy()
+        fields["pruning_done"] = fields.pop("is_settled")
+        return cls(**fields)
+
+
+class FitState:
+    """What `Trainer.fit` keeps besides the net and its optimizers.
+
+    Attributes:
+        ema: The moving average of the weights.
+        history: Every validation so far.
+        best_weights: The EMA net's `state_dict` at the best of them.
+        loss_sum: The sum of the training losses since the last of them.
+        next_eval: The progress at which the next is due.
+    """
+
+    def __init__(self, trainer: "Trainer") -> None:
+        self._trainer = trainer
+        self.ema = ModelEma(trainer.net)
+        self.history: list[EvalResult] = []
+        self.best_weights: dict[str, Tensor] = {}
+        self.loss_sum = torch.zeros((), device=trainer.device)
+        self.next_eval = _EVAL_INTERVAL
+
+    @property
+    def best(self) -> EvalResult:
+        """The best validation after pruning ended, if any was. Of equals, it is the later."""
+        return max(reversed(self.history), key=lambda r: (r.pruning_done, r.scores["score"]))
+
+    def add(self, result: EvalResult) -> None:
+        """Record a validation of the EMA weights, and copy them if it is the best."""
+        self.history.append(result)
+        if self.best is result:
+            self.best_weights = copy.deepcopy(self.ema.net.state_dict())
+        self.loss_sum.zero_()
+
+    def state(self) -> State:
+        """Return all that is needed to resume, the trainer's state included."""
+        return {
+            "trainer": self._trainer.state(),
+            "average": self.ema.net.state_dict(),
+            "checks": [result.to_state() for result in self.history],
+            "best": self.best_weights,
+            "loss": self.loss_sum,
+            "due": self.next_eval,
+        }
+
+    def restore(self, state: State) -> None:
+        """Continue from what `state` returned. This restores the trainer too."""
+        self._trainer.restore(state["trainer"])
+        self.ema.net.load_state_dict(state["average"])
+        self.history = [EvalResult.from_state(stored) for stored in state["checks"]]
+        self.best_weights = state["best"]
+        self.loss_sum.copy_(state["loss"])
+        self.next_eval = state["due"]
+
 
 class Trainer:
-    """A net with its optimisers. Each step depends only on the stored state and the seed."""
+    """Trains a net on a task. Each step depends only on the stored state and the seed.
+
+    Attributes:
+        net: The net, on `device` and with channels last.
+        task: The data, loss and recipe.
+        device: The device of this process.
+        seed: The seed of the batches, of dropout and of a supernet's sampling.
+        dtype: The type of the mixed-precision forward pass.
+        optimizers: The recipe's optimizers.
+        steps: The number of steps so far, over all schedules.
+        schedule: The current schedule.
+        extra_losses: Terms to add to the task's loss. Each takes the images and the logits.
+    """
 
     def __init__(self, net: Net, task: Task, device: torch.device, seed: int) -> None:
         self.net: Net = net.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.task, self.device, self.seed = task, device, seed
-        self.steps, self.schedule = 0, ScheduleState()
-        # Added to the task's loss. Each takes the images and the net's outputs.
+        self.task = task
+        self.device = device
+        self.seed = seed
+        self.dtype = autocast_dtype(device, net)
+        self.optimizers = make_optimizers(self.trainable_module(), task.recipe, self.dtype)
+        self.steps = 0
+        self.schedule = ScheduleState()
         self.extra_losses: list[Callable[[Tensor, Tensor], Tensor]] = []
-        self._precision = fast_precision(device, net)
-        self.optimizers = make_optimisers(self.trainable_module(), task.recipe, self._precision)
-        if device.type == "cpu" and task.recipe.backbone_rate < 1:
-            # Their gradients would take half of a pretrained ConvNeXt's step.
+        has_pretrained_backbone = task.recipe.backbone_lr_scale < 1
+        if device.type == "cpu" and has_pretrained_backbone:
+            # The gradients of these layers would take half of a pretrained ConvNeXt's step.
             for layer in wide_depthwise_layers(net):
-                layer.requires_grad_(False)
-        self._parallel = distributed.in_parallel(net)
-        self._scaler = torch.amp.GradScaler(device.type, enabled=self._precision == torch.float16)
+                layer.requires_grad_(requires_grad=False)
+        self._parallel_net = distributed.data_parallel(net)
+        self._scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
 
     @property
     def steps_per_epoch(self) -> float:
+        """The number of steps in which all the ranks together cover the training data once."""
         return max(self.task.batches_per_epoch / distributed.get_world_size(), 1)
 
-    def trainable_module(self) -> nn.Module:
-        """What the recipe's optimisers train."""
-        return self.net
-
     def begin(self, budget: Budget) -> None:
-        steps = budget.epochs and budget.epochs * self.steps_per_epoch
+        """Start a new schedule that lasts for the budget."""
         self.schedule = ScheduleState(
-            distributed.broadcast_from_rank0(lambda: budget.seconds), steps, self.steps
+            seconds=distributed.broadcast_from_rank0(lambda: budget.seconds),
+            steps=None if budget.epochs is None else budget.epochs * self.steps_per_epoch,
+            first_step=self.steps,
         )
+
+    def fit(self, state: FitState, elapsed: float) -> Iterator[EvalResult | None]:
+        """Train to the end of the schedule, and validate at intervals and after the last step.
+
+        Args:
+            state: Gathers the validations and the best weights.
+            elapsed: The seconds that the run has already taken.
+
+        Yields:
+            After each step, its validation, or None if it had none.
+        """
+        started = time.monotonic() - elapsed
+        for loss in self.run():
+            # In fp16 a step may overflow, and is then skipped.
+            state.loss_sum += loss.nan_to_num(nan=0, posinf=0)
+            state.ema.update(self.steps)
+            steps = self.steps - (state.history[-1].step if state.history else 0)
+            progress = self.schedule.progress
+            if progress >= 1 or (progress >= state.next_eval and steps >= _MIN_STEPS_PER_EVAL):
+                yield self._evaluate(state, loss=state.loss_sum.item() / steps, started=started)
+            else:
+                yield None
 
     def run(self) -> Iterator[Tensor]:
-        """Train to the end of the leg, yielding each step's loss."""
-        schedule, batches, clock = (
-            self.schedule,
-            self._batches(),
-            distributed.broadcast_from_rank0(time.monotonic),
-        )
+        """Train to the end of the schedule, and yield each step's loss."""
+        schedule = self.schedule
+        batches = self._batches()
+        clock = distributed.broadcast_from_rank0(time.monotonic)
         while schedule.progress < 1:
             self._prepare_step()
             try:
@@ -132,182 +246,134 @@ class Trainer:
                 ) from error
             self.steps += 1
             if schedule.steps:
-                schedule.progress = min((self.steps - schedule.first_step) / schedule.steps, 1)
+                progress = (self.steps - schedule.first_step) / schedule.steps
             else:
-                before, clock = clock, distributed.broadcast_from_rank0(time.monotonic)
-                schedule.progress = min(
-                    schedule.progress + (clock - before) / max(schedule.seconds or 0, 1e-3), 1
-                )
+                now = distributed.broadcast_from_rank0(time.monotonic)
+                length = max(schedule.seconds or 0, _MIN_SCHEDULE_SECONDS)
+                progress = schedule.progress + (now - clock) / length
+                clock = now
+            schedule.progress = min(progress, 1)
             yield loss
 
     def step(self, batch: Batch) -> Tensor:
+        """Take one training step, and return the task's loss. A subclass may do more."""
         return self.optimize(batch, self.optimizers)
 
     def optimize(self, batch: Batch, optimizers: Sequence[Optimizer]) -> Tensor:
+        """Run a forward and a backward pass, step these optimizers, and return the task's loss."""
         images, targets = (tensor.to(self.device) for tensor in batch)
-        is_mixed = self._precision != torch.float32
-        with torch.autocast(self.device.type, self._precision, enabled=is_mixed):
-            outputs = self._parallel(images)
-        outputs = outputs.to(torch.float32, memory_format=torch.contiguous_format)
-        loss = self.task.loss(outputs, targets)
-        self._scaler.scale(sum((f(images, outputs) for f in self.extra_losses), loss)).backward()
-        if limit := self.task.recipe.max_gradient_norm:
-            for optimiser in optimizers:
-                self._scaler.unscale_(optimiser)
-            nn.utils.clip_grad_norm_(self.trainable_module().parameters(), limit)
-        for optimiser in optimizers:
-            self._scaler.step(optimiser)
+        with autocast(self.device, self.dtype):
+            logits = self._parallel_net(images)
+        logits = logits.to(torch.float32, memory_format=torch.contiguous_format)
+        loss = self.task.loss(logits, targets)
+        total_loss = sum((extra(images, logits) for extra in self.extra_losses), start=loss)
+        self._scaler.scale(total_loss).backward()
+        if max_norm := self.task.recipe.max_gradient_norm:
+            for optimizer in optimizers:
+                self._scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(self.trainable_module().parameters(), max_norm)
+        for optimizer in optimizers:
+            self._scaler.step(optimizer)
         self._scaler.update()
-        for optimiser in self.all_optimizers():
-            optimiser.zero_grad()
+        for optimizer in self.all_optimizers():
+            optimizer.zero_grad()
         return loss.detach()
 
+    def trainable_module(self) -> nn.Module:
+        """Return the part of the net that the recipe's optimizers train."""
+        return self.net
+
     def all_optimizers(self) -> list[Optimizer]:
+        """Return the recipe's optimizers, and any that a subclass adds."""
         return self.optimizers
 
     def batch_number(self, step: int) -> int:
+        """Return the number of the batch that this rank trains on at a step."""
         return step * distributed.get_world_size() + distributed.get_rank()
 
     def recent_images(self) -> Iterator[Tensor]:
-        for step in range(self.steps)[-_STATISTICS_BATCHES:]:
-            yield self.task.batch(self.seed, self.batch_number(step))[0].to(self.device)
+        """Yield the images of the last few steps, to recompute BatchNorm statistics from."""
+        for step in range(self.steps)[-_BN_BATCHES:]:
+            images, _ = self._batch(step)
+            yield images.to(self.device)
 
     def state(self) -> State:
+        """Return all that is needed to resume."""
         return {
             "net": self.net.state_dict(),
-            "optimisers": [optimiser.state_dict() for optimiser in self.all_optimizers()],
+            "optimisers": [optimizer.state_dict() for optimizer in self.all_optimizers()],
             "scaler": self._scaler.state_dict(),
             "steps": self.steps,
-            "leg": {
-                "seconds": self.schedule.seconds,
-                "steps": self.schedule.steps,
-                "first_step": self.schedule.first_step,
-                "spent": self.schedule.progress,
-            },
+            "leg": self.schedule.to_state(),
         }
 
     def restore(self, state: State) -> None:
+        """Continue from what `state` returned."""
         self.net.load_state_dict(state["net"])
-        for optimiser, stored in zip(self.all_optimizers(), state["optimisers"], strict=True):
-            optimiser.load_state_dict(stored)
+        for optimizer, stored in zip(self.all_optimizers(), state["optimisers"], strict=True):
+            optimizer.load_state_dict(stored)
         if state["scaler"]:
             self._scaler.load_state_dict(state["scaler"])
         self.steps = state["steps"]
-        stored = dict(state["leg"])
-        self.schedule = ScheduleState(progress=stored.pop("spent"), **stored)
+        self.schedule = ScheduleState.from_state(state["leg"])
+
+    def _batch(self, step: int) -> Batch:
+        return self.task.batch(self.seed, self.batch_number(step))
 
     def _batches(self) -> Iterator[Batch]:
-        def draw(step: int) -> Batch:
-            return self.task.batch(self.seed, self.batch_number(step))
-
-        if self.device.type == "cpu":  # a loader thread would only take a core from the net
-            return map(draw, count(self.steps))
-        return map_ahead(draw, count(self.steps), _LOADER_THREADS)
+        if self.device.type == "cpu":
+            # A loader thread would only take a core from the net.
+            return map(self._batch, count(self.steps))
+        return map_ahead(self._batch, count(self.steps), _LOADER_THREADS)
 
     def _prepare_step(self) -> None:
-        # Seeded afresh and alike on all ranks: they draw the same operations, and a resumed run
-        # needs no stored generator.
+        # Every step is seeded, and alike on all ranks. So they sample the same operations of a
+        # supernet, and a resumed run needs no stored generator.
         seed = hash((self.seed, self.steps)) % 2**32
         torch.default_generator.manual_seed(seed)
         if self.device.type == "cuda":
             torch.cuda.manual_seed(seed)
         if not self.net.training:
             self.net.train()
-        self.net.set_progress(self.schedule.progress)
-        worn = self.task.wear_after(self.steps / self.steps_per_epoch)
-        for optimiser in self.optimizers:
-            follow_schedule(optimiser, self.task.recipe, self.schedule.progress, worn)
+        progress = self.schedule.progress
+        self.net.set_progress(progress)
+        strength = self.task.reg_strength(self.steps / self.steps_per_epoch)
+        for optimizer in self.optimizers:
+            apply_schedule(optimizer, self.task.recipe, progress=progress, reg_strength=strength)
 
+    def _evaluate(self, state: FitState, *, loss: float, started: float) -> EvalResult:
+        """Validate the EMA weights on rank 0, record the result, and schedule the next."""
+        if not all(weights.isfinite().all() for weights in self.net.parameters()):
+            raise RsnasError(f"training diverged by step {self.steps}; lower --learning-rate")
 
-_CHECKS = 20
-_MIN_STEPS_PER_CHECK = 50  # or the first check could use up a short budget
-_MAX_CHECKING_SHARE = 0.05
-
-
-@dataclass(frozen=True)
-class Check:
-    """The state of training at one validation."""
-
-    step: int
-    epoch: float
-    seconds: float
-    loss: float
-    scores: dict[str, float]
-    is_settled: bool  # false while the net is still being pruned
-
-
-def best_check(checks: Sequence[Check]) -> Check:
-    """Of equals, the later, which has trained longer."""
-    return max(reversed(checks), key=lambda check: (check.is_settled, check.scores["score"]))
-
-
-class Fitting:
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer, self._average = trainer, WeightAverage(trainer.net)
-        self.checks: list[Check] = []
-        self._best: dict[str, Tensor] = {}
-        self._loss, self._due = torch.zeros((), device=trainer.device), 1 / _CHECKS
-
-    @property
-    def averaged(self) -> Net:
-        """The net of the latest check."""
-        return self._average.net
-
-    def run(self, seconds_so_far: float) -> Iterator[bool]:
-        """Yields after each step, with whether it ended in a check."""
-        trainer, started = self._trainer, time.monotonic() - seconds_so_far
-        for loss in trainer.run():
-            self._loss += loss.nan_to_num(0, 0)  # in fp16 a step may overflow, and is then skipped
-            self._average.update(trainer.steps)
-            steps = trainer.steps - (self.checks[-1].step if self.checks else 0)
-            spent = trainer.schedule.progress
-            is_due = spent >= 1 or (spent >= self._due and steps >= _MIN_STEPS_PER_CHECK)
-            if is_due:
-                self._check(self._loss.item() / steps, started)
-            yield is_due
-
-    def best(self) -> Net:
-        self._trainer.net.load_state_dict(self._best)
-        return self._trainer.net
-
-    def state(self) -> State:
-        return {
-            "trainer": self._trainer.state(),
-            "average": self.averaged.state_dict(),
-            "checks": list(map(asdict, self.checks)),
-            "best": self._best,
-            "loss": self._loss,
-            "due": self._due,
-        }
-
-    def restore(self, state: State) -> None:
-        self._trainer.restore(state["trainer"])
-        self.averaged.load_state_dict(state["average"])
-        self.checks = [Check(**fields) for fields in state["checks"]]
-        self._best, self._due = state["best"], state["due"]
-        self._loss.copy_(state["loss"])
-
-    def _check(self, loss: float, started: float) -> None:
-        trainer, schedule = self._trainer, self._trainer.schedule
-        if not all(weights.isfinite().all() for weights in trainer.net.parameters()):
-            raise RsnasError(f"training diverged by step {trainer.steps}; lower --learning-rate")
-
-        def validate() -> tuple[dict[str, float], float]:
+        def timed_validation() -> tuple[dict[str, float], float]:
             before = time.monotonic()
-            scores = trainer.task.validate(self._average.ready(trainer.recent_images()))
+            scores = self.task.validate(state.ema.for_validation(self.recent_images()))
+            summary = ", ".join(f"{name} {value:.4f}" for name, value in scores.items())
+            _log.info("step %d: training loss %.4f; validation %s", self.steps, loss, summary)
             return scores, time.monotonic() - before
 
-        is_settled = schedule.progress > trainer.net.pruning_end
-        trainer.net.set_progress(schedule.progress)
-        scores, cost = distributed.broadcast_from_rank0(validate)
-        epoch, seconds = trainer.steps / trainer.steps_per_epoch, time.monotonic() - started
-        self.checks.append(Check(trainer.steps, epoch, seconds, loss, scores, is_settled))
-        if best_check(self.checks) is self.checks[-1]:
-            self._best = copy.deepcopy(self.averaged.state_dict())
-        apart = 1 / _CHECKS
+        self.net.set_progress(self.schedule.progress)
+        scores, eval_seconds = distributed.broadcast_from_rank0(timed_validation)
+        result = EvalResult(
+            step=self.steps,
+            epoch=self.steps / self.steps_per_epoch,
+            seconds=time.monotonic() - started,
+            loss=loss,
+            scores=scores,
+            pruning_done=self.schedule.progress > self.net.pruning_end,
+        )
+        state.add(result)
+        self._schedule_next_eval(state, eval_seconds)
+        return result
+
+    def _schedule_next_eval(self, state: FitState, eval_seconds: float) -> None:
+        """Space slow validations out, and after the first, reserve time for the final ones."""
+        schedule = self.schedule
+        interval = _EVAL_INTERVAL
         if schedule.seconds:
-            apart = max(apart, cost / schedule.seconds / _MAX_CHECKING_SHARE)
-            if len(self.checks) == 1:  # the last check and the final scores take time too
-                schedule.seconds = max(schedule.seconds - 4 * cost, 0.8 * schedule.seconds)
-        self._due = schedule.progress + apart
-        self._loss.zero_()
+            interval = max(interval, eval_seconds / schedule.seconds / _MAX_EVAL_TIME_FRACTION)
+            if len(state.history) == 1:
+                shortened = schedule.seconds - _FINAL_EVALS * eval_seconds
+                schedule.seconds = max(shortened, _MIN_KEPT_SCHEDULE_FRACTION * schedule.seconds)
+        state.next_eval = schedule.progress + interval

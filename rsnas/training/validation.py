@@ -1,9 +1,6 @@
-"""A net with the normalisation before it and the activation after it.
+"""Predict with a torch net as its ONNX export would, validate it, and tune its thresholds."""
 
-Score a net on held-out examples, and choose its thresholds there.
-"""
-
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -15,81 +12,107 @@ from rsnas.evaluation.evaluator import SegmentationMetrics
 from rsnas.imagery.scene import Patch
 from rsnas.inference.model import Forward, fill_and_pad, quantize, run_in_windows
 from rsnas.nets.base import Net
-from rsnas.training.data import UNLABELLED, CachedExample
+from rsnas.training.data.cache import UNLABELLED, CachedExample
 
-
-def probabilities(logits: Tensor, kind: Kind) -> Tensor:
-    if kind == "buildings":
-        return logits.sigmoid()
-    # Written out, because ONNX Runtime's Softmax over channels takes longer than the whole net.
-    odds = (logits - logits.amax(dim=1, keepdim=True)).exp()
-    return odds / odds.sum(dim=1, keepdim=True)
-
-
-def predict_patch(run: Forward, card: ModelCard, patch: Patch) -> NDArray[np.uint8]:
-    """As `segment` would, in the same windows."""
-    images, (height, width) = fill_and_pad([patch], card), patch.valid.shape
-    return quantize(run_in_windows(run, card, images))[0, :, :height, :width]
-
-
-class Predictor(nn.Module):
-    """Raw band values to probabilities."""
-
-    mean: Tensor
-    std: Tensor
-
-    def __init__(self, net: nn.Module, card: ModelCard) -> None:
-        super().__init__()
-        self.net, self._kind = net, card.kind
-        self.register_buffer("mean", torch.tensor(card.mean).view(1, -1, 1, 1))
-        self.register_buffer("std", torch.tensor(card.std).view(1, -1, 1, 1))
-        self.to(next(net.parameters()).device).eval()
-
-    def forward(self, image: Tensor) -> Tensor:
-        return probabilities(self.net((image - self.mean) / self.std), self._kind)
-
-    @torch.inference_mode()
-    def run(self, images: NDArray[np.float32]) -> NDArray[np.float32]:
-        probs = self(torch.from_numpy(images).to(self.mean.device))
-        return probs.float().contiguous().cpu().numpy()
-
-
-# More than this adds time to each check but no certainty.
-_MAX_PIXELS = 24_000_000
-# Each threshold, the score that it is chosen by, and the values to try beside its default.
-_CANDIDATES = (
+# More pixels than this add time to each validation, but no certainty.
+_MAX_VALIDATION_PIXELS = 24_000_000
+# Each threshold, the metric that it is chosen by, and the values to try besides its default.
+_THRESHOLD_GRID = (
     ("building", "building_iou", (0.3, 0.4, 0.6, 0.7)),
     ("outline", "object_f1", (0.3, 0.4, 0.6, 0.7)),
     ("confidence", "object_f1", (0.7, 0.75, 0.8)),
 )
 
 
+class Predictor(nn.Module):
+    """A net with its normalisation and activation: raw band values in, probabilities out.
+
+    This is the module that is exported to ONNX. Making one puts the net in evaluation mode.
+    """
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, net: nn.Module, card: ModelCard) -> None:
+        super().__init__()
+        self.net = net
+        self._kind = card.kind
+        self.register_buffer("mean", torch.tensor(card.mean).view(1, -1, 1, 1))
+        self.register_buffer("std", torch.tensor(card.std).view(1, -1, 1, 1))
+        self.to(next(net.parameters()).device).eval()
+
+    def forward(self, image: Tensor) -> Tensor:
+        """Return the probabilities for images of shape (batch, bands, height, width)."""
+        return probabilities(self.net((image - self.mean) / self.std), self._kind)
+
+    @torch.inference_mode()
+    def run(self, images: NDArray[np.float32]) -> NDArray[np.float32]:
+        """Predict from and to numpy arrays, as an ONNX Runtime session does."""
+        probs = self(torch.from_numpy(images).to(self.mean.device))
+        return probs.float().contiguous().cpu().numpy()
+
+
+def probabilities(logits: Tensor, kind: Kind) -> Tensor:
+    """Apply the sigmoid for buildings, or else the softmax over axis 1."""
+    if kind == "buildings":
+        return logits.sigmoid()
+    # Written out, because ONNX Runtime's Softmax over channels takes longer than the whole net.
+    exponentials = (logits - logits.amax(dim=1, keepdim=True)).exp()
+    return exponentials / exponentials.sum(dim=1, keepdim=True)
+
+
+def predict_patch(forward: Forward, card: ModelCard, patch: Patch) -> NDArray[np.uint8]:
+    """Segment a patch in the same windows as `rsnas segment` would.
+
+    Returns:
+        Probabilities scaled to 0-255, of shape (outputs, height, width).
+    """
+    height, width = patch.valid.shape
+    probs = run_in_windows(forward, card, fill_and_pad([patch], card))
+    return quantize(probs)[0, :, :height, :width]
+
+
 class Validator:
-    def __init__(self, examples: list[CachedExample], card: ModelCard, crop_size: int) -> None:
-        self._crop_size = crop_size
+    """Computes a segmenter's metrics on the validation examples, or on a sample if they are many.
+
+    Args:
+        examples: The validation split.
+        card: The card of the data, with the default thresholds.
+        crop_size: The side of the training crops, which is the window of a windowed net.
+    """
+
+    def __init__(self, examples: Sequence[CachedExample], card: ModelCard, crop_size: int) -> None:
         pixels = sum(example.target.size for example in examples)
-        self._examples, self._card = examples[:: 1 + pixels // _MAX_PIXELS], card
+        stride = 1 + pixels // _MAX_VALIDATION_PIXELS
+        self._examples = examples[::stride]
+        self._card = card
+        self._crop_size = crop_size
 
     def scores(self, net: Net) -> dict[str, float]:
+        """Return the metrics at the default thresholds, and their mean as `score`."""
         return self._score(self._predict(net), self._card.thresholds)
 
     def best_thresholds(self, net: Net) -> tuple[Thresholds, dict[str, float]]:
-        """Try each threshold in turn. Gives the best, with their scores."""
+        """Tune a building model's thresholds one at a time, and return them with their metrics."""
         predictions = list(self._predict(net))
         best = self._card.thresholds
-        scores = self._score(predictions, best)
-        for name, judge, values in _CANDIDATES if self._card.kind == "buildings" else ():
+        best_scores = self._score(predictions, best)
+        if self._card.kind != "buildings":
+            return best, best_scores
+        for name, metric, values in _THRESHOLD_GRID:
             for value in values:
-                tried = best.model_copy(update={name: value})
-                if (found := self._score(predictions, tried))[judge] > scores[judge]:
-                    best, scores = tried, found
-        return best, scores
+                thresholds = best.model_copy(update={name: value})
+                scores = self._score(predictions, thresholds)
+                if scores[metric] > best_scores[metric]:
+                    best = thresholds
+                    best_scores = scores
+        return best, best_scores
 
     def _predict(self, net: Net) -> Iterator[NDArray[np.uint8]]:
         window = self._crop_size if net.is_windowed else None
         card = self._card.model_copy(update={"size_multiple": net.size_multiple, "window": window})
-        run = Predictor(net, card).run
-        return (predict_patch(run, card, example.patch()) for example in self._examples)
+        forward = Predictor(net, card).run
+        return (predict_patch(forward, card, example.patch()) for example in self._examples)
 
     def _score(
         self, predictions: Iterable[NDArray[np.uint8]], thresholds: Thresholds

@@ -1,5 +1,8 @@
+"""rsnas export, and the files that it writes as other tools read them."""
+
 import json
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -15,7 +18,7 @@ from tests.helpers.builders import read_band
 
 
 @pytest.mark.parametrize("shape", [(1, 3, 16, 16), (3, 3, 48, 160), (8, 3, 96, 32)])
-def test_the_file_alone_runs_raw_pixels_at_any_size(run, model, shape):
+def test_the_onnx_file_alone_takes_raw_pixels_at_any_size(run, model, shape):
     session = onnxruntime.InferenceSession(model.read_bytes(), providers=["CPUExecutionProvider"])
     card = json.loads(session.get_modelmeta().custom_metadata_map["rsnas"])
     raw = np.random.default_rng(0).uniform(0, 255, shape).astype(np.float32)
@@ -45,7 +48,9 @@ def test_a_graph_that_differs_from_torch_is_not_written(rsnas, run, monkeypatch)
 
 
 @pytest.mark.parametrize("precision", ["fp16", "int8"])
-def test_narrow_precisions_report_what_they_change(rsnas, tiles, run, model, precision):
+def test_lower_precisions_report_their_change_in_size_speed_and_score(
+    rsnas, tiles, run, model, precision
+):
     record = rsnas("export", run, "--precision", precision, "-o", "m.onnx").record
     assert record["bytes"] < 0.6 * model.stat().st_size
     assert record["cpu_speed_against_fp32"] > 0
@@ -53,7 +58,21 @@ def test_narrow_precisions_report_what_they_change(rsnas, tiles, run, model, pre
     assert rsnas("evaluate", "m.onnx", "--truth", tiles).record["iou"]["building"] > 0.8
 
 
-def test_a_compact_model_is_half_the_size_and_serves_as_the_plain_one(rsnas, few_tiles, run, model):
+def test_a_precision_that_lowers_a_metric_gets_a_warning_with_the_figure(rsnas, run, monkeypatch):
+    def zero_the_kernels(graph, images):
+        for tensor in graph.graph.initializer:
+            if len(tensor.dims) == 4 and tensor.dims[0] > 1:
+                tensor.raw_data = bytes(len(tensor.raw_data))
+        return graph
+
+    monkeypatch.setattr("rsnas.export.onnx.to_int8", zero_the_kernels)
+    record = rsnas("export", run, "--precision", "int8", "-o", "m.onnx").record
+    metric, drop = re.match(r"int8 lowers (\w+) by ([\d.]+);", record["warning"]).groups()
+    assert float(drop) == pytest.approx(-record["score_change"][metric], abs=0.006)
+    assert record["score_change"][metric] == min(record["score_change"].values())
+
+
+def test_a_compact_model_is_half_the_size_and_can_be_fine_tuned(rsnas, few_tiles, run, model):
     record = rsnas("export", run, "--compact", "-o", "m.onnx").record
     assert record["bytes"] < 0.55 * model.stat().st_size
     assert record["precision"] == "fp32"
@@ -64,7 +83,7 @@ def test_a_compact_model_is_half_the_size_and_serves_as_the_plain_one(rsnas, few
     assert rsnas("export", run, "--compact", "--precision", "int8", "-o", "n.onnx").code == 2
 
 
-def test_a_pickle_is_never_loaded(rsnas):
+def test_a_pickled_checkpoint_is_never_loaded(rsnas):
     Path("run").mkdir()
     torch.save({"weights": torch.zeros(1)}, "run/checkpoint.safetensors")
     assert "not an rsnas checkpoint" in rsnas("export", "run", "-o", "m.onnx").error

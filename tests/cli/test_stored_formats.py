@@ -1,4 +1,4 @@
-"""Files that earlier releases wrote, of a drawn town, open whole."""
+"""Datasets, genotypes, runs and models that earlier releases stored still work."""
 
 import shutil
 from pathlib import Path

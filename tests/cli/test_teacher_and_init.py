@@ -1,3 +1,5 @@
+"""train with --init (fine-tuning) and with --teacher (knowledge distillation)."""
+
 from pathlib import Path
 
 import pytest
@@ -5,14 +7,14 @@ import rasterio
 import torch
 
 from rsnas.training.checkpoint import load_checkpoint
-from rsnas.training.finetune import continued_net, load_trained, refit_norms
+from rsnas.training.finetune import load_trained, net_from_checkpoint, recalibrate_bn
 from tests.helpers.builders import write_house_set
 
 BRIEF = ("--epochs", 1, "--crop-size", 64)
 
 
 @pytest.mark.parametrize("start", ["run", "model"])
-def test_one_epoch_from_a_trained_net_is_enough(rsnas, request, tiles, start):
+def test_one_epoch_of_fine_tuning_beats_one_from_scratch(rsnas, request, tiles, start):
     record = rsnas(
         "train", tiles, "--init", request.getfixturevalue(start), *BRIEF, "-o", "a"
     ).record
@@ -26,19 +28,20 @@ def test_the_bundled_model_is_fine_tuned_by_name(rsnas, few_tiles):
     assert rsnas("info", "run").record["provenance"]["init"].startswith("sha256:")
 
 
-def test_a_model_gives_back_the_net_that_it_was_exported_from(run, model):
+def test_the_net_rebuilt_from_onnx_predicts_as_its_checkpoint_does(run, model):
     images = torch.randn(8, 3, 64, 64, generator=torch.Generator().manual_seed(0))
     net = load_trained(model).net
-    refit_norms(net, images)
+    recalibrate_bn(net, images)
     expected = load_checkpoint(run).net(images).sigmoid()
     torch.testing.assert_close(net(images).sigmoid(), expected, atol=1e-3, rtol=0)
     assert (net.train()(images).sigmoid() - expected).abs().mean() < 0.01
 
 
-def test_bands_are_matched_by_name_and_new_ones_start_silent(run):
-    source, image = load_checkpoint(run), torch.randn(1, 3, 32, 32)
+def test_fine_tuning_matches_bands_by_name_and_starts_new_ones_at_zero(run):
+    source = load_checkpoint(run)
+    image = torch.randn(1, 3, 32, 32)
     imagery = source.card.imagery.model_copy(update={"bands": ("nir", "blue", "green", "red")})
-    net = continued_net(source, source.card.model_copy(update={"imagery": imagery})).eval()
+    net = net_from_checkpoint(source, source.card.model_copy(update={"imagery": imagery})).eval()
     reordered = torch.cat([torch.randn(1, 1, 32, 32), image.flip(1)], dim=1)
     torch.testing.assert_close(net(reordered), source.net(image), atol=1e-3, rtol=0)
 
@@ -51,9 +54,7 @@ def test_fine_tuning_takes_other_bands_and_classes(rsnas, model, tmp_path):
 
 
 @pytest.mark.parametrize("teacher", ["run", "model"])
-def test_a_student_finds_what_its_teacher_does_and_the_labels_miss(
-    rsnas, request, tmp_path, teacher
-):
+def test_distillation_teaches_the_buildings_that_the_labels_miss(rsnas, request, tmp_path, teacher):
     folder = write_house_set(tmp_path / "set", labelled_share=0.25)
     options = ("--teacher", request.getfixturevalue(teacher), "--epochs", 40, "--crop-size", 64)
     assert rsnas("train", folder, *options, "-o", "run").record
@@ -65,17 +66,17 @@ def test_a_student_finds_what_its_teacher_does_and_the_labels_miss(
     assert probs[pixels[0] > 120].mean() > 0.45  # from the labels alone, about a quarter
 
 
-def test_a_teacher_of_land_cover_outweighs_the_labels(rsnas):
+def test_distillation_of_land_cover_outweighs_incomplete_labels(rsnas):
     options = ("--classes", "field,roof", "--epochs", 60, "--crop-size", 64, "--batch-size", 8)
     write_house_set(Path("sparse/train"), labelled_share=0.25)
     full = write_house_set(Path("sparse/val"))
     assert rsnas("train", full, *options, "-o", "large").record
-    taught = rsnas("train", "sparse", *options, "--teacher", "large", "-o", "taught").record
+    student = rsnas("train", "sparse", *options, "--teacher", "large", "-o", "student").record
     alone = rsnas("train", "sparse", *options, "-o", "alone").record
-    assert taught["validation"]["mean_iou"] > 0.8 > alone["validation"]["mean_iou"]
+    assert student["validation"]["mean_iou"] > 0.8 > alone["validation"]["mean_iou"]
 
 
-def test_models_that_cannot_serve_are_refused(rsnas, tiles, run, model, stub, tmp_path):
+def test_an_unsuitable_teacher_or_init_model_is_refused(rsnas, tiles, run, model, stub, tmp_path):
     folder = write_house_set(tmp_path / "set", bands=(0,))
     assert "bands" in rsnas("train", folder, "--teacher", model, *BRIEF, "-o", "a").error
     cover = ("--classes", "a,b", "--teacher", run)

@@ -1,8 +1,13 @@
+"""rsnas train on small synthetic datasets."""
+
+import logging
+
 import numpy as np
 import pytest
 from PIL import Image
 from safetensors.numpy import load_file
 
+from rsnas import api
 from tests.helpers.builders import draw_houses, read_band, street_plan, write_raster
 
 QUICK = ("--epochs", 2, "--crop-size", 64)
@@ -17,7 +22,7 @@ def write_folder(folder, convert=lambda pixels: pixels, count=6, **profile):
     return folder
 
 
-def test_the_whole_job_finds_the_houses(rsnas, town, run, model):
+def test_a_trained_and_exported_model_finds_the_houses(rsnas, town, run, model):
     assert rsnas("segment", town / "town.tif", "-m", model, "-o", "out").record
     record = rsnas("evaluate", "out/town.gpkg", "--truth", town / "houses.gpkg").record
     assert record["iou"]["building"] > 0.85
@@ -25,7 +30,7 @@ def test_the_whole_job_finds_the_houses(rsnas, town, run, model):
     assert Image.open(run / "curves.png").width > 300
 
 
-def test_the_best_check_is_kept_and_the_export_scores_the_same(rsnas, tiles, run, model):
+def test_the_best_checkpoint_is_kept_and_its_export_scores_the_same(rsnas, tiles, run, model):
     log = np.genfromtxt(run / "log.csv", delimiter=",", names=True)
     stored = rsnas("info", run).record["scores"]
     assert log["loss"][-1] < log["loss"][0] / 2
@@ -34,7 +39,7 @@ def test_the_best_check_is_kept_and_the_export_scores_the_same(rsnas, tiles, run
     assert exported["iou"]["building"] == pytest.approx(stored["building_iou"], abs=0.005)
 
 
-def test_a_seed_and_epochs_repeat_exactly(rsnas, tiles):
+def test_the_same_seed_and_epochs_give_the_same_weights(rsnas, tiles):
     for name, seed in (("a", 1), ("b", 1), ("c", 2)):
         assert rsnas("train", tiles, *QUICK, "--seed", seed, "-o", name).record
     a, b, c = (load_file(f"{name}/checkpoint.safetensors") for name in "abc")
@@ -42,7 +47,14 @@ def test_a_seed_and_epochs_repeat_exactly(rsnas, tiles):
     assert (a["head.weight"] != c["head.weight"]).any()
 
 
-def test_plain_folders_train_without_reading_test(rsnas, tmp_path):
+def test_training_logs_the_dataset_the_recipe_the_precision_and_each_validation(few_tiles, caplog):
+    with caplog.at_level(logging.INFO, "rsnas"):
+        api.train(few_tiles, output="run", epochs=1, crop_size=64)
+    for text in ("3 train images", '"rotation_prob": 0.7', "float", "validation building_iou"):
+        assert text in caplog.text
+
+
+def test_training_on_plain_folders_never_reads_the_test_split(rsnas, tmp_path):
     write_folder(tmp_path / "set/train")
     (write_folder(tmp_path / "set/test") / "labels/0.png").write_text("not an image")
     assert rsnas("train", "set", "--time", "3s", "--resolution", 0.3, "-o", "run").record["steps"]
@@ -50,7 +62,7 @@ def test_plain_folders_train_without_reading_test(rsnas, tmp_path):
     assert 0.25 < finest < 0.3 < coarsest < 0.35
 
 
-def test_a_collar_changes_no_statistic(rsnas, tmp_path):
+def test_a_nodata_collar_is_left_out_of_the_band_statistics(rsnas, tmp_path):
     def collared(pixels):
         return np.where(
             np.arange(80) < 30, 0, np.full_like(pixels, 100) + np.uint8([[[0]], [[1]], [[2]]])
@@ -69,7 +81,7 @@ def test_a_collar_changes_no_statistic(rsnas, tmp_path):
         lambda pixels: pixels[:1] / np.float32(255),
     ],
 )
-def test_deep_and_float_imagery_learn_and_keep_their_scale(rsnas, tmp_path, convert):
+def test_16_bit_and_float_imagery_is_learned_without_a_stretch(rsnas, tmp_path, convert):
     folder = write_folder(tmp_path / "set", convert)
     assert rsnas("train", folder, "--epochs", 60, "--crop-size", 64, "-o", "run").record
     assert rsnas("export", "run", "-o", "m.onnx").record
@@ -79,7 +91,7 @@ def test_deep_and_float_imagery_learn_and_keep_their_scale(rsnas, tmp_path, conv
     assert scores["iou"]["building"] > 0.8
 
 
-def test_land_cover_goes_through_the_same_commands(rsnas, tmp_path):
+def test_land_cover_is_trained_exported_and_evaluated(rsnas, tmp_path):
     folder = write_folder(tmp_path / "set")
     classes = ("--classes", "field,roof")
     assert rsnas("train", folder, *classes, "--epochs", 60, "--crop-size", 64, "-o", "run").record
@@ -87,7 +99,7 @@ def test_land_cover_goes_through_the_same_commands(rsnas, tmp_path):
     assert rsnas("evaluate", "m.onnx", "--truth", folder).record["iou"]["roof"] > 0.8
 
 
-def test_bad_datasets_get_one_line(rsnas, tmp_path):
+def test_a_missing_or_mismatched_label_fails_training_in_one_line(rsnas, tmp_path):
     folder = write_folder(tmp_path / "set")
     (folder / "labels/3.png").unlink()
     assert "3.tif: has no label" in rsnas("train", folder, *QUICK, "-o", "run").error
@@ -96,7 +108,7 @@ def test_bad_datasets_get_one_line(rsnas, tmp_path):
     assert "images/" in rsnas("train", folder / "labels", *QUICK, "-o", "run").error
 
 
-def test_an_earlier_run_is_kept(rsnas, tiles, run):
+def test_an_earlier_run_is_not_replaced_without_overwrite(rsnas, tiles, run):
     assert "--overwrite" in rsnas("train", tiles, *QUICK, "-o", run).error
 
 

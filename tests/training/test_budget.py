@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from rsnas.training.trainer import Budget
+from rsnas.training.budget import Budget
 
 
 @pytest.mark.parametrize(("loading", "left"), [(100, 500), (400, 300), (5000, 300)])

@@ -1,12 +1,10 @@
-"""train and search when they are killed, and when they run as several processes."""
+"""--resume of train and search, after they were killed, stopped or finished."""
 
 import json
 import os
 import random
 import resource
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -18,21 +16,6 @@ from tests.helpers.builders import write_house_set
 from tests.helpers.processes import finish, start
 
 SMALL = ("--crop-size", "32", "--batch-size", "4")
-ONE_THREAD = os.environ | {"OMP_NUM_THREADS": "1"}
-
-
-def record_of(process):
-    code, records, errors = finish(process)
-    assert code == 0, errors
-    (record,) = records
-    return record
-
-
-def in_two_processes(*arguments):
-    launcher = ("torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
-    command = [sys.executable, "-m", *launcher, "--nproc-per-node=2", *map(str, arguments)]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return record_of(subprocess.Popen(command, env=ONE_THREAD, **pipes))
 
 
 def assert_same_weights(one, other):
@@ -47,7 +30,8 @@ from rsnas.training.resume import ResumeState
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
 keep, steps = ResumeState.keep, itertools.count()
 def keep_until_killed(self, state):
-    self._due, step = 0, next(steps)
+    self._next_save = 0
+    step = next(steps)
     if step == {step}:
         threading.Timer({delay}, os.kill, (os.getpid(), {signal})).start()
     keep(self, state)
@@ -57,8 +41,11 @@ ResumeState.keep = keep_until_killed
 """
 
 
-def test_a_training_killed_at_random_ends_with_the_weights_of_an_unbroken_one(rsnas, few_tiles):
-    command, draw = ("train", few_tiles, *SMALL, "--epochs", 45), random.Random(0)
+def test_a_training_killed_at_random_resumes_to_the_weights_of_an_uninterrupted_one(
+    rsnas, few_tiles
+):
+    command = ("train", few_tiles, *SMALL, "--epochs", 45)
+    draw = random.Random(0)
     whole = rsnas(*command, "-o", "whole").record
     threads = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
     for number in (signal.SIGKILL, signal.SIGINT):
@@ -78,7 +65,7 @@ class StoppedError(Exception):
 
 
 @pytest.fixture
-def run_in_pieces(rsnas, monkeypatch):
+def stop_and_resume(rsnas, monkeypatch):
     """Stop a command just after each of the given steps is saved, and resume it."""
     keep = ResumeState.keep
 
@@ -87,7 +74,7 @@ def run_in_pieces(rsnas, monkeypatch):
 
         def keep_and_stop(self, state):
             if next(steps) in stops:
-                self._due = 0
+                self._next_save = 0
                 keep(self, state)
                 raise StoppedError
 
@@ -107,10 +94,12 @@ def run_in_pieces(rsnas, monkeypatch):
         (("--epochs", 3, "--space", "paper"), (4,)),
     ],
 )
-def test_a_search_resumes_in_any_stage(rsnas, few_tiles, run_in_pieces, options, stops):
+def test_a_search_stopped_in_any_stage_resumes_to_the_same_results(
+    rsnas, few_tiles, stop_and_resume, options, stops
+):
     command = ("search", few_tiles, *SMALL, *options)
     assert rsnas(*command, "-o", "whole").record
-    run_in_pieces(command, stops)
+    stop_and_resume(command, stops)
     assert not Path("broken/best.json").exists()
     assert rsnas(*command, "--resume", "-o", "broken").record["resumed"]
 
@@ -122,18 +111,20 @@ def test_a_search_resumes_in_any_stage(rsnas, few_tiles, run_in_pieces, options,
     assert results("broken") == results("whole")
 
 
-def test_pruning_and_dropout_resume_too(rsnas, few_tiles, run_in_pieces):
+def test_a_net_with_pruning_and_dropout_resumes_to_the_same_weights(
+    rsnas, few_tiles, stop_and_resume
+):
     net = ("--arch", "attention-denseaspp", "--backbone", "test_efficientnet", "--no-pretrained")
     command = ("train", few_tiles, *SMALL, *net, "--epochs", 5)
     assert rsnas(*command, "-o", "whole").record
-    run_in_pieces(command, (7,))
+    stop_and_resume(command, (7,))
     assert rsnas(*command, "--resume", "-o", "broken").record["resumed_at_step"] == 7
     assert_same_weights("whole", "broken")
 
 
-def test_a_run_resumes_only_when_asked_and_with_its_own_settings(rsnas, few_tiles, run_in_pieces):
+def test_a_run_resumes_only_when_asked_and_with_its_own_settings(rsnas, few_tiles, stop_and_resume):
     command = ("train", few_tiles, *SMALL, "--epochs", 3, "--learning-rate", 0.01)
-    run_in_pieces(command, (3,))
+    stop_and_resume(command, (3,))
     assert "--resume" in rsnas(*command, "-o", "broken").error
     changed = rsnas(*command, "--learning-rate", 0.02, "--resume", "-o", "broken")
     assert "learning rate 0.01, not 0.02" in changed.error
@@ -141,7 +132,7 @@ def test_a_run_resumes_only_when_asked_and_with_its_own_settings(rsnas, few_tile
     assert rsnas(*command, "--resume", "-o", "broken").record["status"] == "skipped"
 
 
-def test_a_finished_run_is_skipped_only_while_its_data_and_result_stand(rsnas, tmp_path):
+def test_a_finished_run_is_skipped_only_with_the_same_data_and_its_checkpoint(rsnas, tmp_path):
     command = ("train", write_house_set(tmp_path / "set", 4, 64), *SMALL, "--epochs", 1, "--resume")
     assert rsnas(*command, "-o", "run").record
     Path("run/checkpoint.safetensors").unlink()
@@ -150,7 +141,13 @@ def test_a_finished_run_is_skipped_only_while_its_data_and_result_stand(rsnas, t
     assert "another dataset" in rsnas(*command, "-o", "run").error
 
 
-def test_a_resume_file_is_never_executed(rsnas, few_tiles):
+def test_a_resume_file_of_a_later_version_asks_for_an_upgrade(rsnas, few_tiles):
+    Path("run").mkdir()
+    torch.save({"format": "rsnas resume state", "version": 2}, "run/resume.pt")
+    assert "upgrade rsnas" in rsnas("train", few_tiles, "--resume", "-o", "run").error
+
+
+def test_code_in_a_resume_file_is_never_executed(rsnas, few_tiles):
     class Intruder:
         def __reduce__(self):
             return os.mkdir, ("executed",)
@@ -161,7 +158,7 @@ def test_a_resume_file_is_never_executed(rsnas, few_tiles):
     assert not Path("executed").exists()
 
 
-def test_a_full_disk_gets_one_line_and_leaves_no_partial_file(few_tiles):
+def test_training_on_a_full_disk_fails_in_one_line_and_leaves_no_partial_file(few_tiles):
     def limit_files():
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (10**6, 10**6))
@@ -171,40 +168,3 @@ def test_a_full_disk_gets_one_line_and_leaves_no_partial_file(few_tiles):
     assert record["status"] == "failed"
     assert len(errors.splitlines()) == 1
     assert not list(Path("run").glob("*"))
-
-
-def test_two_processes_share_the_epochs_and_give_one_record(few_tiles):
-    options = (*SMALL, "--epochs", 60, "-o", "run")
-    record = in_two_processes("-m", "rsnas", "train", few_tiles, *options)
-    assert (record["processes"], record["steps"]) == (2, 60 * 3 * 64**2 / (2 * 4 * 32**2))
-    assert record["validation"]["building_iou"] > 0.7
-
-
-def test_two_processes_share_the_asking_of_a_teacher(few_tiles, run):
-    """Of three tiles, so that the last turn leaves one process idle."""
-    options = (*SMALL, "--teacher", run, "--epochs", 60, "-o", "taught")
-    record = in_two_processes("-m", "rsnas", "train", few_tiles, *options)
-    assert record["validation"]["building_iou"] > 0.7
-
-
-@pytest.mark.parametrize("options", [("--space", "paper", "--epochs", 4), ("--time", "4s")])
-def test_two_processes_agree_on_operations_and_pruning(few_tiles, options):
-    """Each rank runs the command line, then writes what it drew and what it ended with."""
-    Path("spy.py").write_text(
-        "import atexit, os, pathlib\n"
-        "from rsnas.cli.main import main\n"
-        "from rsnas.search.arch_params import ArchParams\n"
-        "mix, seen = ArchParams.mix, []\n"
-        "def spy(self, kind):\n"
-        "    drawn = mix(self, kind)\n"
-        "    if self.training:\n"
-        "        seen.append((list(drawn.operations), self.logits.sum().item(), self.live.sum()))\n"
-        "    return drawn\n"
-        "ArchParams.mix = spy\n"
-        "atexit.register(lambda: pathlib.Path(os.environ['RANK']).write_text(repr(seen)))\n"
-        "main()\n"
-    )
-    record = in_two_processes("spy.py", "search", few_tiles, *SMALL, *options, "-o", "search")
-    assert record["processes"] == 2
-    assert "conv" in Path("0").read_text()
-    assert Path("0").read_text() == Path("1").read_text()
