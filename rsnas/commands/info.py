@@ -62,7 +62,8 @@ def info(
 
 
 def _expand(source: Source) -> Iterable[Source]:
-    with suppress(OSError):  # it fails in its turn
+    """Return the scenes in a folder of scenes, and any other input as it is."""
+    with suppress(OSError):  # `_describe` meets the same error, and reports it as a failure
         if isinstance(source, Path) and not _find_describer(source):
             return iter_scenes([source])
     return [source]
@@ -95,8 +96,13 @@ def _find_describer(path: Path) -> Describer | None:
 
 
 def _is_split_image_folder(path: Path) -> bool:
-    """Without train/, folders of images may as well be scenes that are kept by year or place."""
-    train = subfolder(path, "train") if os.path.isdir(path) else None  # noqa: PTH112 (never raises)
+    """Return whether a path is a classification dataset with a train/ folder.
+
+    Without train/, folders of images may as well be scenes that are kept by year or place.
+    """
+    if not os.path.isdir(path):  # noqa: PTH112 (this one never raises)
+        return False
+    train = subfolder(path, "train")
     return train is not None and is_image_folder(path) and len(images_by_class(train)) > 1
 
 

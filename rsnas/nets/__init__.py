@@ -1,1 +1,1 @@
-"""Operations, cells, genotypes and the named nets."""
+"""The nets, the documents that describe their architectures, and the registry of both."""

@@ -1,9 +1,4 @@
-"""A cell: four inner nodes that draw on the two preceding cells and on each other.
-
-The net of the fast space: a stride-4 stem, stages of cells, and a light decoder.
-
-The net of RBPC-NAS and NAS-HRIS as published: cells from full resolution, and no decoder.
-"""
+"""The segmenters that are built from a genotype: `FastNet`, `PaperNet` and their DARTS cells."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -16,166 +11,227 @@ from torch.nn import functional as F
 
 from rsnas.nets.base import Net
 from rsnas.nets.genotype import INNER_NODES, EdgeOp, Genotype, Space
-from rsnas.nets.operations import BUILDERS, ENTRIES, conv_norm, conv_norm_relu, pixel_shuffle
+from rsnas.nets.operations import (
+    OPERATION_BUILDERS,
+    PREPROCESS_BUILDERS,
+    conv_bn,
+    conv_bn_relu,
+    pixel_shuffle,
+)
 from rsnas.nets.spec import BuildOptions
+
+FAST_STEM_STRIDE = 4
 
 
 class CellShape(NamedTuple):
+    """The place of one cell in a net.
+
+    Attributes:
+        space: The search space.
+        kind: "normal" or "reduction".
+        inputs: The channels of the two preceding cells.
+        width: The channels of each node.
+        follows_reduction: Whether the preceding cell is a reduction cell. Input 0 then has twice
+            the resolution of input 1.
+    """
+
     space: Space
-    kind: str  # "normal" or "reduction"
-    inputs: tuple[int, int]  # channels of the two preceding cells
+    kind: str
+    inputs: tuple[int, int]
     width: int
-    follows_reduction: bool  # input 0 then has twice the resolution of input 1
+    follows_reduction: bool
 
     @property
     def outputs(self) -> int:
+        """The channels of the cell's output."""
         return len(INNER_NODES) * self.width
 
     def stride(self, source: int) -> int:
-        return 2 if self.kind == "reduction" and source < INNER_NODES[0] else 1
+        """Return the stride of an edge from `source`: 2 from the inputs of a reduction cell."""
+        return 2 if self.kind == "reduction" and source not in INNER_NODES else 1
 
 
 def cell_shapes(genotype: Genotype) -> Iterator[CellShape]:
-    inputs, kind = (genotype.stem[-1],) * 2, "normal"
+    """Yield the shape of each cell of a genotype's net, from first to last."""
+    inputs = (genotype.stem[-1], genotype.stem[-1])
+    follows_reduction = False
     for number, stage in enumerate(genotype.stages):
-        reduces = number > 0 or genotype.space == "fast"
+        has_reduction = number > 0 or genotype.space == "fast"
         for position in range(stage.cells):
-            follows_reduction = kind == "reduction"
-            kind = "reduction" if reduces and not position else "normal"
-            shape = CellShape(genotype.space, kind, inputs, stage.width, follows_reduction)
+            is_reduction = has_reduction and position == 0
+            shape = CellShape(
+                space=genotype.space,
+                kind="reduction" if is_reduction else "normal",
+                inputs=inputs,
+                width=stage.width,
+                follows_reduction=follows_reduction,
+            )
             yield shape
             inputs = (inputs[1], shape.outputs)
+            follows_reduction = is_reduction
 
 
 class Cell(nn.Module):
-    """Operations work on one in `divisor` of the channels, which only a search makes use of."""
+    """A cell whose four inner nodes sum operations on its two inputs and on each other.
 
-    def __init__(self, shape: CellShape, links: Sequence[EdgeOp], divisor: int = 1) -> None:
+    Args:
+        shape: Its place in the net.
+        edge_ops: Its operations.
+        channel_divisor: The operations are built for one in this many channels. Only a supernet
+            with partial channel connections sets it.
+
+    Attributes:
+        entries: The layer that preprocesses each input that is in use, by node number.
+        operations: The module of each of `edge_ops`.
+        drop_path: The probability with which a training example skips an operation.
+    """
+
+    def __init__(
+        self, shape: CellShape, edge_ops: Sequence[EdgeOp], channel_divisor: int = 1
+    ) -> None:
         super().__init__()
-        self.shape, self.links = shape, list(links)
+        self.shape = shape
+        self.edge_ops = list(edge_ops)
         self.drop_path = 0.0
-        strides = (2 if shape.follows_reduction else 1, 1)
-        self.entries = nn.ModuleDict(
-            {
-                str(source): ENTRIES[shape.space](shape.inputs[source], shape.width, stride)
-                for source, stride in enumerate(strides)
-                if any(link.source == source for link in links)
-            }
-        )
+
+        build_preprocess = PREPROCESS_BUILDERS[shape.space]
+        input_strides = (2 if shape.follows_reduction else 1, 1)
+        self.entries = nn.ModuleDict()
+        for source, stride in enumerate(input_strides):
+            if any(op.source == source for op in edge_ops):
+                channels = shape.inputs[source]
+                self.entries[str(source)] = build_preprocess(channels, shape.width, stride)
+
+        builders = OPERATION_BUILDERS[shape.space]
+        width = shape.width // channel_divisor
         self.operations = nn.ModuleList(
-            BUILDERS[shape.space][link.operation](shape.width // divisor, shape.stride(link.source))
-            for link in links
+            builders[op.operation](width, shape.stride(op.source)) for op in edge_ops
         )
 
     def forward(self, *inputs: Tensor) -> Tensor:
+        """Map the outputs of the two preceding cells to the concatenated inner nodes."""
         nodes = {int(source): entry(inputs[int(source)]) for source, entry in self.entries.items()}
         for node in INNER_NODES:
-            first, *others = self._terms(node, nodes)
-            nodes[node] = self.activated(sum(others, first))
+            first, *others = self._incoming(node, nodes)
+            nodes[node] = self.activate(sum(others, first))
         return torch.cat([nodes[node] for node in INNER_NODES], dim=1)
 
-    def activated(self, total: Tensor) -> Tensor:
+    def activate(self, total: Tensor) -> Tensor:
+        """Apply a node's ReLU. The paper space has none here, as its operations start with one."""
         return torch.relu(total) if self.shape.space == "fast" else total
 
-    def _terms(self, node: int, nodes: dict[int, Tensor]) -> Iterator[Tensor]:
-        """What a node sums."""
-        for link, operation in zip(self.links, self.operations, strict=True):
-            if link.node != node:
+    def _incoming(self, node: int, nodes: dict[int, Tensor]) -> Iterator[Tensor]:
+        """Yield the output of each operation that enters a node, after drop-path."""
+        for op, module in zip(self.edge_ops, self.operations, strict=True):
+            if op.node != node:
                 continue
-            term = operation(nodes[link.source])
-            if self.training and self.drop_path and not isinstance(operation, nn.Identity):
-                term = term * F.dropout(term.new_ones(len(term), 1, 1, 1), self.drop_path)
-            yield term
+            output = module(nodes[op.source])
+            if self.training and self.drop_path and not isinstance(module, nn.Identity):
+                per_example = output.new_ones((len(output), 1, 1, 1))
+                output = output * F.dropout(per_example, self.drop_path)
+            yield output
 
 
 MakeCell = Callable[[CellShape], Cell]
 
 
 class CellNet(Net):
-    """A net around a chain of cells. `make_cell` puts a supernet's cells in their place."""
+    """A segmenter around a sequence of cells.
+
+    Attributes:
+        drop_path: The drop-path probability at the end of training. It rises linearly from 0.
+    """
 
     cells: nn.ModuleList
-    drop_path = 0.0  # the chance, by the end of training, that a crop misses an operation
+    drop_path = 0.0
 
-    @staticmethod
-    def chain(genotype: Genotype, make_cell: MakeCell | None) -> nn.ModuleList:
-        return nn.ModuleList(
-            make_cell(shape) if make_cell else Cell(shape, genotype.links(shape.kind))
-            for shape in cell_shapes(genotype)
-        )
-
-    def through_cells(self, stem: Tensor) -> Iterator[Tensor]:
+    def run_cells(self, stem: Tensor) -> Iterator[Tensor]:
+        """Yield the output of each cell in turn. The stem feeds both inputs of the first."""
         inputs = (stem, stem)
         for cell in self.cells:
-            inputs = (inputs[1], cell(*inputs))
-            yield inputs[1]
+            output = cell(*inputs)
+            inputs = (inputs[1], output)
+            yield output
 
-    def set_progress(self, spent: float) -> None:
-        for cell in self.cells if self.drop_path else ():
-            cell.drop_path = self.drop_path * spent  # type: ignore[assignment]
-
-
-STEM_STRIDE = 4
+    def set_progress(self, progress: float) -> None:
+        """Raise the drop-path probability of the cells."""
+        if self.drop_path:
+            for cell in self.cells:
+                cell.drop_path = self.drop_path * progress  # type: ignore[assignment]
 
 
 class FastNet(CellNet):
-    is_mostly_separable = False  # whatever its cells hold, the stem and decoder are plain
+    """The net of the fast space: a stem of stride 4, stages of cells, and an FPN-style decoder."""
+
+    # Whatever its cells hold, the stem and the decoder are plain convolutions.
+    is_mostly_separable = False
 
     def __init__(
-        self, genotype: Genotype, bands: int, outputs: int, make_cell: MakeCell | None = None
+        self, genotype: Genotype, bands: int, outputs: int, *, make_cell: MakeCell | None = None
     ) -> None:
         super().__init__()
-        self.size_multiple = STEM_STRIDE * 2 ** len(genotype.stages)
-        fine, coarse = genotype.stem
+        self.size_multiple = FAST_STEM_STRIDE * 2 ** len(genotype.stages)
+        first_width, width = genotype.stem
         self.stem = nn.Sequential(
-            conv_norm_relu(bands, fine, stride=2), conv_norm_relu(fine, coarse, stride=2)
+            conv_bn_relu(bands, first_width, stride=2), conv_bn_relu(first_width, width, stride=2)
         )
-        self.blocks = nn.ModuleList(conv_norm(coarse, coarse) for _ in range(genotype.stem_blocks))
-        self.cells = self.chain(genotype, make_cell)
+        self.blocks = nn.ModuleList(conv_bn(width, width) for _ in range(genotype.stem_blocks))
+        self.cells = _build_cells(genotype, make_cell)
         self._stage_ends = list(accumulate(stage.cells for stage in genotype.stages))
         self.laterals = nn.ModuleList(
-            conv_norm_relu(len(INNER_NODES) * stage.width, coarse, size=1)
-            for stage in genotype.stages
+            conv_bn_relu(len(INNER_NODES) * stage.width, width, size=1) for stage in genotype.stages
         )
         # Nothing runs finer than the stem's stride: a decoder level at half resolution takes a
         # quarter of the net's time and adds no accuracy.
-        self.decoder = nn.ModuleList(conv_norm_relu(coarse, coarse) for _ in genotype.stages)
-        self.head = nn.Conv2d(coarse, STEM_STRIDE**2 * outputs, 1)
+        self.decoder = nn.ModuleList(conv_bn_relu(width, width) for _ in genotype.stages)
+        self.head = nn.Conv2d(width, FAST_STEM_STRIDE**2 * outputs, 1)
 
     def forward(self, image: Tensor) -> Tensor:
+        """Map (N, bands, H, W) to logits (N, outputs, H, W)."""
         x = self.stem(image)
         for block in self.blocks:
             x = torch.relu(x + block(x))
         skips = [x]
-        for count, features in enumerate(self.through_cells(x), start=1):
+        for count, features in enumerate(self.run_cells(x), start=1):
             if count in self._stage_ends:
-                skips.append(self.laterals[self._stage_ends.index(count)](features))
+                lateral = self.laterals[self._stage_ends.index(count)]
+                skips.append(lateral(features))
         x = skips.pop()
         for layer in self.decoder:
             x = layer(skips.pop() + F.interpolate(x, scale_factor=2.0))
-        return pixel_shuffle(self.head(x), STEM_STRIDE)
+        return pixel_shuffle(self.head(x), FAST_STEM_STRIDE)
 
 
 class PaperNet(CellNet):
+    """The net of RBPC-NAS and NAS-HRIS: cells from full resolution, and no decoder."""
+
     def __init__(
-        self, genotype: Genotype, bands: int, outputs: int, make_cell: MakeCell | None = None
+        self, genotype: Genotype, bands: int, outputs: int, *, make_cell: MakeCell | None = None
     ) -> None:
         super().__init__()
         self.size_multiple = 2 ** (len(genotype.stages) - 1)
-        self.stem = conv_norm(bands, genotype.stem[0])
-        self.cells = self.chain(genotype, make_cell)
+        self.stem = conv_bn(bands, genotype.stem[0])
+        self.cells = _build_cells(genotype, make_cell)
         self.head = nn.Conv2d(len(INNER_NODES) * genotype.stages[-1].width, outputs, 1)
 
     def forward(self, image: Tensor) -> Tensor:
-        (features,) = deque(self.through_cells(self.stem(image)), maxlen=1)
+        """Map (N, bands, H, W) to logits (N, outputs, H, W)."""
+        # Only the last cell's output is kept, so that the others can be freed.
+        (features,) = deque(self.run_cells(self.stem(image)), maxlen=1)
         return F.interpolate(self.head(features), scale_factor=self.size_multiple, mode="bilinear")
 
 
-def build_cell_net(
-    genotype: Genotype, bands: int, outputs: int, make_cell: MakeCell | None = None
-) -> CellNet:
-    return {"fast": FastNet, "paper": PaperNet}[genotype.space](genotype, bands, outputs, make_cell)
+_NET_CLASSES: dict[Space, Callable[..., CellNet]] = {"fast": FastNet, "paper": PaperNet}
 
 
-def build(genotype: Genotype, options: BuildOptions) -> Net:
-    return build_cell_net(genotype, options.bands, options.outputs)
+def build(genotype: Genotype, options: BuildOptions, make_cell: MakeCell | None = None) -> CellNet:
+    """Build the net of a genotype. A supernet passes `make_cell`, to put in cells of its own."""
+    net_class = _NET_CLASSES[genotype.space]
+    return net_class(genotype, options.bands, options.outputs, make_cell=make_cell)
+
+
+def _build_cells(genotype: Genotype, make_cell: MakeCell | None) -> nn.ModuleList:
+    return nn.ModuleList(
+        make_cell(shape) if make_cell else Cell(shape, genotype.edge_ops(shape.kind))
+        for shape in cell_shapes(genotype)
+    )

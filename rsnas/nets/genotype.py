@@ -1,6 +1,13 @@
-"""A searched architecture as a short, readable document. Needs no torch."""
+"""`Genotype`, a searched architecture as a short, readable document. Needs no torch.
+
+As in DARTS, a cell is a directed acyclic graph. Nodes 0 and 1 are the outputs of the two preceding
+cells. Each of the inner nodes 2 to 5 sums operations on earlier nodes, and the cell's output
+concatenates the inner nodes. All normal cells of a net share one graph, and all reduction cells
+another.
+"""
 
 import re
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
@@ -8,6 +15,9 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 from rsnas.card import Document, Frozen
 
 Space = Literal["fast", "paper"]
+Width = Annotated[int, Field(ge=4, le=512)]
+
+# The candidate operations of each search space. A supernet's logits follow this order.
 OPERATIONS: dict[Space, tuple[str, ...]] = {
     "fast": ("skip_connect", "conv_3x3", "atrous_conv_3x3", "sep_conv_3x3", "dil_conv_3x3"),
     "paper": (
@@ -20,16 +30,17 @@ OPERATIONS: dict[Space, tuple[str, ...]] = {
         "dil_conv_5x5",
     ),
 }
-# Nodes 0 and 1 are the outputs of the two preceding cells.
 INNER_NODES = (2, 3, 4, 5)
+# The 14 edges of a cell, each as (node, source).
 EDGES = tuple((node, source) for node in INNER_NODES for source in range(node))
 CELL_KINDS = ("normal", "reduction")
 
-Width = Annotated[int, Field(ge=4, le=512)]
+_TERM = re.compile(r"(?P<operation>\w+)\((?P<source>\d)\)")
+_MAX_QUOTED_CHARACTERS = 40
 
 
 class EdgeOp(NamedTuple):
-    """One operation that feeds a node from an earlier one."""
+    """An operation on the edge from the node `source` to the later `node`."""
 
     node: int
     source: int
@@ -37,13 +48,18 @@ class EdgeOp(NamedTuple):
 
     @property
     def is_learned(self) -> bool:
+        """Whether it is a convolution, rather than a pooling or a skip connection."""
         return "conv" in self.operation
 
 
 class Stage(Frozen):
-    """A reduction cell, which halves the resolution, then normal cells; `cells` counts them all.
+    """A reduction cell, which halves the resolution, and the normal cells after it.
 
-    The first stage of the paper's space has no reduction cell.
+    The first stage of the paper space has no reduction cell.
+
+    Attributes:
+        width: The channels of each node.
+        cells: The number of cells of both kinds.
     """
 
     width: Width
@@ -51,25 +67,57 @@ class Stage(Frozen):
 
 
 class Genotype(Document):
+    """An architecture that is made of cells.
+
+    Attributes:
+        space: The search space, which fixes the operations, the stem and the decoder.
+        origin: Its name, or how a search derived it.
+        stem: The width of each convolution of the stem.
+        stem_blocks: The number of residual convolutions after the stem.
+        stages: The stages of cells, from the finest resolution to the coarsest.
+        normal: The normal cell, with a line for each inner node, such as
+            "3 = skip_connect(1) + conv_3x3(2)".
+        reduction: The reduction cell, in the same notation.
+    """
+
     FORMAT = "rsnas genotype"
     VERSION = 2
 
     space: Space = "fast"
     origin: str = ""
     stem: tuple[Width, ...] = (16, 32)
-    stem_blocks: int = Field(default=0, ge=0, le=4)  # residual convolutions after the stem
+    stem_blocks: int = Field(default=0, ge=0, le=4)
     stages: tuple[Stage, ...] = Field(min_length=1, max_length=3)
-    # A line per inner node, as "3 = skip_connect(1) + conv_3x3(2)".
     normal: tuple[str, ...]
     reduction: tuple[str, ...]
 
+    @property
+    def family(self) -> str:
+        """The name of its entry in the registry, which has one for each search space."""
+        return self.space
+
+    @property
+    def cell_kinds(self) -> tuple[str, ...]:
+        """The kinds of cell in the net. In the fast space, one-cell stages need no normal cell."""
+        has_normal = self.space == "paper" or any(stage.cells > 1 for stage in self.stages)
+        return CELL_KINDS if has_normal else ("reduction",)
+
+    def edge_ops(self, kind: str) -> list[EdgeOp]:
+        """Return the operations of the "normal" or the "reduction" cell."""
+        return _parse_cell(getattr(self, kind), self.space)
+
+    def with_cells(self, edge_ops: Mapping[str, Sequence[EdgeOp]], origin: str) -> Self:
+        """Return a genotype with the same stem and stages, and these cells, given by kind."""
+        cells = {kind: _format_cell(edge_ops[kind]) for kind in CELL_KINDS}
+        return self.model_copy(update=cells | {"origin": origin})
+
     @field_validator(*CELL_KINDS)
     @classmethod
-    def _tidy(cls, lines: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
-        return write_cell(read_cell(lines, info.data.get("space", "fast")))
+    def _normalize_cell(cls, lines: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
+        return _format_cell(_parse_cell(lines, info.data.get("space", "fast")))
 
     @model_validator(mode="after")
-    def _suits_its_space(self) -> Self:
+    def _check_layout(self) -> Self:
         if self.space == "fast" and len(self.stem) != 2:
             raise ValueError("the stem has two widths")
         if self.space == "paper" and (len(self.stem) != 1 or self.stem_blocks):
@@ -78,43 +126,33 @@ class Genotype(Document):
             raise ValueError("a stage's width is even")
         return self
 
-    @property
-    def family(self) -> str:
-        """The name of its entry in the registry, which has one for each search space."""
-        return self.space
 
-    @property
-    def kinds(self) -> tuple[str, ...]:
-        """Of the cells that the net has: stages of one cell need no normal cell."""
-        has_normal = self.space == "paper" or any(stage.cells > 1 for stage in self.stages)
-        return CELL_KINDS if has_normal else CELL_KINDS[1:]
-
-    def links(self, kind: str) -> list[EdgeOp]:
-        return read_cell(getattr(self, kind), self.space)
-
-    def with_links(self, links: dict[str, list[EdgeOp]], origin: str) -> Self:
-        cells = {kind: write_cell(links[kind]) for kind in CELL_KINDS}
-        return self.model_copy(update=cells | {"origin": origin})
+def _format_cell(edge_ops: Sequence[EdgeOp]) -> tuple[str, ...]:
+    """Return a line for each inner node. Terms are sorted, so that equal cells have equal text."""
+    lines = []
+    for node in INNER_NODES:
+        incoming = sorted({op for op in edge_ops if op.node == node})
+        terms = " + ".join(f"{op.operation}({op.source})" for op in incoming)
+        lines.append(f"{node} = {terms}")
+    return tuple(lines)
 
 
-def write_cell(links: list[EdgeOp]) -> tuple[str, ...]:
-    def terms(node: int) -> str:
-        own = sorted({link for link in links if link.node == node})
-        return " + ".join(f"{link.operation}({link.source})" for link in own)
-
-    return tuple(f"{node} = {terms(node)}" for node in INNER_NODES)
-
-
-def read_cell(lines: tuple[str, ...], space: Space) -> list[EdgeOp]:
+def _parse_cell(lines: tuple[str, ...], space: Space) -> list[EdgeOp]:
     if len(lines) != len(INNER_NODES):
         raise ValueError(f"a cell has a line for each of the nodes {INNER_NODES}")
-    links, operations = [], OPERATIONS[space]
+    edge_ops: list[EdgeOp] = []
     for node, line in zip(INNER_NODES, lines, strict=True):
-        for term in line.replace(" ", "").removeprefix(f"{node}=").split("+"):
-            match = re.fullmatch(r"(\w+)\((\d)\)", term)
-            if not match or match[1] not in operations or int(match[2]) >= node:
-                raise ValueError(
-                    f"'{term[:40]}' is not one of {', '.join(operations)} on a node before {node}"
-                )
-            links.append(EdgeOp(node, int(match[2]), match[1]))
-    return links
+        terms = line.replace(" ", "").removeprefix(f"{node}=").split("+")
+        edge_ops.extend(_parse_term(term, node, space) for term in terms)
+    return edge_ops
+
+
+def _parse_term(term: str, node: int, space: Space) -> EdgeOp:
+    operations = OPERATIONS[space]
+    match = _TERM.fullmatch(term)
+    if not match or match["operation"] not in operations or int(match["source"]) >= node:
+        raise ValueError(
+            f"'{term[:_MAX_QUOTED_CHARACTERS]}' is not one of {', '.join(operations)} on a node "
+            f"before {node}"
+        )
+    return EdgeOp(node, int(match["source"]), match["operation"])

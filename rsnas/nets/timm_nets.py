@@ -1,4 +1,4 @@
-"""Nets from timm: as classifiers, as encoders, and inside a U-Net."""
+"""Nets with a backbone from timm: a classifier, a U-Net, and the encoder that segmenters share."""
 
 import logging
 from typing import Any
@@ -9,16 +9,101 @@ from torch.nn import functional as F
 
 from rsnas.errors import RsnasError, first_line
 from rsnas.nets.base import Net
-from rsnas.nets.operations import conv_norm_relu, pixel_shuffle
+from rsnas.nets.operations import conv_bn_relu, pixel_shuffle
 from rsnas.nets.spec import ArchSpec, BuildOptions
 
-_DECODER_WIDTHS = (128, 64, 32, 16)
+# The widths of the U-Net's decoder, from the coarsest level. Any further levels repeat the last.
+_DECODER_WIDTHS = (256, 128, 64, 32)
+# An encoder has a feature map at this stride, with a finer and a coarser one beside it.
+_REQUIRED_STRIDE = 8
 
 
-def _create(name: str, **options: Any) -> Any:
+def build(spec: ArchSpec, options: BuildOptions) -> Net:
+    """Build a classifier if `options` has an input size, or else a U-Net."""
+    net_class = TimmClassifier if options.input_size else UNet
+    return net_class(str(spec.backbone), options)
+
+
+class TimmClassifier(Net):
+    """A timm net with a new linear head."""
+
+    def __init__(self, name: str, options: BuildOptions) -> None:
+        super().__init__()
+        # Only nets that are built for one size of image, as transformers are, accept img_size.
+        size_option = {"img_size": options.input_size} if _has_fixed_input_size(name) else {}
+        self.backbone = _create_model(
+            name,
+            pretrained=options.pretrained,
+            in_chans=options.bands,
+            num_classes=0,
+            **size_option,
+        )
+        self.head = nn.Linear(self.backbone.head_hidden_size, options.outputs)
+
+    def forward(self, image: Tensor) -> Tensor:
+        """Map (N, bands, H, W) to logits (N, outputs)."""
+        return self.head(self.backbone(image))
+
+
+class UNet(Net):
+    """A U-Net with a timm encoder. A pixel shuffle restores the resolution of the input."""
+
+    def __init__(self, name: str, options: BuildOptions) -> None:
+        super().__init__()
+        self.encoder = Encoder(name, options.bands, pretrained=options.pretrained)
+        self.size_multiple = self.encoder.strides[-1]
+        self._finest_stride = self.encoder.strides[0]
+        *skip_channels, channels = self.encoder.channels
+        self.decoder = nn.ModuleList()
+        for level, skip in enumerate(reversed(skip_channels)):
+            width = _DECODER_WIDTHS[min(level, len(_DECODER_WIDTHS) - 1)]
+            self.decoder.append(conv_bn_relu(channels + skip, width) + conv_bn_relu(width, width))
+            channels = width
+        self.head = nn.Conv2d(channels, self._finest_stride**2 * options.outputs, 3, padding=1)
+
+    def forward(self, image: Tensor) -> Tensor:
+        """Map (N, bands, H, W) to logits (N, outputs, H, W)."""
+        *skips, x = self.encoder(image)
+        for block in self.decoder:
+            x = block(torch.cat([F.interpolate(x, scale_factor=2.0), skips.pop()], dim=1))
+        return pixel_shuffle(self.head(x), self._finest_stride)
+
+
+class Encoder(nn.Module):
+    """A timm net that returns a feature pyramid.
+
+    Attributes:
+        channels: The channels of each feature map, from the finest.
+        strides: The stride of each. The first is 2 or 4, and each doubles the one before.
+    """
+
+    def __init__(self, name: str, bands: int, *, pretrained: bool) -> None:
+        super().__init__()
+        self.backbone = _create_model(
+            name, features_only=True, in_chans=bands, pretrained=pretrained
+        )
+        self.channels: list[int] = self.backbone.feature_info.channels()
+        self.strides: list[int] = self.backbone.feature_info.reduction()
+        doubling = [self.strides[0] * 2**level for level in range(len(self.strides))]
+        is_pyramid = self.strides == doubling and _REQUIRED_STRIDE in self.strides[1:-1]
+        # Transformers that put channels last are also built for one size of image.
+        is_convolutional = getattr(self.backbone, "output_fmt", "NCHW") == "NCHW"
+        if not (is_pyramid and is_convolutional):
+            raise RsnasError(
+                f"timm:{name}: gives no pyramid of feature maps for images of any size; choose a "
+                "convolutional net, such as resnet18"
+            )
+
+    def forward(self, image: Tensor) -> list[Tensor]:
+        """Map (N, bands, H, W) to a feature map (N, C, H / stride, W / stride) for each stride."""
+        return self.backbone(image)
+
+
+def _create_model(name: str, **options: Any) -> Any:
     import timm  # slow to import
 
-    logging.getLogger("timm").setLevel(logging.ERROR)  # it warns of the head that an encoder drops
+    # timm would warn about the weights of the head, which an encoder drops.
+    logging.getLogger("timm").setLevel(logging.ERROR)
     try:
         return timm.create_model(name, **options)
     except Exception as error:  # the hub's and the HTTP client's errors share no base class
@@ -28,67 +113,6 @@ def _create(name: str, **options: Any) -> Any:
         ) from error
 
 
-class Encoder(nn.Module):
-    """Feature maps at strides of 2 or 4, doubling from each to the next."""
-
-    def __init__(self, name: str, bands: int, pretrained: bool) -> None:
-        super().__init__()
-        self.backbone = _create(name, features_only=True, in_chans=bands, pretrained=pretrained)
-        self.channels: list[int] = self.backbone.feature_info.channels()
-        self.strides: list[int] = self.backbone.feature_info.reduction()
-        is_pyramid = self.strides == [self.strides[0] * 2**n for n in range(len(self.strides))]
-        # Transformers that put channels last are also built for one size of image.
-        is_convolutional = getattr(self.backbone, "output_fmt", "NCHW") == "NCHW"
-        if not (is_pyramid and is_convolutional and 8 in self.strides[1:-1]):
-            raise RsnasError(
-                f"timm:{name}: gives no pyramid of feature maps for images of any size; choose a "
-                "convolutional net, such as resnet18"
-            )
-
-    def forward(self, image: Tensor) -> list[Tensor]:
-        return self.backbone(image)
-
-
-class UNet(Net):
-    def __init__(self, name: str, bands: int, outputs: int, pretrained: bool) -> None:
-        super().__init__()
-        self.encoder = Encoder(name, bands, pretrained)
-        self._finest, self.size_multiple = self.encoder.strides[0], self.encoder.strides[-1]
-        *skips, below = self.encoder.channels
-        self.decoder = nn.ModuleList()
-        for level, skip in enumerate(reversed(skips)):
-            width = 2 * _DECODER_WIDTHS[min(level, len(_DECODER_WIDTHS) - 1)]
-            self.decoder.append(conv_norm_relu(below + skip, width) + conv_norm_relu(width, width))
-            below = width
-        self.head = nn.Conv2d(below, self._finest**2 * outputs, 3, padding=1)
-
-    def forward(self, image: Tensor) -> Tensor:
-        *skips, x = self.encoder(image)
-        for block in self.decoder:
-            x = block(torch.cat([F.interpolate(x, scale_factor=2.0), skips.pop()], dim=1))
-        return pixel_shuffle(self.head(x), self._finest)
-
-
-class TimmClassifier(Net):
-    def __init__(self, name: str, bands: int, outputs: int, size: int, pretrained: bool) -> None:
-        super().__init__()
-        options = {"in_chans": bands, "num_classes": 0}
-        self.backbone = _create(name, pretrained=pretrained, **options, **_sized(name, size))
-        self.head = nn.Linear(self.backbone.head_hidden_size, outputs)
-
-    def forward(self, image: Tensor) -> Tensor:
-        return self.head(self.backbone(image))
-
-
-def _sized(name: str, size: int) -> dict[str, int]:
-    """Only nets that are built for one size of image, as transformers are, accept the option."""
+def _has_fixed_input_size(name: str) -> bool:
     with torch.device("meta"):
-        is_fixed = _create(name).pretrained_cfg.get("fixed_input_size")
-    return {"img_size": size} if is_fixed else {}
-
-
-def build(spec: ArchSpec, options: BuildOptions) -> Net:
-    bands, outputs, size, pretrained = options
-    if size:
-        return TimmClassifier(str(spec.backbone), bands, outputs, size, pretrained)
-    return UNet(str(spec.backbone), bands, outputs, pretrained)
+        return bool(_create_model(name).pretrained_cfg.get("fixed_input_size"))

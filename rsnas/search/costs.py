@@ -1,73 +1,102 @@
-"""What candidates cost, and the losses of RBPC-NAS that act on the gates alone."""
+"""What each candidate operation costs, and the two losses that RBPC-NAS puts on the gates.
 
-from collections.abc import Callable
+The loss of a search is: task loss + zeta * `resource_loss` + lambda * `zero_one_loss`.
+"""
+
 from functools import cache
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from rsnas.card import ModelCard
 from rsnas.nets.base import count_macs, count_parameters
-from rsnas.nets.cell_nets import STEM_STRIDE, cell_shapes
-from rsnas.nets.factory import build_for
-from rsnas.nets.genotype import CELL_KINDS, EDGES, OPERATIONS, Genotype
-from rsnas.nets.operations import BUILDERS
-from rsnas.search.arch_params import Gates
+from rsnas.nets.cell_nets import FAST_STEM_STRIDE, cell_shapes
+from rsnas.nets.genotype import CELL_KINDS, EDGES, OPERATIONS, Genotype, Space
+from rsnas.nets.operations import OPERATION_BUILDERS
+from rsnas.nets.registry import build_for
+from rsnas.search.arch_params import SigmoidGates
+
+_STEM_STRIDES: dict[Space, int] = {"fast": FAST_STEM_STRIDE, "paper": 1}
 
 
-def resource_loss(gates: Gates, relative_macs: Tensor, gamma: float) -> Tensor:
-    """F' + gamma F: the first charges all operations alike, the second by their computation."""
-    shares, counts = gates.shares()
-    return ((1 + gamma * relative_macs) * torch.log1p(counts * shares)).sum()
+def resource_loss(gates: SigmoidGates, relative_macs: Tensor, gamma: float) -> Tensor:
+    """Return F' + gamma F, the resource loss of GOLD-NAS.
+
+    F' = sum(ln(1 + n q)) charges all operations alike. F = sum(c ln(1 + n q)) charges each by its
+    computation c.
+
+    Args:
+        gates: The gates, whose strengths are n q.
+        relative_macs: The c of each operation, in the shape of the logits: its MACs over the mean.
+        gamma: The weight of F.
+    """
+    return ((1 + gamma * relative_macs) * torch.log1p(gates.strengths())).sum()
 
 
-def zero_one_loss(gates: Gates) -> Tensor:
+def zero_one_loss(gates: SigmoidGates) -> Tensor:
+    """Return L01 = -mean((g - 0.5)^2) of FairDARTS, which pushes the live gates g to 0 or 1."""
     return -(gates.logits.sigmoid()[gates.live] - 0.5).square().mean()
 
 
 class CostTable:
-    """What each candidate adds to the net, at full width, over all cells of its kind.
+    """The cost of each operation at full width, summed over the cells that share it.
 
-    Totals count both inputs of every cell, used or not, so they may be a little high.
+    With it, a genotype with the layout's stem and stages is costed without building its net. The
+    totals may be a little high, since they count the preprocessing of every input that the
+    layout's own cells use, whether or not the genotype does.
+
+    Attributes:
+        macs: Float32 (cell kinds, edges, operations): MACs per pixel of the net's input.
+        parameters: The numbers of parameters, in the same shape.
     """
 
     def __init__(self, layout: Genotype, card: ModelCard) -> None:
-        self._layout = layout
-        self.macs = _over_cells(layout, count_macs, is_by_area=True)
-        self.parameters = _over_cells(layout, lambda layer, _: count_parameters(layer), False)
+        self._operations = OPERATIONS[layout.space]
+        self.macs, self.parameters = _tabulate(layout)
+        # What the net costs outside its edges: the stem, the preprocessing and the decoder.
         net = build_for(layout, card)
-        self._other_macs = count_macs(net, len(card.mean)) - self._on_edges(self.macs, layout)
-        self._other_parameters = count_parameters(net) - self._on_edges(self.parameters, layout)
+        self._fixed_macs = count_macs(net, len(card.mean)) - self._sum(self.macs, layout)
+        self._fixed_parameters = count_parameters(net) - self._sum(self.parameters, layout)
 
-    def total_macs(self, cells: Genotype) -> float:
-        return self._other_macs + self._on_edges(self.macs, cells)
+    def total_macs(self, genotype: Genotype) -> float:
+        """Return the MACs per pixel of a genotype's net."""
+        return self._fixed_macs + self._sum(self.macs, genotype)
 
-    def total_parameters(self, cells: Genotype) -> float:
-        return self._other_parameters + self._on_edges(self.parameters, cells)
+    def total_parameters(self, genotype: Genotype) -> float:
+        """Return the number of parameters of a genotype's net."""
+        return self._fixed_parameters + self._sum(self.parameters, genotype)
 
-    def _on_edges(self, table: Tensor, cells: Genotype) -> float:
-        names, rows = OPERATIONS[self._layout.space], table.tolist()
+    def _sum(self, table: Tensor, genotype: Genotype) -> float:
+        """Return the sum of a table's entries for the operations of a genotype."""
         return sum(
-            rows[index][EDGES.index((node, source))][names.index(name)]
-            for index, kind in enumerate(CELL_KINDS)
-            for node, source, name in cells.links(kind)
+            costs[EDGES.index((op.node, op.source))][self._operations.index(op.operation)]
+            for kind, costs in zip(CELL_KINDS, table.tolist(), strict=True)
+            for op in genotype.edge_ops(kind)
         )
 
 
-def _over_cells(
-    layout: Genotype, measure: Callable[[nn.Module, int], float], is_by_area: bool
-) -> Tensor:
-    @cache
-    def costs(width: int, stride: int) -> Tensor:
-        layers = (BUILDERS[layout.space][name](width, stride) for name in OPERATIONS[layout.space])
-        return torch.tensor([measure(layer, width) for layer in layers])
+def _tabulate(layout: Genotype) -> tuple[Tensor, Tensor]:
+    """Return the `macs` and the `parameters` of a `CostTable`."""
+    names = OPERATIONS[layout.space]
 
-    totals = torch.zeros(len(CELL_KINDS), len(EDGES), len(OPERATIONS[layout.space]))
-    area = 1 / STEM_STRIDE**2 if layout.space == "fast" else 1.0
+    @cache
+    def operation_costs(width: int, stride: int) -> tuple[Tensor, Tensor]:
+        modules = [OPERATION_BUILDERS[layout.space][name](width, stride) for name in names]
+        return (
+            torch.tensor([count_macs(module, width) for module in modules]),
+            torch.tensor([count_parameters(module) for module in modules]),
+        )
+
+    macs = torch.zeros(len(CELL_KINDS), len(EDGES), len(names))
+    parameters = torch.zeros_like(macs)
+    # The pixels of a cell's output, for each pixel of the net's input.
+    area = 1 / _STEM_STRIDES[layout.space] ** 2
     for shape in cell_shapes(layout):
         area /= shape.stride(0) ** 2
+        kind_index = CELL_KINDS.index(shape.kind)
         for edge, (_, source) in enumerate(EDGES):
             stride = shape.stride(source)
-            input_area = area * stride**2 if is_by_area else 1
-            totals[CELL_KINDS.index(shape.kind), edge] += input_area * costs(shape.width, stride)
-    return totals
+            edge_macs, edge_parameters = operation_costs(shape.width, stride)
+            macs[kind_index, edge] += area * stride**2 * edge_macs
+            parameters[kind_index, edge] += edge_parameters
+    return macs, parameters

@@ -1,37 +1,57 @@
-"""Train a supernet in rounds, and record the architectures that it passes through."""
+"""One-shot search: train a supernet in rounds, prune it, and propose the genotypes that it passes.
 
+A round is an epoch in the paper. Here it is a sixtieth of the supernet's budget, however short.
+"""
+
+import logging
 import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 
-import torch
 from torch import Tensor
 
 from rsnas.nets.genotype import Genotype
-from rsnas.search.arch_params import Gates
-from rsnas.search.candidates import score_crops
+from rsnas.search.arch_params import SigmoidGates
+from rsnas.search.candidates import validation_score
 from rsnas.search.costs import CostTable, resource_loss, zero_one_loss
-from rsnas.search.pruning import FEWEST, Controller, Removable, remove_weakest, scheduled_count
-from rsnas.search.spaces import Plan
-from rsnas.search.supernet import Supernet, SupernetTrainer
+from rsnas.search.pruning import (
+    MIN_OPERATIONS,
+    Prunable,
+    PruningController,
+    prune_weakest,
+    scheduled_count,
+)
+from rsnas.search.supernet import SupernetTrainer
 from rsnas.training import distributed
-from rsnas.training.tasks import Segmentation
 from rsnas.training.trainer import State
 
 ROUNDS = 60
-_WARM_UP, _FIRST_PRUNING = 5, 9  # the rounds after which logits learn, and candidates go
-_PAPER_ROUND_STEPS = 1579  # an epoch of WHU Building
-_ZERO_ONE_WEIGHT = 0.003
-# The controller removes no learned operation that takes the net below this share of its budget.
-_FLOOR = 0.75
-_LARGEST_RECORDED = 2  # times the budget; larger survivors are slow to time, and of no use
-# A schedule proposes the cells at these numbers of operations.
-_PROPOSED_COUNTS = (FEWEST, FEWEST + 4, 2 * FEWEST)
+
+_WARMUP_ROUNDS = 5  # the logits learn only after these
+_FIRST_PRUNING_ROUND = 9
+_PAPER_STEPS_PER_ROUND = 1579  # an epoch of WHU Building
+_ZERO_ONE_WEIGHT = 0.003  # lambda
+# The controller prunes no convolution that takes the net below this fraction of --max-params.
+_MIN_SIZE_FRACTION = 0.75
+# A proposal is scored only up to this multiple of --max-params. Larger ones are of no use, and
+# their latency is slow to measure.
+_MAX_SCORED_SIZE_RATIO = 2
+# Scheduled pruning proposes the cells at these numbers of live operations.
+_PROPOSED_COUNTS = (MIN_OPERATIONS, MIN_OPERATIONS + 4, 2 * MIN_OPERATIONS)
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Round:
-    """The state at a round's end."""
+    """The supernet at the end of a round: an entry of rounds.json.
+
+    Attributes:
+        step: The training steps so far.
+        live: The number of operations that have not been pruned.
+        macs_per_pixel: The MACs of the genotype that it stands for.
+        coefficient: Zeta, the weight of the resource loss.
+    """
 
     step: int
     live: int
@@ -41,121 +61,185 @@ class Round:
 
 @dataclass
 class Proposal:
+    """A genotype that the supernet stood for at some time.
+
+    Attributes:
+        genotype: The genotype.
+        survived: The number of rounds that it lasted without an operation being pruned.
+        score: The supernet's validation score at that time, if it was measured.
+    """
+
     genotype: Genotype
-    survived: int = 0  # rounds without a removal
-    score: float | None = None  # of the supernet, when it last stood at these cells
+    survived: int = 0
+    score: float | None = None
 
 
-class Proposing:
-    """As it stands, the baseline: nothing is removed, and the likeliest cells are proposed."""
+class OneShotSearch:
+    """Trains the supernet without pruning, and derives the argmax cells at the end (NAS-HRIS).
 
-    paper_logit_rate = 3e-4
+    Subclasses prune in `end_round`.
 
-    def __init__(self, trainer: SupernetTrainer, plan: Plan) -> None:
-        self.trainer, self.plan = trainer, plan
+    Attributes:
+        trainer: The supernet's trainer. The caller starts its schedule.
+        rounds: The rounds that have ended.
+        proposals: The genotypes that have been proposed.
+        costs: The cost of each operation of the supernet.
+    """
+
+    # For a search that is as long as the paper's.
+    BASE_ARCH_LEARNING_RATE = 3e-4
+
+    def __init__(self, trainer: SupernetTrainer) -> None:
+        self.trainer = trainer
         self.rounds: list[Round] = []
         self.proposals: list[Proposal] = []
-        self.controller = Controller()
-        self.costs = CostTable(plan.layout, trainer.task.card)
+        self.costs = CostTable(trainer.net.layout, trainer.task.card)
+        # Only adaptive pruning uses it, but every search stores it and reports its coefficient.
+        self._controller = PruningController()
 
     def run(self) -> Iterator[None]:
-        """Yields after each step."""
-        trainer = self.trainer
-        for _ in trainer.run():
-            while (done := len(self.rounds) + 1) <= trainer.schedule.progress * ROUNDS:
-                if done >= _WARM_UP:
-                    # Noise then moves the logits as far in a round as in the paper's long search.
-                    shortening = _PAPER_ROUND_STEPS * done / trainer.steps
-                    trainer.set_logit_rate(self.paper_logit_rate * max(shortening, 1) ** 0.5)
-                if done >= _FIRST_PRUNING:
-                    self.end_round(done)
-                live = int(trainer.net.mixer.live.sum())
-                macs = self.costs.total_macs(self.current())
-                self.rounds.append(Round(trainer.steps, live, macs, self.controller.coefficient))
+        """Train to the end of the schedule, and yield after each step."""
+        for _ in self.trainer.run():
+            while len(self.rounds) + 1 <= self.trainer.schedule.progress * ROUNDS:
+                self._complete_round(len(self.rounds) + 1)
             yield
 
-    def end_round(self, done: int) -> None:
-        if done == ROUNDS:
-            self.proposals.append(Proposal(self.current(), score=self.score()))
+    def end_round(self, number: int) -> None:
+        """Prune and propose after a round, from the ninth on. Rounds count from 1."""
+        if number == ROUNDS:
+            self.proposals.append(Proposal(self.genotype(), score=self.score()))
 
-    def current(self, origin: str = "supernet") -> Genotype:
+    def genotype(self, origin: str = "supernet") -> Genotype:
+        """Derive the genotype that the supernet now stands for."""
         return self.trainer.net.genotype(origin)
 
     def score(self) -> float:
+        """Return the supernet's validation score, the same on every rank."""
         return distributed.broadcast_from_rank0(
-            lambda: score_crops(self.trainer.task, self.trainer.net)
+            lambda: validation_score(self.trainer.task, self.trainer.net)
         )
 
     def state(self) -> State:
+        """Return the plain data from which `restore` continues the search."""
         return {
             "trainer": self.trainer.state(),
             "rounds": list(map(asdict, self.rounds)),
-            "proposals": [(p.genotype.model_dump(), p.survived, p.score) for p in self.proposals],
-            "controller": asdict(self.controller),
+            "proposals": [
+                (proposal.genotype.model_dump(), proposal.survived, proposal.score)
+                for proposal in self.proposals
+            ],
+            "controller": asdict(self._controller),
         }
 
     def restore(self, state: State) -> None:
+        """Continue from a stored state."""
         self.trainer.restore(state["trainer"])
         self.rounds = [Round(**fields) for fields in state["rounds"]]
-        self.proposals = [Proposal(Genotype(**cells), *rest) for cells, *rest in state["proposals"]]
-        self.controller = Controller(**state["controller"])
+        self.proposals = [
+            Proposal(Genotype(**fields), survived, score)
+            for fields, survived, score in state["proposals"]
+        ]
+        self._controller = PruningController(**state["controller"])
+
+    def _complete_round(self, number: int) -> None:
+        trainer = self.trainer
+        if number >= _WARMUP_ROUNDS:
+            # With this scaling, noise moves the logits as far in a round as in the paper's search.
+            shortening = _PAPER_STEPS_PER_ROUND * number / trainer.steps
+            trainer.arch_learning_rate = self.BASE_ARCH_LEARNING_RATE * max(shortening, 1) ** 0.5
+        if number >= _FIRST_PRUNING_ROUND:
+            self.end_round(number)
+        summary = Round(
+            step=trainer.steps,
+            live=int(trainer.net.mixer.live.sum()),
+            macs_per_pixel=self.costs.total_macs(self.genotype()),
+            coefficient=self._controller.coefficient,
+        )
+        self.rounds.append(summary)
+        _log.info(
+            "round %d of %d ended at step %d with %d live operations",
+            number,
+            ROUNDS,
+            summary.step,
+            summary.live,
+        )
 
 
-class _Gated(Proposing):
-    paper_logit_rate = 3e-3
+class _GatedSearch(OneShotSearch):
+    """A search whose supernet has sigmoid gates."""
+
+    BASE_ARCH_LEARNING_RATE = 3e-3
 
     @property
-    def gates(self) -> Gates:
-        assert isinstance(self.trainer.net.mixer, Gates)
+    def gates(self) -> SigmoidGates:
+        assert isinstance(self.trainer.net.mixer, SigmoidGates)
         return self.trainer.net.mixer
 
 
-class Scheduled(_Gated):
-    """Cost is not charged at all: the contest holds the proposals to the budgets."""
+class ScheduledPruning(_GatedSearch):
+    """Prunes the weakest operations on a geometric schedule, down to one for each node.
 
-    def end_round(self, done: int) -> None:
-        progress = (done - _FIRST_PRUNING + 1) / (ROUNDS - _FIRST_PRUNING + 1)
-        while self.gates.live.sum() > scheduled_count(progress, self.gates.live.numel()):
-            remove_weakest(self.gates)
-            if (live := int(self.gates.live.sum())) in _PROPOSED_COUNTS:
-                self.proposals.insert(0, Proposal(self.current(f"supernet, at {live} operations")))
+    There is no resource loss, because successive halving holds the proposals to the constraints.
+    """
+
+    def end_round(self, number: int) -> None:
+        """Prune to the scheduled count. The smallest proposal comes first in `proposals`."""
+        progress = (number - _FIRST_PRUNING_ROUND + 1) / (ROUNDS - _FIRST_PRUNING_ROUND + 1)
+        target = scheduled_count(progress, self.gates.live.numel())
+        while self.gates.live.sum() > target:
+            prune_weakest(self.gates)
+            live = int(self.gates.live.sum())
+            if live in _PROPOSED_COUNTS:
+                self.proposals.insert(0, Proposal(self.genotype(f"supernet, at {live} operations")))
 
 
-class Controlled(_Gated):
-    """The paper's losses and adaptive controller."""
+class AdaptivePruning(_GatedSearch):
+    """The search of RBPC-NAS: a resource loss weakens the gates, and a controller prunes them.
 
-    def __init__(self, trainer: SupernetTrainer, plan: Plan) -> None:
-        super().__init__(trainer, plan)
+    Args:
+        trainer: The supernet's trainer.
+        max_parameters: The most parameters that the result may have.
+        gamma: The weight of MACs in the resource loss.
+    """
+
+    def __init__(self, trainer: SupernetTrainer, max_parameters: int, gamma: float) -> None:
+        super().__init__(trainer)
+        self._max_parameters = max_parameters
+        self._gamma = gamma
         self._relative_macs = (self.costs.macs / self.costs.macs.mean()).to(trainer.device)
-        trainer.extra_losses.append(self._gate_losses)
+        trainer.extra_losses.append(self._gate_loss)
 
-    def end_round(self, done: int) -> None:
-        removed = self.controller.end_round(self.gates, self._above_the_floor)
+    def end_round(self, number: int) -> None:
+        """Prune, and propose the new genotype. If nothing went, the latest one has survived."""
+        removed = self._controller.end_round(self.gates, self._within_size_floor)
         if removed or not self.proposals:
-            self.proposals.append(Proposal(self.current(f"supernet, from round {done}")))
-        latest, largest = self.proposals[-1], _LARGEST_RECORDED * self.plan.parameters
+            self.proposals.append(Proposal(self.genotype(f"supernet, from round {number}")))
+        latest = self.proposals[-1]
         # In a very short search several rounds end at one step, which tests nothing anew.
         has_survived = not removed and self.trainer.steps > self.rounds[-1].step
-        latest.survived += has_survived
-        is_worth_scoring = self.costs.total_parameters(latest.genotype) <= largest
-        if (has_survived and latest.survived == 1 and is_worth_scoring) or done == ROUNDS:
+        if has_survived:
+            latest.survived += 1
+        is_first_survival = has_survived and latest.survived == 1
+        parameters = self.costs.total_parameters(latest.genotype)
+        is_small = parameters <= _MAX_SCORED_SIZE_RATIO * self._max_parameters
+        if (is_first_survival and is_small) or number == ROUNDS:
             latest.score = self.score()
 
-    def _above_the_floor(self, candidates: list[Removable]) -> list[Removable]:
-        total, budget = self.costs.total_parameters(self.current()), self.plan.parameters
-        spare = math.inf if total > budget else max(total - _FLOOR * budget, 0)
-        sizes = self.costs.parameters
-        return [c for c in candidates if self.gates.of(sizes, c.kind, c.link) <= spare]
+    def _within_size_floor(self, prunable: list[Prunable]) -> list[Prunable]:
+        """Keep the operations whose removal does not leave a net that fits needlessly small."""
+        parameters = self.costs.total_parameters(self.genotype())
+        if parameters > self._max_parameters:
+            spare = math.inf
+        else:
+            spare = max(parameters - _MIN_SIZE_FRACTION * self._max_parameters, 0)
+        return [
+            entry
+            for entry in prunable
+            if self.costs.parameters[self.gates.index(entry.kind, entry.op)] <= spare
+        ]
 
-    def _gate_losses(self, images: Tensor, outputs: Tensor) -> Tensor:
-        resources = resource_loss(self.gates, self._relative_macs, self.plan.computation_weight)
+    def _gate_loss(self, images: Tensor, outputs: Tensor) -> Tensor:
+        """Return zeta (F' + gamma F) + lambda L01, which depends only on the gates."""
+        resources = resource_loss(self.gates, self._relative_macs, self._gamma)
         zero_one = _ZERO_ONE_WEIGHT * zero_one_loss(self.gates)
-        return self.controller.coefficient * resources + zero_one
-
-
-def start_proposing(plan: Plan, task: Segmentation, device: torch.device, seed: int) -> Proposing:
-    net = Supernet(plan.layout, plan.mechanics, len(task.card.mean), len(task.card.outputs))
-    trainer = SupernetTrainer(net, task, device, seed)
-    if not plan.mechanics.is_gated:
-        return Proposing(trainer, plan)
-    return (Controlled if plan.space == "paper" else Scheduled)(trainer, plan)
+        return self._controller.coefficient * resources + zero_one

@@ -1,79 +1,119 @@
-"""Gradual pruning: by the paper's adaptive controller, or on a schedule."""
+"""Gradual pruning of sigmoid gates: by the adaptive controller of RBPC-NAS, or on a schedule.
+
+The controller follows GOLD-NAS, from which RBPC-NAS takes its settings. The comments give the
+symbols of those papers.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
-
 from rsnas.nets.genotype import CELL_KINDS, INNER_NODES, EdgeOp
-from rsnas.search.arch_params import Gates
+from rsnas.search.arch_params import SigmoidGates
 
-FEWEST = len(CELL_KINDS) * len(INNER_NODES)
-_EXPECTED_REMOVALS, _FACTOR = 4, 2
-_FIRST_INCREMENT, _MAX_COEFFICIENT = 1e-5, 0.5
-# Strengths. GOLD-NAS's fixed shares would prune wide nodes blindly, and stall on narrow ones.
-_ALWAYS_BELOW, _PERHAPS_BELOW = 0.5, 0.85
+# Pruning leaves at least one operation for each inner node.
+MIN_OPERATIONS = len(CELL_KINDS) * len(INNER_NODES)
 
-
-class Removable(NamedTuple):
-    strength: float  # its gate over the mean of the live gates that enter its node
-    kind: str
-    link: EdgeOp
-
-
-Filter = Callable[[list[Removable]], list[Removable]]
+_EXPECTED_REMOVALS = 4  # n0, in each round
+_ADJUSTMENT_FACTOR = 2  # c0
+_INITIAL_INCREMENT = 1e-5  # delta
+_MAX_COEFFICIENT = 0.5  # the cap on zeta and delta
+# xi_min and xi_max, as thresholds on the strength n q. GOLD-NAS's thresholds on q itself would
+# prune blindly where many operations enter a node, and stall where few do.
+_HARD_THRESHOLD = 0.5
+_SOFT_THRESHOLD = 0.85
 
 
-def removable(gates: Gates) -> list[Removable]:
-    """All but each node's last learned operation, so that no node is ever cut off.
+class Prunable(NamedTuple):
+    """An operation that may be pruned. The weakest sorts first.
 
-    Operations without weights look best early on, and would otherwise crowd out the rest.
+    Attributes:
+        strength: Its gate over the mean of the live gates that enter its node.
+        kind: The kind of its cell.
+        op: The operation and its edge.
     """
-    strengths, found = torch.mul(*gates.shares()).detach().cpu(), []
-    for kind, links in gates.links().items():
-        for node in INNER_NODES:
-            entering = [link for link in links if link.node == node]
-            learned = [link for link in entering if link.is_learned]
-            found += [
-                Removable(float(gates.of(strengths, kind, link)), kind, link)
-                for link in entering
-                if len(entering) > 1 and learned != [link]
-            ]
-    return found
+
+    strength: float
+    kind: str
+    op: EdgeOp
 
 
-def remove_weakest(gates: Gates) -> bool:
-    weakest = min(removable(gates), default=None)
-    if weakest:
-        gates.remove(weakest.kind, weakest.link)
-    return weakest is not None
-
-
-def scheduled_count(progress: float, candidates: int) -> int:
-    """How many may live, falling geometrically from all to one per node."""
-    return round(candidates * (FEWEST / candidates) ** progress)
+PrunableFilter = Callable[[list[Prunable]], list[Prunable]]
 
 
 @dataclass
-class Controller:
-    """Raises the resource loss's coefficient while too few candidates go, else lowers it."""
+class PruningController:
+    """Prunes after each round, and adapts the weight of the resource loss to the rate of pruning.
 
-    coefficient: float = 0.0  # the paper's zeta
-    increment: float = _FIRST_INCREMENT
+    Attributes:
+        coefficient: Zeta, the weight of the resource loss.
+        increment: Delta, the amount by which zeta last rose.
+    """
 
-    def end_round(self, gates: Gates, allowed: Filter) -> int:
-        """Gives the number removed. One goes at a time, since each removal shifts the rest."""
-        removed = 0
-        while weakest := min(allowed(removable(gates)), default=None):
-            limit = _PERHAPS_BELOW if removed < _EXPECTED_REMOVALS else _ALWAYS_BELOW
-            if weakest.strength >= limit:
-                break
-            gates.remove(weakest.kind, weakest.link)
-            removed += 1
+    coefficient: float = 0.0
+    increment: float = _INITIAL_INCREMENT
+
+    def end_round(self, gates: SigmoidGates, allowed: PrunableFilter) -> int:
+        """Prune weak operations, and raise zeta if fewer than n0 went, or else lower it.
+
+        Args:
+            gates: The gates to prune.
+            allowed: Narrows down the operations that may be pruned next.
+
+        Returns:
+            The number of operations that were pruned.
+        """
+        removed = _prune_below_thresholds(gates, allowed)
         if removed >= _EXPECTED_REMOVALS:
-            self.increment, self.coefficient = _FIRST_INCREMENT, self.coefficient / _FACTOR
+            self.increment = _INITIAL_INCREMENT
+            self.coefficient /= _ADJUSTMENT_FACTOR
         else:
-            self.increment = min(self.increment * _FACTOR, _MAX_COEFFICIENT)
+            self.increment = min(self.increment * _ADJUSTMENT_FACTOR, _MAX_COEFFICIENT)
             self.coefficient = min(self.coefficient + self.increment, _MAX_COEFFICIENT)
         return removed
+
+
+def scheduled_count(progress: float, total: int) -> int:
+    """Return how many operations may be live, falling geometrically from `total` to one a node."""
+    return round(total * (MIN_OPERATIONS / total) ** progress)
+
+
+def prune_weakest(gates: SigmoidGates) -> bool:
+    """Prune the weakest operation that may go, and return whether there was one."""
+    weakest = min(_find_prunable(gates), default=None)
+    if weakest is None:
+        return False
+    gates.remove(weakest.kind, weakest.op)
+    return True
+
+
+def _prune_below_thresholds(gates: SigmoidGates, allowed: PrunableFilter) -> int:
+    """Prune one operation at a time, because each removal changes the strengths of the rest."""
+    removed = 0
+    while weakest := min(allowed(_find_prunable(gates)), default=None):
+        threshold = _SOFT_THRESHOLD if removed < _EXPECTED_REMOVALS else _HARD_THRESHOLD
+        if weakest.strength >= threshold:
+            break
+        gates.remove(weakest.kind, weakest.op)
+        removed += 1
+    return removed
+
+
+def _find_prunable(gates: SigmoidGates) -> list[Prunable]:
+    """Return the live operations, except the last one and the last convolution of each node.
+
+    So no node is ever disconnected. Operations without weights look best early in a search, and
+    would otherwise crowd out the convolutions.
+    """
+    strengths = gates.strengths().detach().cpu()
+    prunable = []
+    for kind, edge_ops in gates.derive_cells().items():
+        for node in INNER_NODES:
+            incoming = [op for op in edge_ops if op.node == node]
+            learned = [op for op in incoming if op.is_learned]
+            prunable += [
+                Prunable(float(strengths[gates.index(kind, op)]), kind, op)
+                for op in incoming
+                if len(incoming) > 1 and learned != [op]
+            ]
+    return prunable

@@ -1,10 +1,16 @@
 """Every kind of net goes through the same train, export and evaluate."""
 
+import sys
+from types import SimpleNamespace
+
 import numpy as np
 import onnx
 import pytest
 from PIL import Image
+from torch import nn
 
+from rsnas.nets import registry
+from rsnas.nets.base import Net
 from tests.helpers.builders import write_raster
 
 TINY = "test_efficientnet"  # of timm's nets, one of the smallest
@@ -19,7 +25,7 @@ QUICK = ("--epochs", 1, "--crop-size", 64, "--no-pretrained")
         ("timm:mobilenetv2_100", 45, 2_281_517),
     ],
 )
-def test_info_sizes_a_named_net(rsnas, name, classes, parameters):
+def test_info_counts_the_parameters_of_a_named_net(rsnas, name, classes, parameters):
     assert rsnas("info", name, "--classes", classes).record["parameters"] == parameters
 
 
@@ -37,6 +43,49 @@ def test_a_segmenter_exports_to_a_model_that_scores_as_it_validated(rsnas, tiles
     assert scores["iou"]["building"] == pytest.approx(
         trained["validation"]["building_iou"], abs=0.01
     )
+
+
+class PointwiseNet(Net):
+    def __init__(self, spec, options):
+        super().__init__()
+        assert options.input_size is None, "a segmenter was asked to classify"
+        self.stem = nn.Conv2d(options.bands, 8, 1)
+        self.head = nn.Conv2d(8, options.outputs, 1)
+
+    def forward(self, image):
+        return self.head(self.stem(image).relu())
+
+
+@pytest.fixture
+def pointwise(monkeypatch):
+    """A new segmenter, which is only a module and an entry in the registry."""
+    monkeypatch.setitem(sys.modules, "pointwise_net", SimpleNamespace(build=PointwiseNet))
+    defaults = registry.TrainingDefaults(crop_size=48, batch_size=5, learning_rate=0.01)
+    registry.register(
+        registry.Family(
+            name="pointwise",
+            builder="pointwise_net:build",
+            tasks={"segmentation": defaults},
+            named={"pointwise": {}},
+        )
+    )
+    yield "pointwise"
+    del registry.FAMILIES["pointwise"], registry.NAMED["pointwise"]
+
+
+def test_a_new_segmenter_needs_one_registry_entry_to_train_export_and_be_described(
+    rsnas, few_tiles, pointwise
+):
+    described = rsnas("info", pointwise).record
+    assert described["family"] == pointwise
+    assert described["macs_per_pixel"] == 3 * 8 + 8 * 2
+    trained = rsnas("train", few_tiles, "--arch", pointwise, "--epochs", 2, "-o", "run").record
+    exported = rsnas("export", "run", "-o", "m.onnx").record
+    assert described["parameters"] == trained["parameters"] == exported["parameters"]
+    model = rsnas("info", "m.onnx").record
+    assert model["task"] == "segmentation"
+    recipe = model["provenance"]["recipe"]
+    assert (recipe["crop_size"], recipe["batch_size"], recipe["learning_rate"]) == (48, 5, 0.01)
 
 
 def test_attention_denseaspp_learns_land_cover_and_exports_pruned(rsnas, tmp_path):
@@ -73,7 +122,7 @@ def stripes(tmp_path_factory):
     return folder
 
 
-def test_a_classifier_learns_exports_and_teaches(rsnas, stripes, few_tiles):
+def test_a_classifier_trains_exports_and_distils_into_another(rsnas, stripes, few_tiles):
     options = ("--no-pretrained", "--epochs", 16, "--batch-size", 16)
     assert rsnas("train", stripes, "--arch", f"timm:{TINY}", *options, "-o", "run").record
     assert rsnas("export", "run", "-o", "m.onnx").record["latency_ms_per_image"] > 0
@@ -97,7 +146,9 @@ def test_a_classifier_learns_exports_and_teaches(rsnas, stripes, few_tiles):
         ("tiles", ("--arch", "timm:test_vit"), "no pyramid"),
     ],
 )
-def test_a_net_that_does_not_suit_is_refused(rsnas, request, tmp_path, dataset, options, cause):
+def test_a_net_that_does_not_suit_the_data_is_refused(
+    rsnas, request, tmp_path, dataset, options, cause
+):
     outcome = rsnas("train", request.getfixturevalue(dataset), *QUICK, *options, "-o", "run")
     assert outcome.code
     assert cause in outcome.stderr

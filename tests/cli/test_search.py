@@ -1,3 +1,5 @@
+"""`rsnas search`, and the genotype files that it writes."""
+
 import json
 import operator
 from pathlib import Path
@@ -8,9 +10,9 @@ from PIL import Image
 QUICK = ("--epochs", 2, "--crop-size", 32)
 
 
-def test_search_writes_a_genotype_within_budget_that_trains(rsnas, tiles):
-    budgets = ("--max-params", "100k", "--max-latency", 10_000)
-    record = rsnas("search", tiles, *QUICK, *budgets, "-o", "search").record
+def test_search_writes_a_genotype_within_the_constraints_that_trains(rsnas, tiles):
+    constraints = ("--max-params", "100k", "--max-latency", 10_000)
+    record = rsnas("search", tiles, *QUICK, *constraints, "-o", "search").record
     genotype = json.loads(Path("search/best.json").read_text())
     report = json.loads(Path("search/report.json").read_text())
     assert record["winner"] in ("supernet", "starter")
@@ -19,14 +21,14 @@ def test_search_writes_a_genotype_within_budget_that_trains(rsnas, tiles):
     assert {entry["origin"].split(",")[0] for entry in report} == {"supernet", "starter"}
     assert max(entry["parameters"] for entry in report) <= 100_000
     assert json.loads(Path("search", report[0]["genotype"]).read_text()) == genotype
-    assert_front_is_marked(report)
+    assert_pareto_front_is_marked(report)
     assert all(Image.open(f"search/{n}.png").width > 500 for n in ("cells", "pruning", "front"))
     trained = rsnas("train", tiles, "--arch", "search/best.json", "--epochs", 1, "-o", "run").record
     described = rsnas("info", "search/best.json").record
     assert trained["parameters"] == record["parameters"] == described["parameters"]
 
 
-def assert_front_is_marked(report):
+def assert_pareto_front_is_marked(report):
     costs = [(e["parameters"], e["latency_ms_per_mpx"], -e["scores"][0]) for e in report]
     assert any(entry["pareto"] for entry in report)
     for entry, own in zip(report, costs, strict=True):
@@ -35,13 +37,15 @@ def assert_front_is_marked(report):
 
 
 @pytest.mark.parametrize("method", ["rbpc", "pruning-only", "partial-only", "nas-hris"])
-def test_each_method_finds_a_net_of_the_papers_space_within_budget(rsnas, few_tiles, method):
+def test_each_method_finds_a_net_of_the_paper_space_within_the_constraints(
+    rsnas, few_tiles, method
+):
     options = ("--space", "paper", "--method", method, "--epochs", 2, "--crop-size", 32)
     record = rsnas("search", few_tiles, *options, "--max-params", "180k", "-o", "search").record
     described = rsnas("info", "search").record
     assert (described["space"], record["method"]) == ("paper", method)
     assert described["parameters"] == record["parameters"] <= 180_000
-    assert_front_is_marked(json.loads(Path("search/report.json").read_text()))
+    assert_pareto_front_is_marked(json.loads(Path("search/report.json").read_text()))
     live = [entry["live"] for entry in json.loads(Path("search/rounds.json").read_text())]
     assert len(live) == 60
     if method in ("rbpc", "pruning-only"):
@@ -50,7 +54,7 @@ def test_each_method_finds_a_net_of_the_papers_space_within_budget(rsnas, few_ti
         assert all(line.count("+") == 1 for line in described["normal"] + described["reduction"])
 
 
-def test_land_cover_is_searched_by_the_baseline_in_the_fast_space(rsnas, town):
+def test_land_cover_is_searched_by_nas_hris_in_the_fast_space(rsnas, town):
     labels = ("--labels", town / "houses.gpkg", "--kind", "cover")
     assert rsnas("tile", town / "town.tif", *labels, "-o", "tiles").record
     record = rsnas("search", "tiles", "--method", "nas-hris", "--time", "3s", "-o", "search").record
@@ -58,15 +62,15 @@ def test_land_cover_is_searched_by_the_baseline_in_the_fast_space(rsnas, town):
 
 
 @pytest.mark.parametrize(
-    ("space", "budget"),
+    ("space", "constraint"),
     [
         ("fast", ("--max-params", 500)),
         ("paper", ("--max-params", 500)),
         ("paper", ("--max-latency", 0.01)),
     ],
 )
-def test_an_impossible_budget_is_refused_before_searching(rsnas, tiles, space, budget):
-    outcome = rsnas("search", tiles, "--space", space, *budget, "-o", "search")
+def test_an_infeasible_constraint_is_refused_before_searching(rsnas, tiles, space, constraint):
+    outcome = rsnas("search", tiles, "--space", space, *constraint, "-o", "search")
     assert outcome.code == 2
     assert "--max-params" in outcome.stderr
     assert not Path("search").exists()
@@ -82,7 +86,7 @@ def test_an_impossible_budget_is_refused_before_searching(rsnas, tiles, space, b
         ({"stages": [{"width": 10**6, "cells": 1}]}, "stages.0.width"),
     ],
 )
-def test_bad_genotypes_are_refused_by_name(rsnas, change, cause):
+def test_an_invalid_genotype_is_refused_with_its_file_and_cause(rsnas, change, cause):
     starter = rsnas("info", "starter").record
     fields = {key: starter[key] for key in ("stages", "normal", "reduction")}
     Path("g.json").write_text(

@@ -1,9 +1,11 @@
+"""Gradients under CPU autocast, against those in float32."""
+
 import pytest
 import torch
 
-from rsnas.nets.denseaspp import Block
+from rsnas.nets.denseaspp import DilatedBlock
 from rsnas.nets.genotype import OPERATIONS
-from rsnas.nets.operations import BUILDERS
+from rsnas.nets.operations import OPERATION_BUILDERS
 from rsnas.nets.spec import Head
 
 
@@ -15,17 +17,17 @@ def _seeded():
 @pytest.mark.parametrize("stride", [1, 2])
 @pytest.mark.parametrize(("space", "name"), [(s, n) for s in OPERATIONS for n in OPERATIONS[s]])
 def test_mixed_precision_gradients_of_operations_follow_fp32(space, name, stride):
-    check_gradients(BUILDERS[space][name](16, stride), 16)
+    check_gradients(OPERATION_BUILDERS[space][name](16, stride), 16)
 
 
 @pytest.mark.parametrize("dilation", [1, 3, 24])
-def test_so_do_those_of_grouped_dilated_blocks(dilation):
-    check_gradients(Block(64, dilation, Head()).eval(), 64)
+def test_mixed_precision_gradients_of_grouped_dilated_blocks_follow_fp32(dilation):
+    check_gradients(DilatedBlock(64, dilation, Head()).eval(), 64)
 
 
 @pytest.mark.parametrize("stride", [1, 2])
 @pytest.mark.parametrize("size", [3, 5])
-def test_so_do_the_undilated_depthwise_convolutions_of_mobile_nets(size, stride):
+def test_mixed_precision_gradients_of_undilated_depthwise_convolutions_follow_fp32(size, stride):
     check_gradients(torch.nn.Conv2d(32, 32, size, stride, size // 2, groups=32), 32)
 
 

@@ -1,28 +1,31 @@
+"""Gradual pruning, and the costs and losses that drive it."""
+
 import math
 
 import pytest
 import torch
 
 from rsnas.inference.model import Model
-from rsnas.nets.factory import build_cell_net
 from rsnas.nets.genotype import CELL_KINDS, EDGES, INNER_NODES
-from rsnas.nets.registry import NAS_HRIS
-from rsnas.search.arch_params import Gates
+from rsnas.nets.registry import NAS_HRIS, build_net
+from rsnas.search.arch_params import SigmoidGates
 from rsnas.search.costs import CostTable, resource_loss, zero_one_loss
-from rsnas.search.pruning import Controller, remove_weakest, scheduled_count
+from rsnas.search.pruning import PruningController, prune_weakest, scheduled_count
 from tests.helpers.builders import stub_model
 
 
 def gates_with(count):
     """Each node keeps `count` equal gates, on its first edge."""
-    gates = Gates("paper")
+    gates = SigmoidGates("paper")
     gates.live[:] = False
     gates.live[:, [EDGES.index((node, 0)) for node in INNER_NODES], -count:] = True
     return gates
 
 
-def test_the_coefficient_doubles_its_steps_while_nothing_goes_up_to_its_cap():
-    gates, controller, coefficients = gates_with(4), Controller(), []
+def test_while_nothing_is_pruned_the_coefficient_rises_by_doubling_steps_to_its_cap():
+    gates = gates_with(4)
+    controller = PruningController()
+    coefficients = []
     for _ in range(17):
         assert controller.end_round(gates, list) == 0
         coefficients.append(controller.coefficient)
@@ -31,49 +34,51 @@ def test_the_coefficient_doubles_its_steps_while_nothing_goes_up_to_its_cap():
 
 
 @pytest.mark.parametrize(
-    ("weak", "faint", "removed", "after"),
+    ("weak", "very_weak", "removed", "after"),
     [
         (3, 0, 3, (0.0105, 0.0005)),  # too few: the increment doubles and is added
         (6, 0, 4, (0.005, 1e-5)),  # strengths under 0.85 go only until four have
         (2, 6, 6, (0.005, 1e-5)),  # strengths under 0.5 always go
     ],
 )
-def test_a_round_removes_by_the_two_thresholds(weak, faint, removed, after):
-    gates, controller = gates_with(2), Controller(0.01, 0.00025)
+def test_the_controller_prunes_by_a_soft_and_a_hard_threshold(weak, very_weak, removed, after):
+    gates = gates_with(2)
+    controller = PruningController(coefficient=0.01, increment=0.00025)
     places = [(kind, EDGES.index((node, 0)), -1) for kind in (0, 1) for node in INNER_NODES]
     # Beside one gate of 0.5, logits of -1 and -2 are 0.70 and 0.39 of the mean.
-    for place, logit in zip(places, [-1] * weak + [-2] * faint, strict=False):
+    for place, logit in zip(places, [-1] * weak + [-2] * very_weak, strict=False):
         gates.logits.data[place] = logit
     assert controller.end_round(gates, list) == removed == 16 - gates.live.sum()
     assert (controller.coefficient, controller.increment) == pytest.approx(after)
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_no_node_is_ever_cut_off_or_left_without_weights(seed):
+def test_pruning_leaves_every_node_a_convolution(seed):
     torch.manual_seed(seed)
-    gates, controller = Gates("paper"), Controller()
+    gates = SigmoidGates("paper")
+    controller = PruningController()
     gates.logits.data.normal_(std=4)
     gates.logits.data[..., :3] += 9  # pools and skips lead, as they do in a short search
-    while controller.end_round(gates, list) or remove_weakest(gates):
+    while controller.end_round(gates, list) or prune_weakest(gates):
         pass
     for kind in CELL_KINDS:
-        links = gates.links()[kind]
-        assert [(link.node, link.is_learned) for link in links] == [(n, True) for n in INNER_NODES]
-    net = build_cell_net(NAS_HRIS.with_links(gates.links(), ""), 3, 2)
+        edge_ops = gates.derive_cells()[kind]
+        assert [(op.node, op.is_learned) for op in edge_ops] == [(n, True) for n in INNER_NODES]
+    net = build_net(NAS_HRIS.with_cells(gates.derive_cells(), ""), 3, 2)
     assert net(torch.randn(2, 3, 8, 8)).shape == (2, 2, 8, 8)
 
 
-def test_the_schedule_falls_geometrically_and_takes_the_weakest_first():
+def test_scheduled_pruning_is_geometric_and_takes_the_weakest_first():
     assert [scheduled_count(progress, 128) for progress in (0, 0.5, 1)] == [128, 32, 8]
-    gates = Gates("fast")
+    gates = SigmoidGates("fast")
     gates.logits.data[1, 7, 1] = -9
-    assert remove_weakest(gates)
+    assert prune_weakest(gates)
     assert (~gates.live).nonzero().tolist() == [[1, 7, 1]]
 
 
-def test_the_losses_on_gates_match_their_formulas():
+def test_the_resource_and_zero_one_losses_match_their_formulas():
     gates = gates_with(2)
-    gates.logits.data[0, 0, -1] = math.log(3)  # gates 0.5 and 0.75, so shares 0.4 and 0.6
+    gates.logits.data[0, 0, -1] = math.log(3)  # gates 0.5 and 0.75, so q is 0.4 and 0.6
     costs = torch.zeros_like(gates.logits)
     costs[..., -1] = 2
     even = 7 * (1 + 2) * math.log(2)
@@ -82,7 +87,7 @@ def test_the_losses_on_gates_match_their_formulas():
     assert zero_one_loss(gates).item() == pytest.approx(-(0.25**2) / 16)
 
 
-def test_a_candidate_costs_its_macs_in_every_cell_that_shares_it(tmp_path):
+def test_the_cost_table_sums_an_operations_macs_over_the_cells_that_share_it(tmp_path):
     def unit(width):
         return 9 * width + width**2
 
