@@ -222,7 +222,7 @@ def with_ablations(architecture: Architecture, config: TrainConfig) -> Architect
     return architecture.model_copy(update={"backbone": backbone, "head": head})
 
 
-def check_suits(architecture: Architecture, classifies: bool) -> None:  # noqa: FBT001
+def check_suits(architecture: Architecture, *, classifies: bool) -> None:
     """Refuse a segmenter for a classification dataset, and a classifier for any other."""
     family = family_of(architecture)
     if classifies and "classification" not in family.tasks:
