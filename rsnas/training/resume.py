@@ -139,12 +139,6 @@ class ResumeState:
         if self.state:
             _log.info("%s: resuming after %.0f seconds", self._path, stored["seconds"])
 
-    def finished(self, source: Path, result: Path) -> dict[str, Any] | None:
-        """Return the stored record of a run that has ended, if its `result` is still there."""
-        if self._record is None or not self.is_finished(result):
-            return None
-        return self._record | {"input": str(source), "status": "skipped"}
-
     def is_finished(self, result_file: Path) -> bool:
         """Return whether the run has ended, and its main result is still there."""
         return bool(self._record) and distributed.broadcast_from_rank0(result_file.exists)
@@ -215,19 +209,6 @@ class ResumeState:
                 "its weights with --init, or pass --overwrite in place of --resume"
             )
         return stored
-
-
-def may_replace(output: Path, names: Iterable[str], overwrite: bool, resume: bool) -> bool:  # noqa: FBT001
-    """Guard the output folder, as `open_run` does."""
-    return _guard_output(RunOptions(output=output, overwrite=overwrite, resume=resume), names)
-
-
-def start_run(
-    config: RunOptions, task: Task, output: Path, started: float, **settings: Any
-) -> ResumeState:
-    """Start a run outside `open_run`."""
-    run = Run(config, choose_device(config.device), is_replacing=False, started=started)
-    return run.start(task, **settings)
 
 
 def _guard_output(config: RunOptions, result_names: Iterable[str]) -> bool:
