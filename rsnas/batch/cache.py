@@ -103,7 +103,7 @@ class OutputCache:
         local_inputs = [source for source in sources if isinstance(source, Path)]
         return cls(
             folder=config.output,
-            guard=OutputGuard(config.overwrite, [*local_inputs, *files]),
+            guard=OutputGuard(overwrite=config.overwrite, inputs=[*local_inputs, *files]),
             config_hash=hashlib.sha256(description.encode()).hexdigest(),
             skip_existing=config.skip_existing,
             run_id=run_id,

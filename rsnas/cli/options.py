@@ -81,7 +81,7 @@ def add_command(
         if NoneType in get_args(get_args(argument.annotation)[0]):
             argument = argument.replace(default=None)
 
-        def run(verbose: int, quiet: bool, **options: Any) -> None:
+        def run(*, verbose: int, quiet: bool, **options: Any) -> None:
             set_verbosity(verbose, quiet=quiet)
             positional = options.pop(argument.name)
 

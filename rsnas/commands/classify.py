@@ -35,7 +35,7 @@ def classify(
     with open_executor(config.scheduler, progress) as execute:
         records = execute(job, sources)
         if config.output:
-            guard = OutputGuard(config.overwrite, [config.model])
+            guard = OutputGuard(overwrite=config.overwrite, inputs=[config.model])
             records = _copy_to_csv(records, config.output, min(config.top, class_count), guard)
         yield from records
 

@@ -40,9 +40,8 @@ def evaluate(
     truth = GroundTruth(
         config.truth, label_spec, labelled_area=config.labelled_area, predictions=paths
     )
-    guard = OutputGuard(
-        config.overwrite, filter(None, [*paths, config.truth, config.labelled_area])
-    )
+    inputs = filter(None, [*paths, config.truth, config.labelled_area])
+    guard = OutputGuard(overwrite=config.overwrite, inputs=inputs)
     if config.map:
         _check_map(config.map, guard)
     evaluate_one = partial(_evaluate, truth=truth, config=config, guard=guard, progress=progress)

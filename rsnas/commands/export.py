@@ -20,7 +20,7 @@ def export(source: Path, config: ExportConfig) -> ExportResult:
     output = config.output
     stac_file = output.with_suffix(".stac.json")
     outputs = [output, stac_file] if config.stac else [output]
-    guard = OutputGuard(config.overwrite, [path])
+    guard = OutputGuard(overwrite=config.overwrite, inputs=[path])
 
     def check() -> None:
         for file in outputs:

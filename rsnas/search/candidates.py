@@ -21,7 +21,7 @@ from rsnas.inference.session import Session
 from rsnas.nets.base import Net, count_macs, count_parameters
 from rsnas.nets.genotype import Genotype
 from rsnas.nets.registry import STARTER, build_for
-from rsnas.training.data import UNLABELLED
+from rsnas.training.data.cache import UNLABELLED
 from rsnas.training.tasks import Segmentation
 from rsnas.training.validation import Predictor, probabilities
 

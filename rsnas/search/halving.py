@@ -15,7 +15,8 @@ from rsnas.search.candidates import Candidate, Constraints, validation_loss
 from rsnas.search.one_shot import OneShotSearch
 from rsnas.search.population import designs_from, feasible_candidates
 from rsnas.training import distributed
-from rsnas.training.trainer import Budget, State, Trainer
+from rsnas.training.budget import Budget
+from rsnas.training.trainer import State, Trainer
 
 # The fraction of a search's budget that the supernet gets. Successive halving gets the rest.
 SUPERNET_FRACTION = 0.25

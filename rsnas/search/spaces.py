@@ -18,8 +18,9 @@ from rsnas.search.one_shot import AdaptivePruning, OneShotSearch, ScheduledPruni
 from rsnas.search.population import feasible_candidates
 from rsnas.search.supernet import METHODS, Method, Supernet, SupernetTrainer
 from rsnas.search.survivors import LongestSurvivor, can_be_forced
+from rsnas.training.budget import Budget
 from rsnas.training.tasks import Segmentation
-from rsnas.training.trainer import Budget, State
+from rsnas.training.trainer import State
 
 # Without --max-latency, a net of the fast space may take this many times as long as the starter.
 _DEFAULT_SLOWDOWN = 1.5

@@ -16,7 +16,8 @@ from rsnas.search.candidates import Candidate, Constraints, measure, validation_
 from rsnas.search.one_shot import OneShotSearch
 from rsnas.search.pruning import prune_weakest
 from rsnas.training import distributed
-from rsnas.training.trainer import Budget, State
+from rsnas.training.budget import Budget
+from rsnas.training.trainer import State
 
 # The base widths C that are tried when pruning is not enough. The published net has 12.
 _BASE_WIDTHS = (12, 10, 8, 6, 4)

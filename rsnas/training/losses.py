@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from rsnas.card import IGNORE_INDEX, Kind
-from rsnas.training.data import NO_IMAGERY, UNLABELLED
+from rsnas.training.data.cache import NO_IMAGERY, UNLABELLED
 from rsnas.training.data.sampling import CropBatch
 
 # The weight of the teacher in knowledge distillation. That of the labels is 1.

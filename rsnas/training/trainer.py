@@ -19,7 +19,7 @@ from torch.optim import Optimizer
 from rsnas.errors import RsnasError
 from rsnas.nets.base import Net, wide_depthwise_layers
 from rsnas.training import distributed
-from rsnas.training.budget import Budget as Budget
+from rsnas.training.budget import Budget
 from rsnas.training.device import autocast, autocast_dtype
 from rsnas.training.optim import ModelEma, apply_schedule, make_optimizers
 from rsnas.training.tasks import Batch, Task

@@ -76,7 +76,8 @@ def atomic_file(path: Path) -> Iterator[Path]:
 def atomic_folder(
     path: Path,
     owned: Iterable[str],
-    overwrite: bool,  # noqa: FBT001
+    *,
+    overwrite: bool,
     inputs: Iterable[Path] = (),
 ) -> Iterator[Path]:
     """Yield a staging directory whose entries are committed to an output folder on success.
@@ -111,7 +112,7 @@ def recover(folder: Path, marker: str) -> None:
 class OutputGuard:
     """Refuses ever to replace an input, and to replace anything else without `overwrite`."""
 
-    def __init__(self, overwrite: bool, inputs: Iterable[Path] = ()) -> None:  # noqa: FBT001
+    def __init__(self, *, overwrite: bool, inputs: Iterable[Path] = ()) -> None:
         self.overwrite = overwrite
         # For each input, and each folder above one, an input that replacing it would destroy.
         self._input_within: dict[Path, Path] = {}

@@ -109,7 +109,8 @@ def _fill(folder, text):
 
 
 def _replace_folder():
-    with atomic_folder(Path("out"), ["marker", "tiles", "only-old", "only-new"], True) as staging:
+    owned = ["marker", "tiles", "only-old", "only-new"]
+    with atomic_folder(Path("out"), owned, overwrite=True) as staging:
         _fill(staging, "new")
 
 

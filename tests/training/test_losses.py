@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from rsnas.training.data import NO_IMAGERY, UNLABELLED
+from rsnas.training.data.cache import NO_IMAGERY, UNLABELLED
 from rsnas.training.data.sampling import CropBatch
 from rsnas.training.losses import (
     building_loss,
