@@ -1,218 +1,325 @@
-"""Numbering the groups of a mask, and spreading numbers over neighbouring pixels.
+"""Connected components of a scene that arrives in windows, row by row.
 
-Gathering groups of touching buildings from windows, until each is complete.
+Each window is labelled alone, which gives parts of components. A seam is a border between a
+window that has arrived and one that has not. `SeamTracker` remembers which part lies on each
+pixel of the seams, and merges the parts that meet there by union-find. A component that is on no
+seam can grow no further, so it is complete and is handed on.
+
+    +-------+-------+-------+
+    | done  | done  | done  |
+    +-------+-------+=======+       =  the seam `above` the windows to come
+    | done  | last  #  next |       #  the seam `beside` the next window
+    +=======+=======+-------+
+
+Land cover uses the tracker directly. Buildings use it through `ComponentCollector`, which keeps
+the probabilities of each component for instance separation.
 """
 
+import logging
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Generic, NamedTuple, TypeVar
 
-import cv2
 import numpy as np
 from numpy.typing import NDArray
 
 from rsnas.imagery.grid import Grid, Window
-from rsnas.polygonize.contours import OUTSIDE
-from rsnas.polygonize.ragged import Flags, Ints, ranges, row_runs, run_boxes
+from rsnas.polygonize.labeling import OUTSIDE, bounding_boxes, label_components, row_runs
+from rsnas.polygonize.ragged import Bools, Ints
 
-UNCLAIMED = -2
+# To bound memory, a component of buildings is closed early, and so cut along window borders, once
+# its bounding box holds more pixels than this.
+MAX_COMPONENT_PIXELS = 5_000_000
+# The largest are also closed while the boxes of all open components hold this many times as much.
+_MAX_OPEN_FACTOR = 4
 
+T = TypeVar("T", bound=Hashable)
 
-def label_groups(mask: Flags) -> tuple[int, NDArray[np.int32]]:
-    """Count and number the 4-connected groups of a mask."""
-    count, labels = cv2.connectedComponents(mask.view(np.uint8), connectivity=4, ltype=cv2.CV_32S)
-    return count - 1, np.asarray(labels, np.int32)
-
-
-def small_group_pixels(mask: Flags, labels: NDArray[Any], min_pixels: float) -> Ints:
-    """The flat indices of the pixels in those groups of the mask that are under a size."""
-    starts, lengths = row_runs(mask)
-    label = labels.ravel()[starts]
-    is_small = (np.bincount(label, lengths) < min_pixels)[label] & (label > 0)
-    return ranges(starts[is_small], lengths[is_small])
+_log = logging.getLogger(__name__)
 
 
-def grow(labels: NDArray[np.int32], pixels: Ints, max_rounds: int | None = None) -> Ints:
-    """Spread the labels above 0 over some pixels, a step a round, in place.
+class Borders(NamedTuple):
+    """The part IDs along the four borders of a window. A value under 1 is no part."""
 
-    The pixels are flat indices, and none may lie on the image's border. Returns those that no
-    label reached, which now hold UNCLAIMED.
+    top: Ints
+    bottom: Ints
+    left: Ints
+    right: Ints
+
+
+class SeamTracker(Generic[T]):
+    """Merges the parts of components across window borders, and says when each is complete.
+
+    For each window, call `open` with each of its parts, then `join`, then `pop_complete`.
+
+    Args:
+        width: The scene's width in pixels.
+        merge: Called as `merge(kept, absorbed)` to add one component's data to another's. The
+            data can be any object that is hashed by identity.
     """
-    flat, width = labels.ravel(), labels.shape[1]
-    steps = (1, -1, width, -width)
-    flat[pixels] = UNCLAIMED
-    found = np.maximum.reduce([flat.take(pixels - step) for step in steps])
-    reached = np.flatnonzero(found > 0)
-    front = pixels.take(reached)
-    flat[front] = found.take(reached)
-    # Later rounds look only around the pixels just claimed, so a deep region costs no more.
-    for _ in range((max_rounds or labels.size) - 1):
-        if not len(front):
-            break
-        claimed = []
-        for step in steps:
-            sources = front.compress(flat.take(front + step) == UNCLAIMED)
-            claimed.append(sources + step)
-            flat[claimed[-1]] = flat.take(sources)
-        front = np.concatenate(claimed)
-    return pixels.compress(flat.take(pixels) == UNCLAIMED)
 
+    def __init__(self, width: int, merge: Callable[[T, T], None]) -> None:
+        self._merge = merge
+        self._next_id = 1
+        self._component_of: dict[int, T] = {}
+        self._ids_of: dict[T, list[int]] = {}
+        self._above = np.full(width, OUTSIDE, np.intp)
+        self._beside = np.empty(0, np.intp)
 
-# A group is closed early, and cut along window borders, once its bounding box holds this many
-# pixels, or once all open groups together hold four times as many.
-MAX_GROUP_PIXELS = 5_000_000
+    def __getitem__(self, part_id: int) -> T:
+        return self._component_of[part_id]
+
+    @property
+    def open_components(self) -> list[T]:
+        """The components that have not been popped, in the order of their first parts."""
+        return list(dict.fromkeys(self._component_of.values()))
+
+    def open(self, part: T) -> int:
+        """Start a component with one part, and return the part's ID."""
+        part_id = self._next_id
+        self._next_id += 1
+        self._component_of[part_id] = part
+        self._ids_of[part] = [part_id]
+        return part_id
+
+    def seams_before(self, window: Window) -> tuple[Ints, Ints]:
+        """Return the IDs on the seams above and left of the next window.
+
+        At the scene's edge they are `OUTSIDE`.
+        """
+        above = self._above[window.left : window.right]
+        if window.left == 0:
+            return above, np.full(window.height, OUTSIDE, np.intp)
+        return above, self._beside
+
+    def join(self, window: Window, borders: Borders) -> None:
+        """Merge a window's parts with those above and left of it, and move the seams past it."""
+        above, beside = self.seams_before(window)
+        self._union(above, borders.top)
+        if window.left > 0:
+            self._union(beside, borders.left)
+        self._above[window.left : window.right] = borders.bottom
+        self._beside = borders.right
+
+    def pop_complete(self) -> list[T]:
+        """Remove and return the components that are on no seam."""
+        seams = np.concatenate([self._above, self._beside])
+        growing = {self[part_id] for part_id in set(seams[seams > 0].tolist())}
+        complete = [component for component in self.open_components if component not in growing]
+        for component in complete:
+            self._forget(component)
+        return complete
+
+    def cut_off(self, component: T) -> tuple[Ints, Ints]:
+        """Remove a component that is not complete. Later windows find `OUTSIDE` in its place.
+
+        Returns:
+            Where it was on the seams: the scene's columns, and the last window's rows.
+        """
+        part_ids = self._ids_of[component]
+        columns = np.flatnonzero(np.isin(self._above, part_ids))
+        rows = np.flatnonzero(np.isin(self._beside, part_ids))
+        self._above[columns] = OUTSIDE
+        self._beside[rows] = OUTSIDE
+        self._forget(component)
+        return columns, rows
+
+    def _union(self, old: Ints, new: Ints) -> None:
+        """Merge the components that meet along a seam, each smaller one into the larger."""
+        meets = (old > 0) & (new > 0)
+        pairs = set(zip(old[meets].tolist(), new[meets].tolist(), strict=True))
+        for old_id, new_id in sorted(pairs):
+            smaller, larger = self[old_id], self[new_id]
+            if smaller is larger:
+                continue
+            if len(self._ids_of[smaller]) > len(self._ids_of[larger]):
+                smaller, larger = larger, smaller
+            self._merge(larger, smaller)
+            moved_ids = self._ids_of.pop(smaller)
+            self._ids_of[larger] += moved_ids
+            self._component_of.update(dict.fromkeys(moved_ids, larger))
+
+    def _forget(self, component: T) -> None:
+        for part_id in self._ids_of.pop(component):
+            del self._component_of[part_id]
 
 
 @dataclass
 class Part:
-    """The part of a group that lies in one window. `building` is zero outside the group."""
+    """The part of a component of buildings that lies in one window.
 
-    window: Window
+    Attributes:
+        box: Its bounding box in the scene.
+        building: The building probability times 255 within `box`, and 0 outside the part.
+        outline: The same for the outline probability, if the model predicts one.
+    """
+
+    box: Window
     building: NDArray[np.uint8]
     outline: NDArray[np.uint8] | None
 
 
 @dataclass(eq=False)
-class Group:
+class Component:
+    """A connected component of the building mask: one building, or several that touch.
+
+    Attributes:
+        box: Its bounding box in the scene.
+        parts: Its pixels, window by window.
+        outside_pixels: The x and y of the `OUTSIDE` pixels that it touches, in arrays of (N, 2).
+    """
+
     box: Window
-    patches: list[Part]
-    ids: list[int]  # by which the seams know its patches
-    rim: list[Ints] = field(default_factory=list)  # x and y of the unseen pixels that it touches
+    parts: list[Part]
+    outside_pixels: list[Ints] = field(default_factory=list)
 
     @property
-    def pixels(self) -> int:
+    def box_pixels(self) -> int:
+        """The area of the bounding box in pixels."""
         return self.box.width * self.box.height
 
-    def absorb(self, other: "Group") -> None:
-        one, two = self.box, other.box
+    def merge(self, other: "Component") -> None:
+        """Add the pixels of another component to this one."""
         self.box = Window.between(
-            min(one.left, two.left),
-            min(one.top, two.top),
-            max(one.right, two.right),
-            max(one.bottom, two.bottom),
+            left=min(self.box.left, other.box.left),
+            top=min(self.box.top, other.box.top),
+            right=max(self.box.right, other.box.right),
+            bottom=max(self.box.bottom, other.box.bottom),
         )
-        self.patches += other.patches
-        self.ids += other.ids
-        self.rim += other.rim
+        self.parts += other.parts
+        self.outside_pixels += other.outside_pixels
 
 
-class GroupCollector:
-    """Takes windows row by row, and gives back each group when no later window can add to it."""
+class ComponentCollector:
+    """Collects the connected components of the building mask from a grid's windows."""
 
     def __init__(self, grid: Grid) -> None:
         self._scene = grid.window
-        self._open: dict[int, Group] = {}
-        self._next_id = 1
-        # The seams: ids of the last pixels seen in each column, and in each row of this window row.
-        self._above = np.full(grid.width, OUTSIDE, np.intp)
-        self._beside = np.empty(0, np.intp)
+        self._seams = SeamTracker(grid.width, Component.merge)
 
     @property
-    def open_groups(self) -> list[Group]:
-        return list(dict.fromkeys(self._open.values()))
+    def open_components(self) -> list[Component]:
+        """The components that a later window may add to."""
+        return self._seams.open_components
 
     def add(
         self,
         window: Window,
-        mask: Flags,
+        mask: Bools,
+        *,
         building: NDArray[np.uint8],
         outline: NDArray[np.uint8] | None,
-        valid: Flags,
-    ) -> list[Group]:
-        base = self._next_id - 1
-        labels = self._open_patches(window, mask, building, outline)
+        valid: Bools,
+    ) -> list[Component]:
+        """Take the next window, and return the components that no later window can add to.
+
+        Args:
+            window: Where the arrays lie in the grid. Each has the window's shape.
+            mask: The building pixels.
+            building: The building probability times 255.
+            outline: The outline probability times 255, if the model predicts one.
+            valid: False at nodata.
+        """
+        labels, parts = _split_into_parts(window, mask, building=building, outline=outline)
+        part_ids = [self._seams.open(Component(part.box, [part])) for part in parts]
+        id_of_label = np.array([0, *part_ids, OUTSIDE], np.intp)
         if not valid.all():
             labels[~valid] = OUTSIDE
-            if mask.any():
-                self._note_nodata(window, labels, base)
-        top, bottom, left, right = (
-            np.where(edge > 0, edge.astype(np.intp) + base, edge)
-            for edge in (labels[0], labels[-1], labels[:, 0], labels[:, -1])
+            if parts:
+                self._record_nodata(window, labels, id_of_label)
+        borders = Borders(
+            top=id_of_label[labels[0]],
+            bottom=id_of_label[labels[-1]],
+            left=id_of_label[labels[:, 0]],
+            right=id_of_label[labels[:, -1]],
         )
-        if window.left == 0:
-            self._beside = np.full(window.height, OUTSIDE, np.intp)
-        columns, rows = slice(window.left, window.right), slice(window.top, window.bottom)
-        along_top = np.column_stack([np.r_[columns], np.full(window.width, window.top)])
-        along_left = np.column_stack([np.full(window.height, window.left), np.r_[rows]])
-        self._sew(self._above[columns], top, along_top - [0, 1], along_top)
-        self._sew(self._beside, left, along_left - [1, 0], along_left)
-        self._above[columns], self._beside = bottom, right
+        self._record_outside_across_seams(window, borders)
+        self._seams.join(window, self._end_at_scene_edge(window, borders))
+        return self._seams.pop_complete() + self._pop_oversized(window)
 
-        below = along_top + np.array([0, window.height])
-        beyond = along_left + np.array([window.width, 0])
-        if window.bottom == self._scene.bottom:
-            self._add_rim(bottom, below)
-            self._above[columns] = OUTSIDE
-        if window.right == self._scene.right:
-            self._add_rim(right, beyond)
-            self._beside = np.full(window.height, OUTSIDE, np.intp)
-        return self._close_complete() + self._close_oversized(window, beyond)
-
-    def _open_patches(
-        self,
-        window: Window,
-        mask: Flags,
-        building: NDArray[np.uint8],
-        outline: NDArray[np.uint8] | None,
-    ) -> NDArray[np.int32]:
-        if not mask.any():
-            return np.zeros(mask.shape, np.int32)
-        count, labels = label_groups(mask)
-        boxes = run_boxes(labels, *row_runs(mask), count)
-        for label, (left, top, right, bottom) in enumerate(boxes[1:].tolist(), 1):
-            crop = np.s_[top:bottom, left:right]
-            box = Window(window.left + left, window.top + top, right - left, bottom - top)
-            is_own = labels[crop] == label
-            patch = Part(
-                box, building[crop] * is_own, None if outline is None else outline[crop] * is_own
-            )
-            self._open[self._next_id] = Group(box, [patch], [self._next_id])
-            self._next_id += 1
-        return labels
-
-    def _note_nodata(self, window: Window, labels: NDArray[np.int32], base: int) -> None:
+    def _record_nodata(self, window: Window, labels: NDArray[np.int32], id_of_label: Ints) -> None:
+        """Record the nodata pixels that parts touch within the window."""
         is_building = labels > 0
-        is_unseen = np.pad(labels == OUTSIDE, 1)
-        for right, down in ((1, 0), (-1, 0), (0, 1), (0, -1)):
-            shifted = is_unseen[1 + down :, 1 + right :][: window.height, : window.width]
-            y, x = np.divmod(np.flatnonzero(is_building & shifted), window.width)
-            unseen = np.column_stack([x + window.left + right, y + window.top + down])
-            self._add_rim(labels[y, x].astype(np.intp) + base, unseen)
+        is_outside = np.pad(labels == OUTSIDE, 1)
+        for dx, dy in ((1, 0), (-1, 0), (0, 1), (0, -1)):
+            neighbor_is_outside = is_outside[1 + dy :, 1 + dx :][: window.height, : window.width]
+            y, x = np.divmod(np.flatnonzero(is_building & neighbor_is_outside), window.width)
+            pixels = np.column_stack([x + window.left + dx, y + window.top + dy])
+            self._record_outside(id_of_label[labels[y, x]], pixels)
 
-    def _sew(self, old: Ints, new: Ints, old_pixels: Ints, new_pixels: Ints) -> None:
-        """Join the groups that meet along a seam."""
-        self._add_rim(old[new == OUTSIDE], new_pixels[new == OUTSIDE])
-        self._add_rim(new[old == OUTSIDE], old_pixels[old == OUTSIDE])
-        meets = (old > 0) & (new > 0)
-        for ids in sorted(set(zip(old[meets].tolist(), new[meets].tolist(), strict=True))):
-            small, large = sorted((self._open[id_] for id_ in ids), key=lambda g: len(g.ids))
-            if small is not large:
-                large.absorb(small)
-                self._open.update(dict.fromkeys(small.ids, large))
+    def _record_outside_across_seams(self, window: Window, borders: Borders) -> None:
+        """Record where a part on either side of a seam faces `OUTSIDE` on the other."""
+        above, beside = self._seams.seams_before(window)
+        for part_ids, opposite, opposite_pixels in (
+            (above, borders.top, _row_pixels(window, window.top)),
+            (borders.top, above, _row_pixels(window, window.top - 1)),
+            (beside, borders.left, _column_pixels(window, window.left)),
+            (borders.left, beside, _column_pixels(window, window.left - 1)),
+        ):
+            is_outside = opposite == OUTSIDE
+            self._record_outside(part_ids[is_outside], opposite_pixels[is_outside])
 
-    def _add_rim(self, ids: Ints, unseen: Ints) -> None:
-        for id_ in set(ids[ids > 0].tolist()):
-            self._open[id_].rim.append(unseen[ids == id_])
+    def _end_at_scene_edge(self, window: Window, borders: Borders) -> Borders:
+        """Record contact with the scene's bottom and right edges, and keep them off the seams."""
+        if window.bottom == self._scene.bottom:
+            self._record_outside(borders.bottom, _row_pixels(window, window.bottom))
+            borders = borders._replace(bottom=np.full_like(borders.bottom, OUTSIDE))
+        if window.right == self._scene.right:
+            self._record_outside(borders.right, _column_pixels(window, window.right))
+            borders = borders._replace(right=np.full_like(borders.right, OUTSIDE))
+        return borders
 
-    def _close_complete(self) -> list[Group]:
-        seams = np.concatenate([self._above, self._beside])
-        growing = {self._open[id_] for id_ in set(seams[seams > 0].tolist())}
-        complete = [group for group in self.open_groups if group not in growing]
-        self._open = {id_: group for id_, group in self._open.items() if group in growing}
-        return complete
+    def _record_outside(self, part_ids: Ints, pixels: Ints) -> None:
+        """Record that the part `part_ids[i]` touches the `OUTSIDE` pixel `pixels[i]`."""
+        for part_id in set(part_ids[part_ids > 0].tolist()):
+            self._seams[part_id].outside_pixels.append(pixels[part_ids == part_id])
 
-    def _close_oversized(self, window: Window, beyond: Ints) -> list[Group]:
-        groups = sorted(self.open_groups, key=lambda group: group.pixels)
-        held = sum(group.pixels for group in groups)
-        closed = []
-        while groups and (groups[-1].pixels > MAX_GROUP_PIXELS or held > 4 * MAX_GROUP_PIXELS):
-            group = groups.pop()
-            held -= group.pixels
-            x = np.flatnonzero(np.isin(self._above, group.ids))
-            rows = np.isin(self._beside, group.ids)
+    def _pop_oversized(self, window: Window) -> list[Component]:
+        """Cut off the largest open components until the rest are within the memory limits."""
+        largest_last = sorted(self.open_components, key=lambda component: component.box_pixels)
+        open_pixels = sum(component.box_pixels for component in largest_last)
+        max_open_pixels = _MAX_OPEN_FACTOR * MAX_COMPONENT_PIXELS
+        oversized = []
+        for component in reversed(largest_last):
+            if component.box_pixels <= MAX_COMPONENT_PIXELS and open_pixels <= max_open_pixels:
+                break
+            _log.debug("cutting the component in %s to bound memory", component.box)
+            open_pixels -= component.box_pixels
+            x, rows = self._seams.cut_off(component)
+            # Right of this window, the seam is still that of the row of windows above.
             y = np.where(x < window.right, window.bottom, window.top)
-            group.rim += [np.column_stack([x, y]), beyond[rows]]
-            self._above[x] = self._beside[rows] = OUTSIDE
-            for id_ in group.ids:
-                del self._open[id_]
-            closed.append(group)
-        return closed
+            component.outside_pixels.append(np.column_stack([x, y]))
+            component.outside_pixels.append(_column_pixels(window, window.right)[rows])
+            oversized.append(component)
+        return oversized
+
+
+def _split_into_parts(
+    window: Window, mask: Bools, *, building: NDArray[np.uint8], outline: NDArray[np.uint8] | None
+) -> tuple[NDArray[np.int32], list[Part]]:
+    """Return the label image of a window's components, and the `Part` of each label from 1."""
+    if not mask.any():
+        return np.zeros(mask.shape, np.int32), []
+    count, labels = label_components(mask)
+    boxes = bounding_boxes(labels, row_runs(mask), count)
+    parts = []
+    for label, (left, top, right, bottom) in enumerate(boxes[1:].tolist(), start=1):
+        crop = np.s_[top:bottom, left:right]
+        is_own = labels[crop] == label
+        part = Part(
+            box=Window(window.left + left, window.top + top, right - left, bottom - top),
+            building=building[crop] * is_own,
+            outline=None if outline is None else outline[crop] * is_own,
+        )
+        parts.append(part)
+    return labels, parts
+
+
+def _row_pixels(window: Window, y: int) -> Ints:
+    """Return the x and y of the pixels of a row, across the window's columns."""
+    return np.column_stack([np.arange(window.left, window.right), np.full(window.width, y)])
+
+
+def _column_pixels(window: Window, x: int) -> Ints:
+    """Return the x and y of the pixels of a column, down the window's rows."""
+    return np.column_stack([np.full(window.height, x), np.arange(window.top, window.bottom)])

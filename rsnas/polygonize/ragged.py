@@ -1,4 +1,13 @@
-"""Lists of unequal length kept in flat arrays, so that numpy can work on all of them at once."""
+"""Ragged arrays: lists of unequal length in one flat array, for numpy to process all at once.
+
+The layout is that of GeoArrow and of `shapely.to_ragged_array`. The items of all lists lie one
+after another, and any one of three arrays says how they are divided:
+
+    items     a b c d e f
+    lengths   3 1 2           the number of items in each list
+    offsets   0 3 4 6         where each list starts, and where the last one ends
+    list IDs  0 0 0 1 2 2     the list that each item is in
+"""
 
 from typing import Any
 
@@ -7,74 +16,58 @@ from numpy.typing import NDArray
 
 Ints = NDArray[np.intp]
 Floats = NDArray[np.float64]
-Flags = NDArray[np.bool_]
-Points = NDArray[np.complex128]  # x + iy, so that turning is multiplying
+Bools = NDArray[np.bool_]
+# Points and vectors as x + iy. Multiplying by a unit vector rotates, and `a.conj() * b` has the
+# dot product as its real part and the cross product as its imaginary part.
+Points = NDArray[np.complex128]
 
 
-def offsets(lengths: Ints) -> Ints:
-    """Where each list starts, and where the last one ends."""
+def to_offsets(lengths: Ints) -> Ints:
+    """Return the offsets of lists of the given lengths."""
     return np.concatenate([[0], np.cumsum(lengths)]).astype(np.intp)
 
 
-def owners(lengths: Ints) -> Ints:
-    """The list that each item is in."""
+def to_list_ids(lengths: Ints) -> Ints:
+    """Return the list that each item is in."""
     return np.repeat(np.arange(len(lengths)), lengths)
 
 
-def ranges(starts: Ints, lengths: Ints) -> Ints:
-    """`arange(start, start + length)` for every pair, joined."""
-    bounds = offsets(lengths)
-    return np.arange(bounds[-1]) + np.repeat(starts - bounds[:-1], lengths)
+def run_offsets(keys: Ints) -> Ints:
+    """Return the offsets of the runs of equal, adjacent keys."""
+    starts = np.flatnonzero(np.diff(keys, prepend=keys[:1] - 1))
+    return np.append(starts, len(keys))
 
 
-def successors(bounds: Ints) -> Ints:
-    """The next item of each item, in lists that are cycles and not empty."""
-    following = np.arange(1, bounds[-1] + 1)
-    following[bounds[1:] - 1] = bounds[:-1]
+def concat_ranges(starts: Ints, lengths: Ints) -> Ints:
+    """Return `arange(start, start + length)` for every pair, concatenated."""
+    offsets = to_offsets(lengths)
+    return np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths)
+
+
+def successors(offsets: Ints) -> Ints:
+    """Return the index of the item after each item, in lists that are cyclic and not empty."""
+    following = np.arange(1, offsets[-1] + 1)
+    following[offsets[1:] - 1] = offsets[:-1]
     return following
 
 
-def predecessors(bounds: Ints) -> Ints:
-    previous = np.arange(-1, bounds[-1] - 1)
-    previous[bounds[:-1]] = bounds[1:] - 1
+def predecessors(offsets: Ints) -> Ints:
+    """Return the index of the item before each item, in lists that are cyclic and not empty."""
+    previous = np.arange(-1, offsets[-1] - 1)
+    previous[offsets[:-1]] = offsets[1:] - 1
     return previous
 
 
-def stretches(keys: Ints) -> Ints:
-    """The offsets of the lists that equal, adjacent keys form."""
-    return np.append(np.flatnonzero(np.diff(keys, prepend=keys[:1] - 1)), len(keys))
-
-
-def sums(owner: Ints, values: NDArray[Any], count: int) -> NDArray[Any]:
-    """The sum of the real or complex values that each of `count` owners has."""
+def sum_by(ids: Ints, values: NDArray[Any], count: int) -> NDArray[Any]:
+    """Sum `values` for each ID below `count`. Unlike `np.bincount`, this keeps their dtype."""
     totals = np.zeros(count, values.dtype)
-    np.add.at(totals, owner, values)
+    np.add.at(totals, ids, values)
     return totals
 
 
-def first_maxima(values: NDArray[Any], lengths: Ints) -> Ints:
-    """Where the greatest value of each list first occurs. No list may be empty."""
-    starts = offsets(lengths)[:-1]
-    tops = np.flatnonzero(values == np.repeat(np.maximum.reduceat(values, starts), lengths))
-    return tops[np.searchsorted(tops, starts)]
-
-
-def row_runs(image: NDArray[Any]) -> tuple[Ints, Ints]:
-    """The flat start and the length of each stretch of equal pixels within a row."""
-    is_start = np.ones(image.shape, bool)
-    np.not_equal(image[:, 1:], image[:, :-1], out=is_start[:, 1:])
-    starts = np.flatnonzero(is_start)
-    return starts, np.diff(starts, append=image.size)
-
-
-def run_boxes(labels: NDArray[np.int32], starts: Ints, lengths: Ints, count: int) -> Ints:
-    """Left, top, right and bottom of each label from 0. Quicker than OpenCV's statistics."""
-    label = labels.ravel()[starts]
-    y, x = np.divmod(starts, labels.shape[1])
-    boxes = np.zeros((4, count + 1), np.intp)
-    boxes[:2] = labels.size
-    np.minimum.at(boxes[0], label, x)
-    np.minimum.at(boxes[1], label, y)
-    np.maximum.at(boxes[2], label, x + lengths)
-    np.maximum.at(boxes[3], label, y + 1)
-    return boxes.T
+def argmax_per_list(values: NDArray[Any], lengths: Ints) -> Ints:
+    """Return the flat index of the first maximum of each list. No list may be empty."""
+    starts = to_offsets(lengths)[:-1]
+    maxima = np.maximum.reduceat(values, starts)
+    candidates = np.flatnonzero(values == np.repeat(maxima, lengths))
+    return candidates[np.searchsorted(candidates, starts)]

@@ -1,223 +1,281 @@
-"""Where fitted walls meet.
+"""Find where fitted walls meet.
 
-Walls that continue one another become one line. At each joint, one line is the spine, and the
-others end where they cross it. Outlines pass from wall to wall along the spine, so neighbours
-fit together whether or not the lines cross in a single point, and no wall has to bend.
+A junction is a point of the contours where two to four walls end. After fitting, their lines
+rarely cross in a single point.
 
-Walking round each ring along the walls that have been laid out.
+1. `find_junctions` groups the wall ends.
+2. `merge_collinear` puts walls that continue one another on one line.
+3. `lay_out_junctions` takes one line at each junction as the reference line. The other walls end
+   where they cross it.
+
+An outline then passes from one wall to the next along the reference line. So neighbours fit
+together whether or not the lines cross in one point, and no wall has to bend.
+
+      A   |    B        The wall between A and B is not quite in line with that between C and D.
+    ======+=+======     Each ends on the reference line (=), which all four outlines follow.
+      C     |  D
 """
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from rsnas.polygonize.contours import Arcs
-from rsnas.polygonize.instances import merge_neighbors
-from rsnas.polygonize.ragged import (
-    Flags,
-    Floats,
-    Ints,
-    Points,
-    offsets,
-    owners,
-    predecessors,
-    ranges,
-    stretches,
-    successors,
+from rsnas.polygonize.clustering import cluster_neighbors
+from rsnas.polygonize.ragged import Bools, Floats, Ints, Points, run_offsets, successors, to_offsets
+from rsnas.polygonize.regularize.arcs import Arcs
+from rsnas.polygonize.regularize.line_fit import Walls
+from rsnas.polygonize.regularize.moments import (
+    central_moments,
+    centroid,
+    contour_length,
+    normalize,
+    residual,
 )
-from rsnas.polygonize.regularize.line_fit import Walls, center, misfit, scatter, unit
 
-REACH = 3.0  # times the tolerance: how far a corner may lie from the traced outline
-_TINY_STEP = 0.5  # times the tolerance
-NO_SPINE = -1
-_MAX_WALLS = 4  # that can meet at the corner of a pixel
-# Corners are rounded to this share of a pixel, so that those meant to be equal are equal.
-_RESOLUTION = 2.0**-24
+# How far a corner may move from the contour, in tolerances.
+MAX_CORNER_SHIFT = 3.0
+# In place of a reference line, where all the walls of a junction end in one point.
+NO_REFERENCE = -1
+
+# An oblique wall bends rather than leave a step that is shorter than this, in tolerances.
+_MIN_STEP = 0.5
+# No more walls than this can meet at the corner of a pixel.
+_MAX_WALLS = 4
+# Corners are rounded to this fraction of a pixel, so that those meant to be equal are equal.
+_SNAP_GRID = 2.0**-24
+# Lines are parallel if the sine of their angle is no more than this.
+_PARALLEL_SINE = 1e-6
+# A length that is greater than any in a scene.
+_FAR = 1e9
 
 
 @dataclass(frozen=True)
-class Joints:
-    """The wall ends that meet at each joint. End 2n is the start of wall n, and 2n + 1 its end."""
+class Junctions:
+    """The wall ends that meet at each junction. End 2n is the start of wall n, and 2n + 1 its end.
 
-    ends: Ints  # a row per joint, filled up by repeating its last end
+    Attributes:
+        ends: The ends at each junction, (junctions, 4). A row is padded with its last end.
+        of_end: The junction of each end, (2 * walls,).
+    """
+
+    ends: Ints
     of_end: Ints
 
 
 @dataclass(frozen=True)
 class Lines:
-    """A row per wall, of which only those that `of_wall` names are in use."""
+    """The lines that walls lie on. There is a row per wall, but only those in `of_wall` are used.
+
+    Attributes:
+        of_wall: The line of each wall.
+        point: A point on each line.
+        direction: Its direction as a unit vector.
+        length: The length of the contour that it was fitted to.
+        is_free: Whether it took its own best direction, and not one of the main directions.
+    """
 
     of_wall: Ints
-    through: Points
+    point: Points
     direction: Points
     length: Floats
-    is_free: Flags  # not squared
+    is_free: Bools
 
 
 @dataclass(frozen=True)
-class Plan:
-    """Walls laid out. The rows of `ends` and `spines` are walls, the columns their two ends."""
+class JunctionLayout:
+    """Where each wall ends, and along which line an outline goes on from there.
+
+    Attributes:
+        line: The line of each wall.
+        ends: The start and the end point of each wall, (walls, 2).
+        references: The reference line at each of those, or `NO_REFERENCE`, (walls, 2).
+        directions: The direction of every line, including those that are only reference lines.
+    """
 
     line: Ints
     ends: Points
-    spines: Ints
-    directions: Points  # of every line and spine
+    references: Ints
+    directions: Points
 
 
-def find_joints(arcs: Arcs, wall_arc: Ints, group: Ints) -> Joints:
-    """Walls meet within an arc, and at the ends of arcs of one group. `group` is by label."""
-    bounds = stretches(wall_arc)
-    ids = np.column_stack([np.arange(len(wall_arc)), successors(bounds)])
-    is_open = ~arcs.is_loop[wall_arc[bounds[:-1]]]
-    first, last = bounds[:-1][is_open], bounds[1:][is_open] - 1
-    arc = wall_arc[first]
-    x, y = arcs.points[np.concatenate([arcs.bounds[arc], arcs.bounds[arc + 1] - 1])].T
-    place = np.unique((y << 32) + x, return_inverse=True)[1]
-    nodes = len(wall_arc) + place * (group.max() + 1) + np.tile(group[arcs.label[arc]], 2)
-    ids[first, 0], ids[last, 1] = np.split(nodes, 2)
+def find_junctions(arcs: Arcs, wall_arc: Ints, component: Ints) -> Junctions:
+    """Group the ends of walls that follow each other on an arc, or that meet at a node.
 
-    _, of_end, counts = np.unique(ids.ravel(), return_inverse=True, return_counts=True)
-    places = np.minimum(np.arange(_MAX_WALLS), counts[:, None] - 1)
-    return Joints(np.argsort(of_end, kind="stable")[offsets(counts)[:-1, None] + places], of_end)
+    Args:
+        arcs: The arcs.
+        wall_arc: The arc of each wall, in ascending order.
+        component: The connected component of each building, by label. Two components that touch
+            diagonally do not share a junction.
+    """
+    # Ends meet if they have the same key. Within an arc, it is the wall that starts there.
+    offsets = run_offsets(wall_arc)
+    keys = np.column_stack([np.arange(len(wall_arc)), successors(offsets)])
+
+    # At the ends of an arc that is no loop, it is made of the node and the component.
+    is_open = ~arcs.is_loop[wall_arc[offsets[:-1]]]
+    first_wall, last_wall = offsets[:-1][is_open], offsets[1:][is_open] - 1
+    arc = wall_arc[first_wall]
+    x, y = arcs.points[np.concatenate([arcs.offsets[arc], arcs.offsets[arc + 1] - 1])].T
+    _, node = np.unique((y << 32) + x, return_inverse=True)
+    node_component = np.tile(component[arcs.label[arc]], 2)
+    node_keys = len(wall_arc) + node * (component.max() + 1) + node_component
+    keys[first_wall, 0], keys[last_wall, 1] = np.split(node_keys, 2)
+
+    _, of_end, counts = np.unique(keys.ravel(), return_inverse=True, return_counts=True)
+    by_junction = np.argsort(of_end, kind="stable")
+    padded_columns = np.minimum(np.arange(_MAX_WALLS), counts[:, None] - 1)
+    return Junctions(by_junction[to_offsets(counts)[:-1, None] + padded_columns], of_end)
 
 
-def align_walls(walls: Walls, joints: Joints, price: Floats, is_rigid: Flags) -> Lines:
-    """Put walls that meet on one line, where the added misfit is less than a wall's price."""
-    left, right = np.triu_indices(_MAX_WALLS, 1)
-    is_new = np.diff(joints.ends, axis=1, prepend=-1) != 0
-    is_pair = is_new[:, right]
-    one, two = joints.ends[:, left][is_pair] // 2, joints.ends[:, right][is_pair] // 2
-    is_loose = ~(is_rigid[one] | is_rigid[two])
-    moments, direction, price = walls.moments.copy(), walls.direction.copy(), price.copy()
-    own = misfit(moments, direction)
+def merge_collinear(
+    walls: Walls, junctions: Junctions, *, penalty: Floats, is_fixed: Bools
+) -> Lines:
+    """Put walls that meet on one line, where that adds less residual than a wall's penalty.
 
-    def joined(one: Ints, two: Ints) -> tuple[Points, Floats]:
-        """The longer wall decides the direction, unless it has none and the other is its match."""
-        lengths = moments[0].real
-        is_longer = lengths[one] >= lengths[two]
-        long, short = np.where(is_longer, one, two), np.where(is_longer, two, one)
+    Args:
+        walls: The walls.
+        junctions: Where they meet.
+        penalty: The penalty of each wall.
+        is_fixed: Whether each wall has to keep its own line.
+    """
+    one, two = _meeting_walls(junctions)
+    can_merge = ~(is_fixed[one] | is_fixed[two])
+    moments = walls.moments.copy()
+    direction = walls.direction.copy()
+    penalty = penalty.copy()
+    own_residual = residual(moments, direction)
+
+    def fit_together(one: Ints, two: Ints) -> tuple[Points, Floats]:
+        """Return the direction of two lines as one, and their residual along the longer."""
+        length = contour_length(moments)
+        is_longer = length[one] >= length[two]
+        longer, shorter = np.where(is_longer, one, two), np.where(is_longer, two, one)
         both = moments[:, one] + moments[:, two]
-        first, second = misfit(both, direction[long]), misfit(both, direction[short])
-        is_second = (direction[long] == 0) & (second < first + price[long])
-        return direction[np.where(is_second, short, long)], first
+        along_longer = residual(both, direction[longer])
+        along_shorter = residual(both, direction[shorter])
+        # The longer decides, unless it is free and the shorter's direction fits about as well.
+        shorter_decides = (direction[longer] == 0) & (
+            along_shorter < along_longer + penalty[longer]
+        )
+        return direction[np.where(shorter_decides, shorter, longer)], along_longer
 
     def cost(one: Ints, two: Ints) -> Floats:
-        added = joined(one, two)[1] - own[one] - own[two]
-        return added - np.minimum(price[one], price[two])
+        _, combined_residual = fit_together(one, two)
+        added_residual = combined_residual - own_residual[one] - own_residual[two]
+        return added_residual - np.minimum(penalty[one], penalty[two])
 
-    def absorb(kept: Ints, gone: Ints) -> None:
-        direction[kept] = joined(kept, gone)[0]
-        moments[:, kept] += moments[:, gone]
-        own[kept] = misfit(moments[:, kept], direction[kept])
-        price[kept] = np.minimum(price[kept], price[gone])
+    def merge(kept: Ints, absorbed: Ints) -> None:
+        direction[kept], _ = fit_together(kept, absorbed)
+        moments[:, kept] += moments[:, absorbed]
+        own_residual[kept] = residual(moments[:, kept], direction[kept])
+        penalty[kept] = np.minimum(penalty[kept], penalty[absorbed])
 
-    of_wall = merge_neighbors(len(walls), one[is_loose], two[is_loose], cost, absorb)
+    pairs = one[can_merge], two[can_merge]
+    of_wall = cluster_neighbors(len(walls), pairs, cost=cost, merge=merge)
     is_free = direction == 0
-    direction[is_free] = np.sqrt(unit(scatter(moments[:, is_free])[1]))
-    return Lines(of_wall, center(moments), direction, moments[0].real, is_free)
-
-
-def lay_out(
-    walls: Walls, joints: Joints, lines: Lines, is_shared: Flags, is_pinned: Flags, tolerance: float
-) -> Plan:
-    """Find where each wall ends. A joint with a pinned wall stays where it was traced."""
-    wall, rows = joints.ends // 2, np.arange(len(joints.ends))
-    line = lines.of_wall[wall]
-    traced = np.column_stack([walls.start, walls.end]).ravel()[joints.ends[:, 0]]
-    firmness = lines.length[line] + 1e9 * ~lines.is_free[line]
-    firmest = line[rows, firmness.argmax(axis=1)]
-
-    # Parallel walls need a step between them, so each joint offers one more line for that.
-    through = np.concatenate([lines.through, traced])
-    direction = np.concatenate([lines.direction, 1j * lines.direction[firmest]])
-    choices = np.column_stack([line, len(walls) + rows])
-    crossings = _cross(through, direction, choices[:, :, None], line[:, None, :])
-    is_spine = choices[:, :, None] == line[:, None, :]
-    distance = np.where(is_spine, 0, np.abs(crossings - traced[:, None, None])).max(axis=2)
-    # A shared wall is the best spine, because following it gives no building an extra corner.
-    reach = REACH * tolerance
-    handicap = np.column_stack([np.where(is_shared[wall], 0, reach), np.full(len(rows), 2 * reach)])
-    choice = np.where(distance <= reach, distance + handicap, np.inf).argmin(axis=1)
-    spine, ends, is_spine = choices[rows, choice], crossings[rows, choice], is_spine[rows, choice]
-
-    # A free wall gives way a little rather than leave a tiny step.
-    anchor = ends[rows, np.where(is_spine, -1, firmness).argmax(axis=1)][:, None]
-    gives_way = lines.is_free[line] & (np.abs(ends - anchor) < _TINY_STEP * tolerance)
-    ends = np.where(is_spine | gives_way, anchor, ends)
-
-    is_stuck = distance[rows, choice] > reach
-    is_held = is_pinned[wall].any(axis=1)
-    foot = _cross(through, direction, firmest, choices[:, -1])
-    meeting = np.where(is_held | (np.abs(foot - traced) > reach), traced, foot)
-    has_no_spine = is_stuck | is_held | is_spine.all(axis=1)
-    ends = np.where(has_no_spine[:, None], meeting[:, None], ends)
-    spine[has_no_spine] = NO_SPINE
-
-    placed = np.empty(2 * len(walls), complex)
-    placed[joints.ends] = np.round(ends / _RESOLUTION) * _RESOLUTION
-    return Plan(
-        lines.of_wall, placed.reshape(-1, 2), spine[joints.of_end].reshape(-1, 2), direction
+    _, anisotropy = central_moments(moments[:, is_free])
+    direction[is_free] = np.sqrt(normalize(anisotropy))
+    return Lines(
+        of_wall=of_wall,
+        point=centroid(moments),
+        direction=direction,
+        length=contour_length(moments),
+        is_free=is_free,
     )
 
 
-def _cross(through: Points, direction: Points, one: Ints, two: Ints) -> Points:
-    """Where lines cross, to the last bit the same in either order; far away if they never do."""
-    one, two = np.minimum(one, two), np.maximum(one, two)
-    normal = direction[two].conj()
-    sine = (direction[one] * normal).imag
-    gap = ((through[two] - through[one]) * normal).imag
-    along = np.divide(gap, sine, out=np.full(gap.shape, 1e9), where=np.abs(sine) > 1e-6)
-    return through[one] + along * direction[one]
+def lay_out_junctions(
+    walls: Walls,
+    junctions: Junctions,
+    lines: Lines,
+    *,
+    is_shared: Bools,
+    is_pinned: Bools,
+    tolerance: float,
+) -> JunctionLayout:
+    """Choose each junction's reference line, and end its walls where they cross that line.
 
-
-def walk_rings(arcs: Arcs, wall_arc: Ints, plan: Plan) -> tuple[Points, Ints]:
-    """The vertices of all rings in order, and the ring of each. A ring may have collapsed."""
-    bounds = offsets(np.bincount(wall_arc, minlength=len(arcs)))
-    first, last = bounds[arcs.use_arc], bounds[arcs.use_arc + 1] - 1  # none, if not being drawn
-    use, wall = _count_between(
-        np.where(arcs.use_is_reversed, last, first),
-        np.where(arcs.use_is_reversed, first - 1, last + 1),
-    )
-    entrance = arcs.use_is_reversed[use].astype(np.intp)
-
-    # Each wall gives two edges: itself, and the way along a spine to the next wall.
-    line = np.column_stack([plan.line[wall], plan.spines[wall, 1 - entrance]]).ravel()
-    start = np.column_stack([plan.ends[wall, entrance], plan.ends[wall, 1 - entrance]]).ravel()
-    ring = np.repeat(arcs.use_ring[use], 2)
-    kept = (line != NO_SPINE) & (start != start[successors(stretches(ring))])
-    line, start, ring = line[kept], start[kept], ring[kept]
-    # Edges along one line become one edge, which also undoes any doubling back.
-    kept = line != line[predecessors(stretches(ring))]
-    line, start, ring = line[kept], start[kept], ring[kept]
-
-    edge, vertices = _add_neighbors_corners(
-        line, start, start[successors(stretches(ring))], plan.directions
-    )
-    return vertices, ring[edge]
-
-
-def _add_neighbors_corners(
-    line: Ints, start: Points, end: Points, directions: Points
-) -> tuple[Ints, Points]:
-    """Each edge's start, and then every corner that lies along it.
-
-    Two polygons share a slanting wall exactly only if both have the same vertices on it.
+    Args:
+        walls: The walls.
+        junctions: Where they meet.
+        lines: The lines that they lie on.
+        is_shared: Whether each wall borders another building or the edge of the imagery.
+        is_pinned: Whether each wall's junctions stay where they are on the contour.
+        tolerance: The size of detail to smooth away, in the ground frame.
     """
-    line, points = np.tile(line, 2), np.concatenate([start, end])
-    direction = directions[line]
-    along = points.real * direction.real + points.imag * direction.imag
-    order = np.lexsort((along, line))
-    line, points = line[order], points[order]
-    is_new = np.ones(len(order), bool)
-    is_new[1:] = (line[1:] != line[:-1]) | (points[1:] != points[:-1])
-    station = np.empty(len(order), np.intp)
-    station[order] = np.cumsum(is_new) - 1
-    edge, visited = _count_between(station[: len(start)], station[len(start) :])
-    return edge, points[is_new][visited]
+    # Arrays have a row per junction. Those with two axes have a column per wall end.
+    max_shift = MAX_CORNER_SHIFT * tolerance
+    rows = np.arange(len(junctions.ends))
+    wall = junctions.ends // 2
+    line = lines.of_wall[wall]
+    on_contour = np.column_stack([walls.start, walls.end]).ravel()[junctions.ends[:, 0]]
+    # An orthogonal line outranks any free one, and then a longer line outranks a shorter.
+    rank = lines.length[line] + np.where(lines.is_free[line], 0, _FAR)
+    dominant = line[rows, rank.argmax(axis=1)]
+
+    # Parallel walls need a step between them. So each junction has one more candidate: the
+    # perpendicular to its dominant line, through its point on the contour.
+    point = np.concatenate([lines.point, on_contour])
+    direction = np.concatenate([lines.direction, 1j * lines.direction[dominant]])
+    perpendicular = len(walls) + rows
+    candidates = np.column_stack([line, perpendicular])
+
+    # The best candidate moves the ends least. These have the shape (junctions, candidates, ends).
+    crossings = _intersect(point, direction, (candidates[:, :, None], line[:, None, :]))
+    is_on_candidate = candidates[:, :, None] == line[:, None, :]
+    shift = np.where(is_on_candidate, 0, np.abs(crossings - on_contour[:, None, None])).max(axis=2)
+    # A shared wall is preferred, because following it gives no building an extra corner. The
+    # perpendicular is the last resort.
+    bias = np.column_stack(
+        [np.where(is_shared[wall], 0, max_shift), np.full(len(rows), 2 * max_shift)]
+    )
+    best = np.where(shift <= max_shift, shift + bias, np.inf).argmin(axis=1)
+    reference = candidates[rows, best]
+    ends = crossings[rows, best]
+    is_on_reference = is_on_candidate[rows, best]
+
+    # Walls on the reference line end where the highest-ranking other wall crosses it. So does a
+    # free wall that would otherwise leave a tiny step.
+    anchor = ends[rows, np.where(is_on_reference, -1, rank).argmax(axis=1)][:, None]
+    is_snapped = lines.is_free[line] & (np.abs(ends - anchor) < _MIN_STEP * tolerance)
+    ends = np.where(is_on_reference | is_snapped, anchor, ends)
+
+    # Without a reference line, all walls end in one point. That is the contour's point, projected
+    # onto the dominant line if it may move that far.
+    has_pinned_wall = is_pinned[wall].any(axis=1)
+    shifts_too_far = shift[rows, best] > max_shift
+    has_no_reference = shifts_too_far | has_pinned_wall | is_on_reference.all(axis=1)
+    projected = _intersect(point, direction, (dominant, perpendicular))
+    stays = has_pinned_wall | (np.abs(projected - on_contour) > max_shift)
+    common_end = np.where(stays, on_contour, projected)
+    ends = np.where(has_no_reference[:, None], common_end[:, None], ends)
+    reference[has_no_reference] = NO_REFERENCE
+
+    wall_ends = np.empty(2 * len(walls), complex)
+    wall_ends[junctions.ends] = np.round(ends / _SNAP_GRID) * _SNAP_GRID
+    return JunctionLayout(
+        line=lines.of_wall,
+        ends=wall_ends.reshape(-1, 2),
+        references=reference[junctions.of_end].reshape(-1, 2),
+        directions=direction,
+    )
 
 
-def _count_between(start: Ints, stop: Ints) -> tuple[Ints, Ints]:
-    """Count up or down from each start to just short of its stop. Gives the row, and the count."""
-    lengths = np.abs(stop - start)
-    row = owners(lengths)
-    return row, start[row] + np.sign(stop - start)[row] * ranges(np.zeros_like(lengths), lengths)
+def _meeting_walls(junctions: Junctions) -> tuple[Ints, Ints]:
+    """Return every pair of walls that meet at a junction."""
+    earlier, later = np.triu_indices(_MAX_WALLS, 1)
+    is_padding = np.diff(junctions.ends, axis=1, prepend=-1) == 0
+    is_pair = ~is_padding[:, later]
+    wall = junctions.ends // 2
+    return wall[:, earlier][is_pair], wall[:, later][is_pair]
+
+
+def _intersect(point: Points, direction: Points, pairs: tuple[Ints, Ints]) -> Points:
+    """Return where each pair of lines crosses, or a far point if they are parallel."""
+    # The order is fixed so that a pair gives the same bits whichever line is named first.
+    one, two = np.minimum(*pairs), np.maximum(*pairs)
+    to_axes_of_two = direction[two].conj()
+    sine = (direction[one] * to_axes_of_two).imag
+    gap = ((point[two] - point[one]) * to_axes_of_two).imag
+    along = np.divide(gap, sine, out=np.full(gap.shape, _FAR), where=np.abs(sine) > _PARALLEL_SINE)
+    return point[one] + along * direction[one]

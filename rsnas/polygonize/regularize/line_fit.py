@@ -1,223 +1,272 @@
-"""Least-squares lines from sums that simply add up when two stretches of outline are joined.
+"""Fit straight walls to arcs by segmented least squares, and regular polygons to circles.
 
-Moments are four rows of complex numbers: the sums of 1, z, z² and |z|² along the outline.
-
-Dividing arcs into straight walls, by the division that costs least.
-
-A wall costs its misfit plus a fixed price, which is higher for a wall that leaves the building's
-two main directions. So rounded corners and wobbles are not worth a wall, and true diagonals are.
-
-Round buildings and courtyards, which straight walls would spoil.
+An arc is first split into short segments. Dynamic programming then groups consecutive segments
+into the walls with the least total cost. A wall's cost is its residual plus a fixed penalty, and
+it is one of three kinds: parallel to the building's main direction, perpendicular to it, or
+oblique. An oblique wall has a higher penalty. So a rounded corner or a wobble is not worth a wall
+of its own, and a true diagonal is.
 """
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import NamedTuple, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
-from rsnas.polygonize.contours import Arcs
 from rsnas.polygonize.ragged import (
-    Flags,
+    Bools,
     Floats,
     Ints,
     Points,
-    offsets,
-    owners,
-    ranges,
-    stretches,
-    sums,
+    concat_ranges,
+    run_offsets,
+    sum_by,
+    to_list_ids,
+    to_offsets,
+)
+from rsnas.polygonize.regularize.arcs import Arcs
+from rsnas.polygonize.regularize.moments import (
+    Moments,
+    central_moments,
+    contour_length,
+    edge_moments,
 )
 from rsnas.vector.features import Columns
 
-Moments = NDArray[np.complex128]
+# The direction of each kind of wall, relative to the main one: parallel, perpendicular, oblique.
+_KIND_DIRECTIONS = np.array([1, 1j, 0])
+_OBLIQUE = 2
+# An oblique wall's penalty is this many times that of an orthogonal wall.
+OBLIQUE_PENALTY_FACTOR = 3.5
+# A true diagonal is straight, and the rounded corner of a blob is not. So an oblique wall pays
+# this many times over for any residual beyond that of a pixel staircase.
+_ROUGHNESS_FACTOR = 5
+_STAIRCASE_RESIDUAL_PER_LENGTH = 0.1
+# The limit keeps the search linear in the length of an arc. Longer walls are merged afterwards.
+_MAX_SEGMENTS_PER_WALL = 24
 
-
-def segment_moments(start: Points, end: Points, samples: NDArray[Any] | float = np.inf) -> Moments:
-    """The moments of straight segments, each taken at the middles of `samples` equal parts."""
-    step, middle = end - start, (start + end) / 2
-    length = np.abs(step)
-    spread = (1 - 1 / samples**2) / 12
-    return np.stack(
-        [
-            length,
-            length * middle,
-            length * (middle**2 + spread * step**2),
-            length * (middle.real**2 + middle.imag**2 + spread * length**2),
-        ]
-    )
-
-
-def center(moments: Moments) -> Points:
-    return moments[1] / moments[0].real
-
-
-def scatter(moments: Moments) -> tuple[Floats, Points]:
-    """The sum of squared distances from the centre, and the stretch: the same sum of z².
-
-    The stretch points at twice the angle of the best line.
-    """
-    middle = center(moments)
-    return moments[3].real - (moments[1] * middle.conj()).real, moments[2] - moments[1] * middle
-
-
-def misfit(moments: Moments, direction: Points) -> Floats:
-    """The sum of squared distances from the best line in a direction, or in any if that is 0."""
-    total, stretch = scatter(moments)
-    along = np.where(direction == 0, np.abs(stretch), (stretch * direction.conj() ** 2).real)
-    return np.maximum(total - along, 0) / 2
-
-
-def unit(vectors: Points) -> Points:
-    """Vectors scaled to length one; a zero vector becomes 1."""
-    size = np.abs(vectors)
-    return np.where(size > 1e-9, vectors / np.maximum(size, 1e-9), 1)
-
-
-SLANT_PRICE = 3.5  # times that of a square wall
-# A true diagonal is straight, and the rounded corner of a blob is not. So a slanting wall pays
-# several times over for any misfit beyond that of the pixels' own staircase.
-_ROUGHNESS_PRICE = 5
-_STAIRCASE_MISFIT = 0.1  # per unit of length
-# A wall spans at most this many pieces, which keeps the search linear. Longer ones rejoin later.
-_MAX_PIECES = 24
+# In tolerances. Anything smaller is as likely to be a blurred square.
+_MIN_CIRCLE_RADIUS = 3.0
+# The RMS distance of a contour from its circle, as a fraction of the radius. A square has 0.11.
+_MAX_CIRCLE_ERROR = 0.035
+# The distance in pixels that the pixel edges of a perfect circle have from it, on average.
+_CIRCLE_PIXEL_ERROR = 0.27
+_CIRCLE_SIDES = 24
 
 
 @dataclass(frozen=True)
 class Walls(Columns):
-    """Stretches of outline, in order along each arc."""
+    """Lengths of contour that each become one straight line, in order along each arc.
+
+    Attributes:
+        arc: The arc that each is part of.
+        start: Its first point on the contour.
+        end: Its last point on the contour.
+        moment_rows: Its moments, (walls, 4).
+        direction: Its direction as a unit vector, or 0 if it is free to take any.
+    """
 
     arc: Ints
-    start: Points  # on the traced outline
+    start: Points
     end: Points
-    sums: Moments  # a row per wall
-    direction: Points  # of length one, or zero for a wall that is free to take any
+    moment_rows: Moments
+    direction: Points
 
     @property
     def moments(self) -> Moments:
-        return self.sums.T
+        """The moments, (4, walls)."""
+        return self.moment_rows.T
 
     @classmethod
     def chords(cls, arc: Ints, start: Points, end: Points) -> Self:
-        """Walls that run straight from start to end."""
-        return cls(arc, start, end, segment_moments(start, end).T, np.zeros(len(arc), complex))
+        """Make walls that run straight from `start` to `end`."""
+        return cls(
+            arc=arc,
+            start=start,
+            end=end,
+            moment_rows=edge_moments(start, end).T,
+            direction=np.zeros(len(arc), complex),
+        )
 
 
-def cut_into_pieces(arcs: Arcs, points: Points, is_break: Flags) -> Walls:
-    """The stretches between breaks. A wall will be one or more of them."""
+def split_into_segments(arcs: Arcs, points: Points, is_break: Bools) -> Walls:
+    """Split arcs into segments, of which a wall will be one or more.
+
+    Args:
+        arcs: The arcs.
+        points: Their points in the ground frame.
+        is_break: Whether a segment ends at each point. It is true at both ends of every arc.
+    """
+    # An edge is sampled once for each pixel along it.
     steps = np.abs(np.diff(arcs.points, axis=0))
-    edges = segment_moments(points[:-1], points[1:], np.maximum(steps[:, 0] + steps[:, 1], 1.0))
+    edges = edge_moments(points[:-1], points[1:], np.maximum(steps[:, 0] + steps[:, 1], 1.0))
     breaks = np.flatnonzero(is_break)
     first, last = breaks[:-1], breaks[1:]
-    is_piece = arcs.arc[first] == arcs.arc[last]
-    totals = np.add.reduceat(edges, first, axis=1).T[is_piece]
-    first, last = first[is_piece], last[is_piece]
+    is_within_arc = arcs.arc[first] == arcs.arc[last]
+    moment_rows = np.add.reduceat(edges, first, axis=1).T[is_within_arc]
+    first, last = first[is_within_arc], last[is_within_arc]
     return Walls(
-        arcs.arc[first], points[first], points[last], totals, np.zeros(len(first), complex)
+        arc=arcs.arc[first],
+        start=points[first],
+        end=points[last],
+        moment_rows=moment_rows,
+        direction=np.zeros(len(first), complex),
     )
 
 
-def fit_walls(pieces: Walls, main: Points, price: Floats) -> Walls:
-    """Join pieces into walls. `main` and `price` are per arc; with `main` 0, none is squared."""
-    if not len(pieces):
-        return pieces
-    bounds = stretches(pieces.arc)
-    # With the longest arcs first, those still in play are always the first few.
-    order = np.argsort(-np.diff(bounds), kind="stable")
-    first, counts = bounds[:-1][order], np.diff(bounds)[order]
-    arc = pieces.arc[first]
-    span, kind_before, cheapest = _search(pieces.moments, first, counts, main[arc], price[arc])
+def fit_walls(segments: Walls, main_direction: Points, penalty: Floats) -> Walls:
+    """Group the segments of each arc into the walls with the least total cost.
 
-    kinds = np.full(len(pieces), -1)
-    last = first + counts - 1
-    kind = cheapest[:, last].argmin(axis=0)
-    while len(last):
-        start = last - span[kind, last]
-        kinds[start] = kind
-        goes_on = start > first
-        first, last, kind = first[goes_on], start[goes_on] - 1, kind_before[kind, start][goes_on]
-
-    starts = np.flatnonzero(kinds >= 0)
-    return Walls(
-        pieces.arc[starts],
-        pieces.start[starts],
-        pieces.end[np.append(starts[1:], len(pieces)) - 1],
-        np.add.reduceat(pieces.sums, starts),
-        main[pieces.arc[starts]] * np.array([1, 1j, 0])[kinds[starts]],
-    )
-
-
-def _search(
-    moments: Moments, first: Ints, counts: Ints, main: Points, price: Floats
-) -> tuple[Ints, Ints, Floats]:
-    """Dynamic programming along all arcs in step. Each table has a row per kind of wall.
-
-    For a wall that ends with a piece: how many more pieces it spans, and the cost up to there.
-    For a wall that starts with a piece: the kind of the wall before it.
+    Args:
+        segments: All the segments of some arcs.
+        main_direction: The main direction of each arc. Where it is 0, every wall is free to take
+            any direction, at the plain penalty.
+        penalty: What each arc pays for a wall, in the units of a residual.
     """
-    size = moments.shape[1]
-    span, kind_before = np.zeros((2, 3, size), np.intp)
-    cheapest, entry = np.zeros((2, 3, size))
-    squared = np.where(main == 0, np.inf, price)
-    prices = np.stack([squared, squared, np.where(main == 0, 1, SLANT_PRICE) * price])
-    # Two parallel walls in a row need a third between them.
-    steps = np.diag([1.0, 1.0, 0.0])[:, :, None] * price
-    unturn = main.conj()[:, None] ** 2
-    suspicion = _ROUGHNESS_PRICE * (main != 0)[:, None]
-    spans = np.arange(_MAX_PIECES)
-    running: Any = np.zeros((4, len(first), 0), complex)
-    for step, active in enumerate(np.searchsorted(-counts, -np.arange(counts[0]))):
-        piece = first[:active] + step
-        if step:
-            ways = cheapest[:, piece - 1] + steps[:, :, :active]
-            kind_before[:, piece], entry[:, piece] = ways.argmin(axis=1), ways.min(axis=1)
-        latest = moments[:, piece, None]
-        running = np.concatenate([latest, running[:, :active, : _MAX_PIECES - 1] + latest], axis=2)
-        total, stretch = scatter(running)
-        along = (stretch * unturn[:active]).real
-        costs = (total - np.stack([along, -along, np.abs(stretch)])) / 2
-        costs[2] += suspicion[:active] * np.maximum(
-            costs[2] - _STAIRCASE_MISFIT * running[0].real, 0
-        )
-        costs += entry[:, piece[:, None] - spans[: step + 1]]
-        span[:, piece] = costs.argmin(axis=2)
-        cheapest[:, piece] = costs.min(axis=2) + prices[:, :active]
-    return span, kind_before, cheapest
+    if not len(segments):
+        return segments
+    offsets = run_offsets(segments.arc)
+    # With the longest arcs first, those that the search has not finished are always a prefix.
+    longest_first = np.argsort(-np.diff(offsets), kind="stable")
+    first = offsets[:-1][longest_first]
+    counts = np.diff(offsets)[longest_first]
+    arc = segments.arc[first]
+    tables = _fill_tables(
+        segments.moments, first, counts, main_direction=main_direction[arc], penalty=penalty[arc]
+    )
+    starts, kinds = _backtrack(tables, first, last=first + counts - 1)
+    ends = np.append(starts[1:], len(segments)) - 1
+    return Walls(
+        arc=segments.arc[starts],
+        start=segments.start[starts],
+        end=segments.end[ends],
+        moment_rows=np.add.reduceat(segments.moment_rows, starts),
+        direction=main_direction[segments.arc[starts]] * _KIND_DIRECTIONS[kinds],
+    )
 
 
-_MIN_RADIUS = 3.0  # times the tolerance; anything smaller is as likely a blurred square
-_MAX_ROUGHNESS = 0.035  # times the radius; a square has 0.11
-_PIXEL_ROUGHNESS = 0.27  # how far the pixel edges of a perfect circle stray from it, on average
-_SIDES = 24
+def fit_circles(arcs: Arcs, points: Points, tolerance: float) -> Walls:
+    """Return the sides of a regular polygon for each loop that is a circle.
 
+    Straight walls would spoil a round building or courtyard. A loop is compared with the circle
+    that has its centroid and its area.
 
-def round_walls(arcs: Arcs, points: Points, tolerance: float) -> Walls:
-    """Regular polygons in place of those loops that are circles."""
+    Args:
+        arcs: The arcs.
+        points: Their points in the ground frame.
+        tolerance: How far from the circle a point may lie, in the same units.
+    """
     loops = np.flatnonzero(arcs.is_loop)
-    lengths = arcs.lengths[loops] - 1
-    edges, loop = ranges(arcs.bounds[loops], lengths), owners(lengths)
+    edge_counts = arcs.lengths[loops] - 1
+    edges = concat_ranges(arcs.offsets[loops], edge_counts)
+    loop = to_list_ids(edge_counts)
+
+    def sum_per_loop(values: Floats | Points) -> Floats:
+        return sum_by(loop, values, len(loops))
+
     start, end = points[edges], points[edges + 1]
-    twice_area = (start.conj() * end).imag
-    area = sums(loop, twice_area, len(loops)) / 2
-    middle = sums(loop, (start + end) * twice_area, len(loops)) / (6 * area)
+    cross = (start.conj() * end).imag
+    area = sum_per_loop(cross) / 2
+    center = sum_per_loop((start + end) * cross) / (6 * area)
     radius = np.sqrt(np.abs(area) / np.pi)
 
-    stray = np.abs(np.abs((start + end) / 2 - middle[loop]) - radius[loop])
-    weight = np.abs(end - start)
-    variance = sums(loop, weight * stray**2, len(loops)) / sums(loop, weight, len(loops))
-    corner_stray = np.abs(np.abs(start - middle[loop]) - radius[loop])
-    is_round = (
-        (radius >= _MIN_RADIUS * tolerance)
-        & (variance < (_MAX_ROUGHNESS * radius) ** 2 + _PIXEL_ROUGHNESS**2)
-        & (np.maximum.reduceat(corner_stray, offsets(lengths)[:-1]) < tolerance)
+    edge_error = np.abs(np.abs((start + end) / 2 - center[loop]) - radius[loop])
+    edge_length = np.abs(end - start)
+    mean_square_error = sum_per_loop(edge_length * edge_error**2) / sum_per_loop(edge_length)
+    corner_error = np.abs(np.abs(start - center[loop]) - radius[loop])
+    max_error = np.maximum.reduceat(corner_error, to_offsets(edge_counts)[:-1])
+    is_circle = (
+        (radius >= _MIN_CIRCLE_RADIUS * tolerance)
+        & (mean_square_error < (_MAX_CIRCLE_ERROR * radius) ** 2 + _CIRCLE_PIXEL_ERROR**2)
+        & (max_error < tolerance)
     )
 
-    # The polygon reaches a little beyond the circle, so as to keep its area.
-    angle = 2 * np.pi / _SIDES
-    turns = np.exp(1j * angle * np.arange(_SIDES) * np.sign(area[is_round, None]))
-    corners = (
-        middle[is_round, None] + radius[is_round, None] * np.sqrt(angle / np.sin(angle)) * turns
-    )
+    # The corners lie a little outside the circle, so that the polygon has the same area.
+    angle = 2 * np.pi / _CIRCLE_SIDES
+    corner_radius = radius[is_circle, None] * np.sqrt(angle / np.sin(angle))
+    winding = np.sign(area[is_circle, None])
+    spokes = np.exp(1j * angle * np.arange(_CIRCLE_SIDES) * winding)
+    corners = center[is_circle, None] + corner_radius * spokes
     return Walls.chords(
-        np.repeat(loops[is_round], _SIDES), corners.ravel(), np.roll(corners, -1, axis=1).ravel()
+        arc=np.repeat(loops[is_circle], _CIRCLE_SIDES),
+        start=corners.ravel(),
+        end=np.roll(corners, -1, axis=1).ravel(),
     )
+
+
+class _Tables(NamedTuple):
+    """The tables of the dynamic programming, each with the shape (kinds of wall, segments).
+
+    Attributes:
+        cost: The least cost of the arc up to a wall that ends with this segment.
+        span: How many earlier segments that wall includes.
+        previous_kind: The best kind for the wall before one that starts with this segment.
+    """
+
+    cost: Floats
+    span: Ints
+    previous_kind: Ints
+
+
+def _fill_tables(
+    moments: Moments, first: Ints, counts: Ints, *, main_direction: Points, penalty: Floats
+) -> _Tables:
+    """Run the dynamic programming along all arcs in step, a segment at a time.
+
+    `moments` are those of the segments. The other arrays have a row per arc, longest first:
+    `first` is its first segment, and `counts` its number of segments.
+    """
+    shape = (len(_KIND_DIRECTIONS), moments.shape[1])
+    cost = np.zeros(shape)
+    span = np.zeros(shape, np.intp)
+    previous_kind = np.zeros(shape, np.intp)
+    # This is the least cost of all that comes before a wall that starts with the segment.
+    cost_before = np.zeros(shape)
+
+    is_free = main_direction == 0
+    orthogonal_penalty = np.where(is_free, np.inf, penalty)
+    oblique_penalty = np.where(is_free, 1, OBLIQUE_PENALTY_FACTOR) * penalty
+    kind_penalty = np.stack([orthogonal_penalty, orthogonal_penalty, oblique_penalty])
+    # Two parallel walls in a row need a third between them. The shape is (kind, kind, arcs).
+    transition_penalty = np.diag([1.0, 1.0, 0.0])[:, :, None] * penalty
+    roughness_factor = np.where(is_free, 0, _ROUGHNESS_FACTOR)[:, None]
+    to_main_axes = main_direction.conj()[:, None] ** 2
+
+    # These are the moments of each wall that could end here, shortest first: (4, arcs, spans).
+    candidates: Moments = np.zeros((4, len(first), 0), complex)
+    spans = np.arange(_MAX_SEGMENTS_PER_WALL)
+    active_counts = np.searchsorted(-counts, -np.arange(counts[0]))
+    for step, active in enumerate(active_counts):
+        segment = first[:active] + step
+        if step > 0:
+            transitions = cost[:, segment - 1] + transition_penalty[:, :, :active]
+            previous_kind[:, segment] = transitions.argmin(axis=1)
+            cost_before[:, segment] = transitions.min(axis=1)
+        latest = moments[:, segment, None]
+        extended = candidates[:, :active, : _MAX_SEGMENTS_PER_WALL - 1] + latest
+        candidates = np.concatenate([latest, extended], axis=2)
+
+        # The costs have the shape (kind, arcs, spans), and start as the residuals.
+        spread, anisotropy = central_moments(candidates)
+        along_main = (anisotropy * to_main_axes[:active]).real
+        costs = (spread - np.stack([along_main, -along_main, np.abs(anisotropy)])) / 2
+        staircase = _STAIRCASE_RESIDUAL_PER_LENGTH * contour_length(candidates)
+        costs[_OBLIQUE] += roughness_factor[:active] * np.maximum(costs[_OBLIQUE] - staircase, 0)
+        costs += cost_before[:, segment[:, None] - spans[: step + 1]]
+        span[:, segment] = costs.argmin(axis=2)
+        cost[:, segment] = costs.min(axis=2) + kind_penalty[:, :active]
+    return _Tables(cost, span, previous_kind)
+
+
+def _backtrack(tables: _Tables, first: Ints, last: Ints) -> tuple[Ints, Ints]:
+    """Follow the tables back from each arc's last segment. Return each wall's start and kind."""
+    kind_at_start = np.full(tables.cost.shape[1], -1)
+    kind = tables.cost[:, last].argmin(axis=0)
+    while len(last):
+        start = last - tables.span[kind, last]
+        kind_at_start[start] = kind
+        has_more = start > first
+        first = first[has_more]
+        last = start[has_more] - 1
+        kind = tables.previous_kind[kind, start][has_more]
+    starts = np.flatnonzero(kind_at_start >= 0)
+    return starts, kind_at_start[starts]

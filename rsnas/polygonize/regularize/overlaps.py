@@ -1,9 +1,12 @@
-"""Keeping apart buildings that were close, and that squaring has pushed into each other.
+"""Resolve overlaps between buildings that were close, and that regularization pushed together.
 
-Such neighbours may be drawn in different batches. Each pair is judged on the two polygons as they
-were drawn, so the outcome does not depend on which came first.
+Such buildings are in different connected components, so they may be regularized in different
+batches. Each polygon is therefore held until no building that is still to come can reach it. Of
+two that overlap, one is trimmed. Each pair is decided on the two polygons as they were before any
+trimming, so the result does not depend on which came first.
 """
 
+import logging
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,105 +14,145 @@ import shapely
 from numpy.typing import NDArray
 
 from rsnas.imagery.grid import Grid, Window
-from rsnas.polygonize.ragged import Flags, Floats, Ints
+from rsnas.polygonize.ragged import Bools, Floats, Ints, Points
 from rsnas.vector.features import Footprints, measure_footprints
 
-_CLEARANCE = 0.05  # pixels left between two buildings
-_INSET = 0.001  # pixels by which a new vertex stays inside a wall that may be shared
-_SPRAWLING = 200  # vertices
+# The gap that trimming leaves between two buildings.
+_CLEARANCE_PX = 0.05
+# How far a new vertex stays inside a wall that may be shared.
+_INSET_PX = 0.001
+# A polygon with more vertices than this is prepared (indexed) before it is tested.
+_PREPARE_ABOVE_VERTICES = 200
+
+_log = logging.getLogger(__name__)
 
 
 class OverlapResolver:
-    """Holds each building until nothing that is still to come can reach it."""
+    """Holds regularized buildings, and releases them without overlaps.
 
-    def __init__(self, grid: Grid, reach: int) -> None:
+    Args:
+        grid: The grid that the buildings were traced on.
+        max_shift_pixels: How far a polygon can extend beyond the bounding box of its contour.
+    """
+
+    def __init__(self, grid: Grid, max_shift_pixels: int) -> None:
         self._grid = grid
-        self._reach = reach
-        self._pixel = abs(grid.transform.determinant) ** 0.5
-        self._waiting = Footprints.empty()
-        self._boxes: Floats = np.empty((0, 4))  # in pixels, grown by the reach
-        self._intruders: dict[int, list[shapely.Polygon]] = {}  # by the `id` of a waiting polygon
+        self._padding = max_shift_pixels * np.array([-1, -1, 1, 1])
+        self._pixel_size = abs(grid.transform.determinant) ** 0.5  # in map units
+        self._held = Footprints.empty()
+        # The padded bounds of each held polygon, in pixels.
+        self._bounds: Floats = np.empty((0, 4))
+        # The neighbours to subtract from a held polygon, by the polygon's `id`.
+        self._to_subtract: dict[int, list[shapely.Polygon]] = {}
 
-    def add(self, footprints: Footprints, apart: tuple[Ints, Ints]) -> None:
-        """`apart` lists pairs of rows, the lower first, that are known not to overlap."""
-        held = len(self._waiting)
-        self._waiting = Footprints.concat([self._waiting, footprints])
-        boxes = shapely.bounds(self._grid.to_pixels(footprints.geometry))
-        self._boxes = np.concatenate([self._boxes, boxes + self._reach * np.array([-1, -1, 1, 1])])
+    def add(self, footprints: Footprints, known_disjoint: tuple[Ints, Ints]) -> None:
+        """Hold some buildings, and find their overlaps with each other and with those held.
 
-        polygons = self._waiting.geometry
-        new, old = shapely.STRtree(polygons).query(footprints.geometry)
-        old -= held
-        is_due = (old < new) & ~np.isin(
-            old * len(polygons) + new, apart[0] * len(polygons) + apart[1]
-        )
-        one, two = polygons[old[is_due] + held], footprints.geometry[new[is_due]]
-        meet = _overlap(one, two)
-        for pair in zip(one[meet], two[meet], strict=True):
-            loser, keeper = _who_gives_way(*pair)
-            self._intruders.setdefault(id(loser), []).append(keeper)
+        Args:
+            footprints: The buildings.
+            known_disjoint: Pairs of their rows, the lower first, that are known not to overlap.
+        """
+        first_new = len(self._held)
+        self._held = Footprints.concat([self._held, footprints])
+        bounds = shapely.bounds(self._grid.to_pixels(footprints.geometry))
+        self._bounds = np.concatenate([self._bounds, bounds + self._padding])
 
-    def release(self, unfinished: Sequence[Window]) -> Footprints:
-        """The buildings that are clear of the places where more may yet be found."""
-        places = shapely.STRtree([window.box() for window in unfinished if min(window.shape)])
-        is_held: Flags = np.zeros(len(self._waiting), bool)
-        is_held[places.query(shapely.box(*self._boxes.T))[0]] = True
-        ready = self._waiting[~is_held]
-        self._waiting, self._boxes = self._waiting[is_held], self._boxes[is_held]
+        # Rows count from the first new building, so those held before have negative rows.
+        polygons = self._held.geometry
+        row, other_row = shapely.STRtree(polygons).query(footprints.geometry)
+        other_row -= first_new
+        pair_keys = other_row * len(polygons) + row
+        disjoint_keys = known_disjoint[0] * len(polygons) + known_disjoint[1]
+        needs_test = (other_row < row) & ~np.isin(pair_keys, disjoint_keys)
+        earlier = polygons[other_row[needs_test] + first_new]
+        later = footprints.geometry[row[needs_test]]
+
+        overlaps = _interiors_intersect(earlier, later)
+        _log.debug("%d pairs of regularized buildings overlap", overlaps.sum())
+        for one, two in zip(earlier[overlaps], later[overlaps], strict=True):
+            if _trim_priority(one, two) > _trim_priority(two, one):
+                trimmed, kept = one, two
+            else:
+                trimmed, kept = two, one
+            self._to_subtract.setdefault(id(trimmed), []).append(kept)
+
+    def release(self, pending: Sequence[Window]) -> Footprints:
+        """Return the buildings that are out of reach of `pending`, where more may yet appear.
+
+        A building that others cover completely comes back as an empty polygon.
+        """
+        pending_tree = shapely.STRtree([window.box() for window in pending if min(window.shape)])
+        within_reach, _ = pending_tree.query(shapely.box(*self._bounds.T))
+        is_held = np.zeros(len(self._held), bool)
+        is_held[within_reach] = True
+        ready = self._held[~is_held]
+        self._held = self._held[is_held]
+        self._bounds = self._bounds[is_held]
+
         polygons = ready.geometry.copy()
         for row, polygon in enumerate(polygons):
-            if intruders := self._intruders.pop(id(polygon), None):
-                polygons[row] = self._trimmed(polygon, intruders)
+            if neighbors := self._to_subtract.pop(id(polygon), None):
+                polygons[row] = self._trim(polygon, neighbors)
         return measure_footprints(
-            self._grid, polygons, ready.class_index, ready.confidence, ready.cut
+            self._grid, polygons, ready.class_index, confidence=ready.confidence, cut=ready.cut
         )
 
-    def _trimmed(
-        self, polygon: shapely.Polygon, intruders: list[shapely.Polygon]
-    ) -> shapely.Polygon:
-        # Only the near part of an intruder is grown, for it may sprawl over the whole scene.
-        around = polygon.envelope.buffer(self._pixel, join_style="mitre")
-        near = shapely.intersection(sorted(intruders, key=lambda other: other.bounds), around)
-        pad = shapely.buffer(near, _CLEARANCE * self._pixel, join_style="mitre")
-        rest = polygon.difference(shapely.union_all(pad))
-        rest = max(shapely.get_parts(rest), key=lambda part: part.area)
-        if rest.is_empty:
-            return rest
-
-        # Rounding could put a new vertex a hair over a wall, and so inside the house next door.
-        drawn = set((shapely.get_coordinates(polygon) @ [1, 1j]).tolist())
-        rings = []
-        for ring in shapely.get_rings(shapely.orient_polygons(rest)):
-            points = shapely.get_coordinates(ring)[:-1] @ [1, 1j]
-            heading = np.exp(1j * np.angle(np.roll(points, -1) - points))
-            inwards = 1j * np.exp(1j * np.angle(heading + np.roll(heading, 1)))
-            is_new = [point not in drawn for point in points.tolist()]
-            points += _INSET * self._pixel * inwards * is_new
-            rings.append(np.column_stack([points.real, points.imag]))
-        inset = shapely.Polygon(rings[0], rings[1:])
-        return inset if inset.is_valid else rest
+    def _trim(self, polygon: shapely.Polygon, neighbors: list[shapely.Polygon]) -> shapely.Polygon:
+        """Subtract the neighbours and a clearance from a polygon, and keep the largest part."""
+        # Only the near part of a neighbour is buffered, because it may span the whole scene.
+        surroundings = polygon.envelope.buffer(self._pixel_size, join_style="mitre")
+        neighbors = sorted(neighbors, key=lambda neighbor: neighbor.bounds)
+        near_parts = shapely.intersection(neighbors, surroundings)
+        buffered = shapely.buffer(near_parts, _CLEARANCE_PX * self._pixel_size, join_style="mitre")
+        remainder = polygon.difference(shapely.union_all(buffered))
+        largest = max(shapely.get_parts(remainder), key=lambda part: part.area)
+        if largest.is_empty:
+            return largest
+        inset = _inset_new_vertices(largest, polygon, _INSET_PX * self._pixel_size)
+        return inset if inset.is_valid else largest
 
 
-def _overlap(one: NDArray[np.object_], two: NDArray[np.object_]) -> Flags:
-    """Which pairs of polygons share ground.
+def _interiors_intersect(one: NDArray[np.object_], two: NDArray[np.object_]) -> Bools:
+    """Return which pairs of polygons overlap.
 
-    Speckle gives one sprawling polygon with thousands of neighbours, so such a one is indexed.
+    A noisy mask can give one huge polygon with thousands of neighbours, so such a one is prepared.
     """
-    is_first = shapely.get_num_coordinates(one) >= shapely.get_num_coordinates(two)
-    large, small = np.where(is_first, one, two), np.where(is_first, two, one)
-    shapely.prepare(large[shapely.get_num_coordinates(large) > _SPRAWLING])
-    meet = shapely.intersects(large, small)
-    meet[meet] = ~shapely.touches(large[meet], small[meet])
-    return meet
+    is_larger = shapely.get_num_coordinates(one) >= shapely.get_num_coordinates(two)
+    larger, smaller = np.where(is_larger, one, two), np.where(is_larger, two, one)
+    shapely.prepare(larger[shapely.get_num_coordinates(larger) > _PREPARE_ABOVE_VERTICES])
+    overlaps = shapely.intersects(larger, smaller)
+    overlaps[overlaps] = ~shapely.touches(larger[overlaps], smaller[overlaps])
+    return overlaps
 
 
-def _who_gives_way(
-    one: shapely.Polygon, two: shapely.Polygon
-) -> tuple[shapely.Polygon, shapely.Polygon]:
-    """The one that pokes the other loses its corner, which is neater than notching a wall."""
+def _trim_priority(polygon: shapely.Polygon, other: shapely.Polygon) -> tuple[object, ...]:
+    """Return a key that is greater for the one of two overlapping polygons that is to be trimmed.
 
-    def blame(own: shapely.Polygon, other: shapely.Polygon) -> tuple[object, ...]:
-        corners_inside = shapely.contains_xy(other, shapely.get_coordinates(own)[1:]).sum()
-        return corners_inside, -own.area, own.bounds
+    That is the one with more corners inside the other, because losing a corner is neater than a
+    notch in a wall. If they have as many, it is the smaller.
+    """
+    corners_inside = shapely.contains_xy(other, shapely.get_coordinates(polygon)[1:]).sum()
+    return corners_inside, -polygon.area, polygon.bounds
 
-    return (one, two) if blame(one, two) > blame(two, one) else (two, one)
+
+def _inset_new_vertices(
+    trimmed: shapely.Polygon, original: shapely.Polygon, distance: float
+) -> shapely.Polygon:
+    """Move the vertices that trimming added a little inwards.
+
+    Rounding could otherwise put one just over a shared wall, and so inside the house next door.
+    """
+    original_vertices = set(_complex_vertices(original).tolist())
+    rings = []
+    for ring in shapely.get_rings(shapely.orient_polygons(trimmed)):
+        points = _complex_vertices(ring)[:-1]
+        heading = np.exp(1j * np.angle(np.roll(points, -1) - points))
+        inwards = 1j * np.exp(1j * np.angle(heading + np.roll(heading, 1)))
+        is_new = [point not in original_vertices for point in points.tolist()]
+        points += distance * inwards * is_new
+        rings.append(np.column_stack([points.real, points.imag]))
+    return shapely.Polygon(rings[0], rings[1:])
+
+
+def _complex_vertices(geometry: shapely.Geometry) -> Points:
+    return shapely.get_coordinates(geometry) @ [1, 1j]

@@ -1,0 +1,125 @@
+"""A sieve that enforces a minimum mapping unit on a class raster, window by window.
+
+A region is sieved if its area is under the minimum and its bounding box is short. The regions
+around it then grow over it, which leaves no gap. The limit on length means that a pixel's result
+depends only on its surroundings, so with a halo around each window the result is the same
+wherever the window borders fall.
+
+`rasterio.features.sieve` is faster (58 ms against 92 ms), but it needs the whole scene at once.
+"""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rsnas.card import IGNORE_INDEX
+from rsnas.imagery.grid import Window
+from rsnas.polygonize.labeling import bounding_boxes, grow_regions, label_components, row_runs
+
+# A region that is longer than this many pixels stays whatever its area, which bounds the halo.
+MAX_SIEVED_LENGTH = 64
+
+
+def sieve(classes: NDArray[np.uint8], min_pixels: float) -> NDArray[np.uint8]:
+    """Give the pixels of each region under `min_pixels` to the nearest larger regions.
+
+    Args:
+        classes: Class indices, with `IGNORE_INDEX` at nodata, (H, W). It is not changed.
+        min_pixels: The minimum mapping unit. A smaller region stays if only nodata surrounds it.
+    """
+    max_length = _max_sieved_length(min_pixels)
+    if not max_length:
+        return classes
+    count, regions = label_regions(classes)
+    starts, lengths = row_runs(classes)
+    areas = np.bincount(regions.ravel()[starts], lengths, count + 1)
+    boxes = bounding_boxes(regions, (starts, lengths), count)
+    box_lengths = (boxes[:, 2:] - boxes[:, :2]).max(axis=1)
+    is_sieved = (areas < min_pixels) & (box_lengths <= max_length)
+    is_sieved[0] = False
+    if not is_sieved.any():
+        return classes
+
+    # Region growing needs labels above 0, and a border that it does not fill.
+    labels = np.pad(np.where(classes == IGNORE_INDEX, 0, classes.astype(np.int32) + 1), 1)
+    grow_regions(labels, np.flatnonzero(np.pad(is_sieved[regions], 1)), max_length)
+    labels = labels[1:-1, 1:-1]
+    return np.where(labels > 0, labels - 1, classes).astype(np.uint8)
+
+
+def sieve_halo(min_pixels: float) -> int:
+    """Return the halo in pixels that `sieve` needs to give the same result as on a whole scene."""
+    return 2 * _max_sieved_length(min_pixels)
+
+
+def label_regions(
+    classes: NDArray[np.uint8], background: int | None = None
+) -> tuple[int, NDArray[np.int32]]:
+    """Return the number of 4-connected regions of all classes, and their label image.
+
+    Nodata and the `background` class get the label 0.
+    """
+    count = 0
+    regions = np.zeros(classes.shape, np.int32)
+    run_starts, _ = row_runs(classes)
+    for class_index in np.unique(classes.ravel()[run_starts]):
+        if class_index in (IGNORE_INDEX, background):
+            continue
+        mask = classes == class_index
+        class_count, labels = label_components(mask)
+        np.add(labels, count, out=regions, where=mask)
+        count += class_count
+    return count, regions
+
+
+class HaloBuffer:
+    """Turns windows that arrive row by row into windows with a halo on every side.
+
+    The pixels right of a window and below it have not arrived yet. So each window that comes out
+    lies `halo` pixels up and left of the one that went in, and extends to the scene's edge if
+    that one does. Only strips of twice the halo are kept between calls.
+
+    Args:
+        scene: The window of the whole scene.
+        halo: The width of the halo in pixels, at least 1.
+        bands: The number of bands of the pixels.
+    """
+
+    def __init__(self, scene: Window, halo: int, bands: int) -> None:
+        self._scene = scene
+        self._halo = halo
+        self._above = np.full((bands, 2 * halo, scene.width), IGNORE_INDEX, np.uint8)
+        self._beside = np.empty(0, np.uint8)
+
+    def add(self, window: Window, pixels: NDArray[np.uint8]) -> tuple[Window, NDArray[np.uint8]]:
+        """Take the next window's pixels, (bands, H, W).
+
+        Returns:
+            A window, which may be empty, and the pixels of it and its halo. Those beyond the
+            scene's edge are `IGNORE_INDEX`.
+        """
+        halo = self._halo
+        strip = 2 * halo
+        extent = Window.between(
+            left=window.left - strip,
+            top=window.top - strip,
+            right=window.right + (halo if window.right == self._scene.right else 0),
+            bottom=window.bottom + (halo if window.bottom == self._scene.bottom else 0),
+        )
+        canvas = np.full((len(pixels), *extent.shape), IGNORE_INDEX, np.uint8)
+        rows, columns = window.slices_in(extent)
+        if window.left > 0:
+            canvas[:, :, :strip] = self._beside
+        canvas[:, :strip, columns] = self._above[:, :, window.left : window.right]
+        canvas[:, rows, columns] = pixels
+
+        self._above[:, :, window.left : window.right] = canvas[:, -strip:, columns]
+        self._beside = canvas[:, :, -strip:].copy()
+        core = extent.pad(-halo).intersection(self._scene)
+        return core, canvas[:, *core.pad(halo).slices_in(extent)]
+
+
+def _max_sieved_length(min_pixels: float) -> int:
+    """Return the longest side that the bounding box of a sieved region can have."""
+    return int(np.clip(math.ceil(min_pixels) - 1, 0, MAX_SIEVED_LENGTH))
