@@ -1,6 +1,5 @@
-"""Train on the west of Banepa and score footprints on the east, through the command line."""
+"""Train on the west part of Banepa, and evaluate the building footprints of the east part."""
 
-import argparse
 import json
 from pathlib import Path
 
@@ -8,48 +7,58 @@ import geopandas
 import numpy as np
 import shapely
 
-from benchmarks.common import bare_rates, data_folder, plain_net_graph, rsnas
-from rsnas.evaluation.metrics import corner_counts
+from benchmarks.common import argument_parser, data_folder, net_throughputs, rsnas
+from benchmarks.plain_net import plain_net_graph
+from rsnas.evaluation.objects import corner_counts
 
-
-def geometry_faults(path: Path) -> dict[str, float]:
-    frame = geopandas.read_file(path)
-    polygons = frame.to_crs(frame.estimate_utm_crs()).geometry.to_numpy()
-    one, other = shapely.STRtree(polygons).query(polygons, "intersects")
-    shared = shapely.area(shapely.intersection(polygons[one], polygons[other]))[one < other]
-    return {
-        "invalid": int((~frame.is_valid).sum()),
-        "overlaps_over_1_cm2": int((shared > 1e-4).sum()),
-        "median_corners": float(np.median(corner_counts(polygons))),
-    }
+_PIXEL_SIZE = 0.25
+_MIN_OVERLAP_M2 = 1e-4
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    """Run the whole pipeline, and print each command's record and the model's speed."""
+    parser = argument_parser(__doc__)
     parser.add_argument("folder", type=Path, help="a new folder to work in")
-    parser.add_argument("--search", metavar="TIME", help="search first; else the default net")
-    parser.add_argument("--train", metavar="TIME", required=True)
+    parser.add_argument("--search", metavar="TIME", help="search first, instead of using rbpc")
+    parser.add_argument("--train", metavar="TIME", required=True, help="the training budget")
     arguments = parser.parse_args()
-    site, folder = data_folder() / "buildings/banepa", arguments.folder
-    truth, tiles, model = site / "footprints.geojson", folder / "tiles", folder / "model.onnx"
+    folder = arguments.folder
+    site = data_folder() / "buildings/banepa"
+    truth = site / "footprints.geojson"
+    tiles = folder / "tiles"
+    model = folder / "model.onnx"
 
     results = {}
-    rsnas("tile", site / "train.tif", "--labels", truth, "--resolution", 0.25, "-o", tiles)
-    architecture: tuple[object, ...] = ()
+    rsnas("tile", site / "train.tif", "--labels", truth, "--resolution", _PIXEL_SIZE, "-o", tiles)
+    train_options = ["--time", arguments.train]
     if arguments.search:
-        budgets = ("--time", arguments.search, "--max-params", "250k")
-        results["search"] = rsnas("search", tiles, *budgets, "-o", folder / "search")
-        architecture = ("--arch", folder / "search/best.json")
-    budget = ("--time", arguments.train)
-    results["train"] = rsnas("train", tiles, *architecture, *budget, "-o", folder / "run")
+        search_options = ["--time", arguments.search, "--max-params", "250k"]
+        results["search"] = rsnas("search", tiles, *search_options, "-o", folder / "search")
+        train_options += ["--arch", folder / "search/best.json"]
+    results["train"] = rsnas("train", tiles, *train_options, "-o", folder / "run")
     results["export"] = rsnas("export", folder / "run", "-o", model)
+
     for shape in ("raw", "square"):
-        options = ("--shape", shape, "--preview", "-o", folder / shape)
-        found = Path(rsnas("segment", site / "test.tif", "-m", model, *options)["vectors"])
-        results[shape] = rsnas("evaluate", found, "--truth", truth) | geometry_faults(found)
-    ours, plain = bare_rates(model.read_bytes(), plain_net_graph())
+        options = ["--shape", shape, "--preview", "-o", folder / shape]
+        layer = Path(rsnas("segment", site / "test.tif", "-m", model, *options)["vectors"])
+        results[shape] = rsnas("evaluate", layer, "--truth", truth) | _check_geometry(layer)
+
+    ours, plain = net_throughputs(model.read_bytes(), plain_net_graph())
     results["speed"] = {"mpx_per_s": ours, "plain_net": plain, "ratio": ours / plain}
     print(json.dumps(results, indent=2))
+
+
+def _check_geometry(layer: Path) -> dict[str, float]:
+    """Count a layer's invalid polygons, its overlapping pairs, and the corners of a polygon."""
+    frame = geopandas.read_file(layer)
+    polygons = frame.to_crs(frame.estimate_utm_crs()).geometry.to_numpy()
+    one, other = shapely.STRtree(polygons).query(polygons, "intersects")
+    overlap_areas = shapely.area(shapely.intersection(polygons[one], polygons[other]))[one < other]
+    return {
+        "invalid": int((~frame.is_valid).sum()),
+        "overlaps_over_1_cm2": int((overlap_areas > _MIN_OVERLAP_M2).sum()),
+        "median_corners": float(np.median(corner_counts(polygons))),
+    }
 
 
 if __name__ == "__main__":

@@ -1,11 +1,10 @@
-"""The rate of `classify` beside the bare net's, and its memory as the files grow in number.
+"""Compare the throughput of `rsnas classify` with that of its net alone, on EuroSAT.
 
-python -m benchmarks.classify MODEL
+It also shows whether peak memory grows with the number of files.
 """
 
 import os
 import statistics
-import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,61 +12,75 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.common import RSNAS, Timed, data_folder, timed
+from benchmarks.common import RSNAS, Timing, argument_parser, data_folder, time_command
 from rsnas.inference.model import Model
 from rsnas.inference.session import Session
 from rsnas.utils.threads import available_cores
 
-_ROUNDS, _BARE_IMAGES, _BATCHES = 3, 2048, (8, 32, 128)
+_ROUNDS = 3
+# The files in one class of the training split, and in all of it.
+_CLASS_FILES = 1_000
+_SPLIT_FILES = 10_000
+# The net alone runs on this many images, at each of these batch sizes.
+_NET_IMAGES = 2048
+_BATCH_SIZES = (8, 32, 128)
 
 
-def bare_rates(model: Path) -> tuple[float, float]:
-    """Images for each second of the clock, and of the processors, at the best batch size."""
-    card, session = Model(model).card, Session(model.read_bytes())
-    assert card.input_size
-    rates = []
-    with ThreadPoolExecutor(available_cores()) as pool:
-        for batch in _BATCHES:
-            shape = (batch, len(card.mean), card.input_size, card.input_size)
-            images = np.random.default_rng(0).uniform(0, 255, shape).astype(np.float32)
-            session.run(images)
-            clock, processors = time.perf_counter(), time.process_time()
-            list(pool.map(session.run, [images] * (_BARE_IMAGES // batch)))
-            seconds = (time.perf_counter() - clock, time.process_time() - processors)
-            rates.append([_BARE_IMAGES / each for each in seconds])
-    by_clock, by_processors = np.max(rates, axis=0)
-    return by_clock, by_processors
+def main() -> None:
+    """Time the net and the command in turns, and print the median ratios."""
+    parser = argument_parser(__doc__)
+    parser.add_argument("model", type=Path, help="an ONNX classifier for RGB images")
+    model = parser.parse_args().model
+    split = data_folder() / "scenes/eurosat/train"
 
-
-def classify(model: Path, folder: Path, files: int) -> Timed:
-    with tempfile.TemporaryDirectory() as scratch:
-        table = Path(scratch, "labels.csv")
-        run = timed(*RSNAS, "classify", folder, "-m", model, "--device", "cpu", "-o", table)
-    assert run.stdout.count('"status": "ok"') == files
-    return run
-
-
-def main(model: Path) -> None:
-    train = data_folder() / "scenes/eurosat/train"
-    few = classify(model, train / "Forest", 1000)
-    shares, cpu_shares = [], []
-    print(f"{model.name} on {available_cores()} of {os.cpu_count()} cores, start-up included")
+    print(f"{model.name} on {available_cores()} of {os.cpu_count()} cores, including start-up")
+    one_class = _time_classify(model, split / "Forest", _CLASS_FILES)
+    ratios = []
+    cpu_ratios = []
     for _ in range(_ROUNDS):
-        (bare, cpu_bare), many = bare_rates(model), classify(model, train, 10_000)
-        shares.append(10_000 / many.seconds / bare)
-        cpu_shares.append(10_000 / many.cpu_seconds / cpu_bare)
-        print(f"bare net {bare:,.0f} images/s; classify {10_000 / many.seconds:,.0f} images/s")
+        net_rate, net_cpu_rate = _net_throughput(model)
+        whole_split = _time_classify(model, split, _SPLIT_FILES)
+        rate = _SPLIT_FILES / whole_split.seconds
+        ratios.append(rate / net_rate)
+        cpu_ratios.append(_SPLIT_FILES / whole_split.cpu_seconds / net_cpu_rate)
+        print(f"the net alone: {net_rate:,.0f} images/s; classify: {rate:,.0f} images/s")
     print(
-        f"classify runs at {statistics.median(shares):.0%} of the bare net's rate "
-        f"({statistics.median(cpu_shares):.0%} in processor time)"
+        f"classify has {statistics.median(ratios):.0%} of the net's throughput "
+        f"({statistics.median(cpu_ratios):.0%} by CPU time)"
     )
     print(
-        f"peak memory: {few.peak_megabytes:.0f} MB for 1,000 files, "
-        f"{many.peak_megabytes:.0f} MB for 10,000"
+        f"peak memory: {one_class.peak_mb:.0f} MB for {_CLASS_FILES:,} files, "
+        f"{whole_split.peak_mb:.0f} MB for {_SPLIT_FILES:,}"
     )
+
+
+def _time_classify(model: Path, folder: Path, file_count: int) -> Timing:
+    with tempfile.TemporaryDirectory() as scratch:
+        options = ["-m", model, "--device", "cpu", "-o", Path(scratch, "labels.csv")]
+        timing = time_command(*RSNAS, "classify", folder, *options)
+    assert timing.stdout.count('"status": "ok"') == file_count
+    return timing
+
+
+def _net_throughput(model: Path) -> tuple[float, float]:
+    """Return images per wall-clock second and per CPU second, each at its best batch size."""
+    card = Model(model).card
+    assert card.input_size
+    session = Session(model.read_bytes())
+    seconds = []
+    cpu_seconds = []
+    with ThreadPoolExecutor(available_cores()) as pool:
+        for batch_size in _BATCH_SIZES:
+            shape = (batch_size, len(card.mean), card.input_size, card.input_size)
+            batch = np.random.default_rng(0).uniform(0, 255, shape).astype(np.float32)
+            session.run(batch)  # a warm-up
+            started = time.perf_counter()
+            cpu_started = time.process_time()
+            list(pool.map(session.run, [batch] * (_NET_IMAGES // batch_size)))
+            seconds.append(time.perf_counter() - started)
+            cpu_seconds.append(time.process_time() - cpu_started)
+    return _NET_IMAGES / min(seconds), _NET_IMAGES / min(cpu_seconds)
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 2:
-        sys.exit(__doc__)
-    main(Path(sys.argv[1]))
+    main()

@@ -1,39 +1,61 @@
-"""Attention DenseASPP against DenseASPP in ONNX Runtime: the heads alone, and the whole nets."""
+"""Compare the latency of DenseASPP and of the pruned Attention DenseASPP in ONNX Runtime.
+
+It times the heads alone and the whole nets, in milliseconds of one core for a 512 px image.
+"""
 
 import json
+from collections.abc import Callable
 
 import numpy as np
+from torch import nn
 
+from benchmarks.common import argument_parser
 from rsnas.export.onnx import to_onnx
 from rsnas.inference.session import Session
 from rsnas.nets.denseaspp import DenseHead
-from rsnas.nets.factory import build_net
-from rsnas.nets.registry import NAMED
+from rsnas.nets.registry import NAMED, build_net
+from rsnas.nets.spec import ArchSpec
 
-_CHANNELS, _SIDE, _CLASSES, _ROUNDS = 512, 512, 5, 7
-
-
-def head(name: str) -> Session:
-    net = DenseHead(NAMED[name].head.model_copy(update={"inputs": _CHANNELS}), _CLASSES)
-    net.prune(1)
-    return Session(to_onnx(net.condensed(), _CHANNELS).SerializeToString())
-
-
-def whole(name: str) -> Session:
-    net = build_net(NAMED[name], 3, _CLASSES)
-    net.set_progress(1)
-    return Session(to_onnx(net.for_inference().eval(), 3).SerializeToString())
+_ARCHITECTURES = ("denseaspp", "attention-denseaspp")
+_IMAGE_SIZE = 512
+_BANDS = 3
+_CLASSES = 5
+# A head gets a feature map of this many channels, at 1/8 of the image's resolution.
+_HEAD_CHANNELS = 512
+_OUTPUT_STRIDE = 8
+_ROUNDS = 7
 
 
 def main() -> None:
-    results = {}
-    for build, bands, side in ((head, _CHANNELS, _SIDE // 8), (whole, 3, _SIDE)):
-        sessions = [build(name) for name in ("denseaspp", "attention-denseaspp")]
-        rounds = [[session.latency(bands, side) for session in sessions] for _ in range(_ROUNDS)]
-        original, pruned = np.median(rounds, axis=0) * side**2 / 1e6
-        figures = {"original_ms": original, "pruned_ms": pruned, "ratio": original / pruned}
-        results[build.__name__] = figures
+    """Print both latencies and their ratio, for the head and for the whole net."""
+    argument_parser(__doc__).parse_args()
+    results = {
+        "head": _compare(_pruned_head, _HEAD_CHANNELS, _IMAGE_SIZE // _OUTPUT_STRIDE),
+        "whole": _compare(_pruned_net, _BANDS, _IMAGE_SIZE),
+    }
     print(json.dumps(results, indent=2))
+
+
+def _compare(build: Callable[[str], nn.Module], channels: int, side: int) -> dict[str, float]:
+    graphs = [to_onnx(build(name), channels).SerializeToString() for name in _ARCHITECTURES]
+    sessions = [Session(graph) for graph in graphs]
+    ms_per_mpx = [[session.latency(channels, side) for session in sessions] for _ in range(_ROUNDS)]
+    original, pruned = np.median(ms_per_mpx, axis=0) * side**2 / 1e6
+    return {"original_ms": original, "pruned_ms": pruned, "ratio": original / pruned}
+
+
+def _pruned_head(name: str) -> nn.Module:
+    spec = NAMED[name]
+    assert isinstance(spec, ArchSpec) and spec.head
+    head = DenseHead(spec.head.model_copy(update={"inputs": _HEAD_CHANNELS}), _CLASSES)
+    head.prune(1)
+    return head.condensed()
+
+
+def _pruned_net(name: str) -> nn.Module:
+    net = build_net(NAMED[name], _BANDS, _CLASSES)
+    net.set_progress(1)
+    return net.for_inference().eval()
 
 
 if __name__ == "__main__":

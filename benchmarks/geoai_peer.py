@@ -1,28 +1,37 @@
-"""Run geoai on one scene. This runs in geoai's own environment, and prints the seconds taken.
+"""Segment one scene with geoai, and print the seconds that it took after start-up.
 
-Usage: geoai_peer.py SCENE MASK [NET.pt]
+`benchmarks.segment` runs this file in geoai's own environment, so it imports nothing of rsnas.
 """
 
+import argparse
 import contextlib
 import sys
 import time
 
-import segmentation_models_pytorch
-import torch
-from geoai.train import semantic_inference_on_geotiff
 
+def main() -> None:
+    """Run geoai's sliding-window inference at its default settings."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("scene", help="the image to segment")
+    parser.add_argument("mask", help="the GeoTIFF to write")
+    parser.add_argument("net", nargs="?", help="a TorchScript net, instead of geoai's default")
+    arguments = parser.parse_args()
 
-def main(scene: str, mask: str, net: str | None = None) -> None:
-    if net:
-        model = torch.jit.load(net)
+    # These are imported late, so that --help works in any environment.
+    import segmentation_models_pytorch
+    import torch
+    from geoai.train import semantic_inference_on_geotiff
+
+    if arguments.net:
+        net = torch.jit.load(arguments.net)
     else:
-        # Its default architecture. Untrained weights take the same time as trained ones.
-        model = segmentation_models_pytorch.Unet("resnet34", encoder_weights=None, classes=2)
+        # This is geoai's default architecture. Untrained weights take as long as trained ones.
+        net = segmentation_models_pytorch.Unet("resnet34", encoder_weights=None, classes=2)
     started = time.perf_counter()
     with contextlib.redirect_stdout(sys.stderr):
-        semantic_inference_on_geotiff(model.eval(), scene, mask, quiet=True)
+        semantic_inference_on_geotiff(net.eval(), arguments.scene, arguments.mask, quiet=True)
     print(time.perf_counter() - started)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

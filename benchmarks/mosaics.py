@@ -1,7 +1,9 @@
-"""Large 0.3 m scenes, with their truth, laid out from the test tiles of buildings/mixed."""
+"""Scenes of any size at 0.3 m, with ground truth, made from the test tiles of `buildings/mixed`."""
 
+import math
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import rasterio
@@ -12,49 +14,69 @@ from PIL import Image
 from benchmarks.common import data_folder
 from rsnas.imagery.grid import Window
 
-_TILE, _ROWS_AT_ONCE = 500, 512
-_PLACE = {"crs": "EPSG:32633", "transform": Affine(0.3, 0, 480_000, 0, -0.3, 5_000_000)}
+_TILE_SIZE = 500
+_WRITE_WINDOW_SIZE = 512
+_PROFILE = {
+    "crs": "EPSG:32633",
+    "transform": Affine(0.3, 0, 480_000, 0, -0.3, 5_000_000),
+    "dtype": "uint8",
+    "tiled": True,
+    "compress": "deflate",
+    "zlevel": 1,
+    "bigtiff": "if_safer",
+    "num_threads": "all_cpus",
+}
+
+
+class Mosaic(NamedTuple):
+    """The GeoTIFFs of an RGB scene, and of its ground truth, which is 1 at buildings."""
+
+    scene: Path
+    truth: Path
+
+
+def make_mosaic(folder: Path, width: int, height: int) -> Mosaic:
+    """Write a scene and its ground truth into `folder`, unless they are there already."""
+    mosaic = Mosaic(folder / f"{width}x{height}.tif", folder / f"{width}x{height}.truth.tif")
+    if mosaic.scene.exists():
+        return mosaic
+    folder.mkdir(parents=True, exist_ok=True)
+    profile = _PROFILE | {"width": width, "height": height}
+    tiles_across = math.ceil(width / _TILE_SIZE)
+    # The scene gets its name last, so that an interrupted one is not reused.
+    staged = folder / "staged.tif"
+    with (
+        rasterio.open(staged, "w", count=3, **profile) as image,
+        rasterio.open(mosaic.truth, "w", count=1, **profile) as mask,
+    ):
+        for window in Window(0, 0, width, height).blocks(_WRITE_WINDOW_SIZE):
+            pixels = _read(window, tiles_across)
+            image.write(pixels[:3], window=window.for_rasterio())
+            mask.write(pixels[3:], window=window.for_rasterio())
+    staged.rename(mosaic.scene)
+    return mosaic
+
+
+def _read(window: Window, tiles_across: int) -> NDArray[np.uint8]:
+    """Return a window of the tiles laid out row by row, and repeated as needed, (4, H, W)."""
+    tiles = _load_tiles()
+    y, x = np.ogrid[window.top : window.bottom, window.left : window.right]
+    tile_index = (y // _TILE_SIZE * tiles_across + x // _TILE_SIZE) % len(tiles)
+    # Gathering a pixel's four bytes as one integer is faster.
+    packed = tiles.view(np.uint32)[tile_index, y % _TILE_SIZE, x % _TILE_SIZE]
+    pixels: NDArray[np.uint8] = packed.view(np.uint8).transpose(2, 0, 1)
+    return pixels
 
 
 @cache
-def _tiles() -> NDArray[np.uint8]:
-    """Tiles by rows by columns by red, green, blue and building."""
-    folder, tiles = data_folder() / "buildings/mixed/test", []
+def _load_tiles() -> NDArray[np.uint8]:
+    """Return the tiles, (tiles, H, W, 4). The channels are red, green, blue and building."""
+    folder = data_folder() / "buildings/mixed/test"
+    tiles = []
     for path in sorted((folder / "images").iterdir()):
-        label = Image.open(next((folder / "labels").glob(f"{path.stem}.*"))).convert("L")
-        tile = np.dstack([Image.open(path).convert("RGB"), np.array(label) > 127])
-        if min(tile.shape[:2]) >= _TILE:
-            tiles.append(tile[:_TILE, :_TILE])
+        image = np.array(Image.open(path).convert("RGB"))
+        label_path = next((folder / "labels").glob(f"{path.stem}.*"))
+        is_building = np.array(Image.open(label_path).convert("L")) > 127
+        if min(is_building.shape) >= _TILE_SIZE:
+            tiles.append(np.dstack([image, is_building])[:_TILE_SIZE, :_TILE_SIZE])
     return np.stack(tiles)
-
-
-def _pixels(window: Window, across: int) -> NDArray[np.uint8]:
-    y, x = np.ogrid[window.top : window.bottom, window.left : window.right]
-    number = (y // _TILE * across + x // _TILE) % len(_tiles())
-    packed = _tiles().view(np.uint32)[number, y % _TILE, x % _TILE]
-    return packed.view(np.uint8).transpose(2, 0, 1)
-
-
-def mosaic(folder: Path, width: int, height: int) -> tuple[Path, Path]:
-    """A tiled DEFLATE GeoTIFF and its mask of buildings. They are kept for the next run."""
-    scene, truth = folder / f"{width}x{height}.tif", folder / f"{width}x{height}.truth.tif"
-    if scene.exists():
-        return scene, truth
-    folder.mkdir(parents=True, exist_ok=True)
-    profile = {"width": width, "height": height, "dtype": "uint8", "tiled": True, **_PLACE}
-    profile |= {
-        "compress": "deflate",
-        "zlevel": 1,
-        "bigtiff": "if_safer",
-        "num_threads": "all_cpus",
-    }
-    draft = folder / "draft.tif"
-    with (
-        rasterio.open(draft, "w", count=3, **profile) as image,
-        rasterio.open(truth, "w", count=1, **profile) as mask,
-    ):
-        for window in Window(0, 0, width, height).blocks(_ROWS_AT_ONCE):
-            pixels = _pixels(window, -(-width // _TILE))
-            image.write(pixels[:3], window=window.for_rasterio())
-            mask.write(pixels[3:], window=window.for_rasterio())
-    return draft.rename(scene), truth

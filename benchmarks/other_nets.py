@@ -1,35 +1,46 @@
-"""Land cover and scene classification: train, export and score each net on its test split."""
+"""Train land-cover segmenters and scene classifiers, and evaluate each on its test split."""
 
-import argparse
 import json
 from pathlib import Path
+from typing import NamedTuple
 
-from benchmarks.common import data_folder, train_and_score
+from benchmarks.common import argument_parser, data_folder, train_and_evaluate
 
-_GID, _SCRATCH = ("landcover/gid5", "--classes", "gid5", "--arch"), "--no-pretrained"
-# Each run's minutes, dataset and options.
+
+class Run(NamedTuple):
+    """A training: its dataset under `RSNAS_DATA`, its budget, and its options."""
+
+    dataset: str
+    minutes: int
+    options: str = ""
+
+
 RUNS = {
-    "attention-denseaspp": (15, *_GID, "attention-denseaspp"),
-    "denseaspp": (15, *_GID, "denseaspp"),
-    "rbpc": (15, *_GID, "rbpc"),
-    "eurosat": (5, "scenes/eurosat"),
-    "resisc12": (10, "scenes/resisc12"),
-    "dense-mobilenet": (15, "scenes/eurosat", "--arch", "dense-mobilenet"),
-    "mobilenet": (15, "scenes/eurosat", "--arch", "timm:mobilenetv2_100", _SCRATCH),
+    "attention-denseaspp": Run("landcover/gid5", 15, "--classes gid5 --arch attention-denseaspp"),
+    "denseaspp": Run("landcover/gid5", 15, "--classes gid5 --arch denseaspp"),
+    "rbpc": Run("landcover/gid5", 15, "--classes gid5 --arch rbpc"),
+    "eurosat": Run("scenes/eurosat", 5),
+    "resisc12": Run("scenes/resisc12", 10),
+    "dense-mobilenet": Run("scenes/eurosat", 15, "--arch dense-mobilenet"),
+    "mobilenet": Run("scenes/eurosat", 15, "--arch timm:mobilenetv2_100 --no-pretrained"),
 }
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    """Print a line of JSON for each run as it finishes."""
+    parser = argument_parser(__doc__)
     parser.add_argument("folder", type=Path, help="a new folder to work in")
-    parser.add_argument("--runs", nargs="+", choices=RUNS, default=list(RUNS))
-    parser.add_argument("--minutes", type=float, help="of each training, in place of its own")
+    parser.add_argument(
+        "--runs", nargs="+", choices=RUNS, default=list(RUNS), help="all of them by default"
+    )
+    parser.add_argument("--minutes", type=float, help="one budget for every run, not its own")
     arguments = parser.parse_args()
     for name in arguments.runs:
-        minutes, dataset, *options = RUNS[name]
-        options += ["--time", f"{arguments.minutes or minutes}m"]
-        result = train_and_score(data_folder() / dataset, arguments.folder / name, *options)
-        print(json.dumps({"run": name} | result), flush=True)
+        run = RUNS[name]
+        minutes = arguments.minutes or run.minutes
+        options = [*run.options.split(), "--time", f"{minutes}m"]
+        records = train_and_evaluate(data_folder() / run.dataset, arguments.folder / name, *options)
+        print(json.dumps({"run": name} | records), flush=True)
 
 
 if __name__ == "__main__":

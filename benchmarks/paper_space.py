@@ -1,27 +1,33 @@
-"""A short search in the paper's space on Banepa, and its net retrained beside NAS-HRIS's."""
+"""Search the paper's space on Banepa, and train the result and NAS-HRIS for the same time."""
 
-import argparse
 import json
 from pathlib import Path
 
-from benchmarks.common import data_folder, rsnas
+from benchmarks.common import argument_parser, data_folder, rsnas
+
+_PIXEL_SIZE = 0.5
+# The supernet runs at full resolution, so a CPU manages enough steps only on small crops.
+_SEARCH_CROP_SIZE = 32
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    """Print the records of the search and of both trainings."""
+    parser = argument_parser(__doc__)
     parser.add_argument("folder", type=Path, help="a new folder to work in")
-    parser.add_argument("--search", metavar="TIME", required=True)
-    parser.add_argument("--train", metavar="TIME", required=True)
+    parser.add_argument("--search", metavar="TIME", required=True, help="the search's budget")
+    parser.add_argument("--train", metavar="TIME", required=True, help="each training's budget")
     arguments = parser.parse_args()
-    site, folder = data_folder() / "buildings/banepa", arguments.folder
-    labels, tiles = ("--labels", site / "footprints.geojson"), folder / "tiles"
+    folder = arguments.folder
+    site = data_folder() / "buildings/banepa"
+    truth = site / "footprints.geojson"
+    tiles = folder / "tiles"
+    search = folder / "search"
 
-    rsnas("tile", site / "train.tif", *labels, "--resolution", 0.5, "-o", tiles)
-    budget = ("--time", arguments.search, "--crop-size", 32)
-    found = rsnas("search", tiles, "--space", "paper", *budget, "-o", folder / "search")
-    results = {"search": found}
-    for name, architecture in (("searched", folder / "search"), ("nas-hris", "nas-hris")):
-        options = ("--arch", architecture, "--time", arguments.train)
+    rsnas("tile", site / "train.tif", "--labels", truth, "--resolution", _PIXEL_SIZE, "-o", tiles)
+    options = ["--space", "paper", "--time", arguments.search, "--crop-size", _SEARCH_CROP_SIZE]
+    results = {"search": rsnas("search", tiles, *options, "-o", search)}
+    for name, architecture in {"searched": search, "nas-hris": "nas-hris"}.items():
+        options = ["--arch", architecture, "--time", arguments.train]
         results[name] = rsnas("train", tiles, *options, "-o", folder / name)
     print(json.dumps(results, indent=2))
 

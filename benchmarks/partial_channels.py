@@ -1,56 +1,70 @@
-"""What partial channels save in a training step of the paper's supernet."""
+"""Measure the time and memory that partial channel connections save in the paper's supernet."""
 
-import argparse
 import json
 import statistics
 import time
 
 import torch
+from torch import Tensor
 
+from benchmarks.common import argument_parser
 from rsnas.nets.registry import NAS_HRIS
-from rsnas.search.spaces import METHODS
-from rsnas.search.supernet import Supernet
+from rsnas.nets.spec import BuildOptions
+from rsnas.search.supernet import METHODS, Supernet
 
-_STEPS = 5
-
-
-def step(net: Supernet, images: torch.Tensor) -> tuple[float, float]:
-    """Seconds, and the megabytes that the forward pass keeps for the backward one."""
-    kept = {}
-
-    def keep(tensor: torch.Tensor) -> torch.Tensor:
-        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
-
-    started = time.perf_counter()
-    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        loss = net(images).square().mean()
-    loss.backward()
-    return time.perf_counter() - started, sum(kept.values()) / 1e6
+_BATCH_SIZE = 3
+_BUILD_OPTIONS = BuildOptions(bands=3, outputs=2)
+_WARMUP_STEPS = 1
+_TIMED_STEPS = 5
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--side", type=int, default=128, help="of the three crops")
+    """Print the median cost of a training step with all channels and with a quarter of them."""
+    parser = argument_parser(__doc__)
+    parser.add_argument("--side", type=int, default=128, help="the side of a crop in pixels")
     side = parser.parse_args().side
+
     torch.manual_seed(0)
-    layout = torch.channels_last
-    images = torch.randn(3, 3, side, side).to(memory_format=layout)
+    images = torch.randn(_BATCH_SIZE, _BUILD_OPTIONS.bands, side, side)
+    images = images.to(memory_format=torch.channels_last)
     nets = {
-        name: Supernet(NAS_HRIS, METHODS[name], 3, 2).to(memory_format=layout)
-        for name in ("pruning-only", "rbpc")
+        "pruning-only": Supernet(NAS_HRIS, METHODS["pruning-only"], _BUILD_OPTIONS),
+        "rbpc": Supernet(NAS_HRIS, METHODS["rbpc"], _BUILD_OPTIONS),
     }
-    steps = [{name: step(net, images) for name, net in nets.items()} for _ in range(1 + _STEPS)][1:]
-    results = {
-        name: {
-            figure: statistics.median(figures[name][index] for figures in steps)
-            for index, figure in enumerate(("seconds", "megabytes"))
+    for net in nets.values():
+        net.to(memory_format=torch.channels_last)
+
+    steps: dict[str, list[tuple[float, float]]] = {name: [] for name in nets}
+    for _ in range(_WARMUP_STEPS + _TIMED_STEPS):
+        for name, net in nets.items():
+            steps[name].append(_measure_step(net, images))
+
+    results = {}
+    for name, samples in steps.items():
+        seconds, megabytes = zip(*samples[_WARMUP_STEPS:], strict=True)
+        results[name] = {
+            "seconds": statistics.median(seconds),
+            "megabytes": statistics.median(megabytes),
         }
-        for name in nets
-    }
-    full, partial = results.values()
-    results["ratio"] = {figure: partial[figure] / full[figure] for figure in full}
+    full, partial = results["pruning-only"], results["rbpc"]
+    results["ratio"] = {cost: partial[cost] / full[cost] for cost in full}
     print(json.dumps(results, indent=2))
+
+
+def _measure_step(net: Supernet, images: Tensor) -> tuple[float, float]:
+    """Return a step's seconds, and the megabytes of activations saved for its backward pass."""
+    bytes_by_address = {}
+
+    def note_saved(tensor: Tensor) -> Tensor:
+        storage = tensor.untyped_storage()
+        bytes_by_address[storage.data_ptr()] = storage.nbytes()
+        return tensor
+
+    started = time.perf_counter()
+    with torch.autograd.graph.saved_tensors_hooks(note_saved, lambda tensor: tensor):
+        loss = net(images).square().mean()
+    loss.backward()
+    return time.perf_counter() - started, sum(bytes_by_address.values()) / 1e6
 
 
 if __name__ == "__main__":

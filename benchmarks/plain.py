@@ -1,15 +1,21 @@
-"""The rsnas command, with the reference net in place of any net of the fast space."""
+"""The rsnas command line, with the reference net added as the architecture `plain`.
 
-from benchmarks.common import plain_net_class
-from rsnas.cli.main import main
-from rsnas.nets import factory
-from rsnas.nets.base import Net
+Train it with `python -m benchmarks.plain train DATASET --arch plain -o RUN`.
+"""
 
-
-class Plain(plain_net_class(), Net):
-    size_multiple = 16
-
+from rsnas.nets.registry import FAMILIES, Family, register
 
 if __name__ == "__main__":
-    factory.FastNet = lambda genotype, bands, outputs, make_cell: Plain(bands, outputs)
+    register(
+        Family(
+            name="plain",
+            builder="benchmarks.plain_net:build",
+            # It trains with the same settings as the nets that it is compared with.
+            tasks=FAMILIES["fast"].tasks,
+            named={"plain": {}},
+        )
+    )
+    # The help lists the architectures that are registered when this is imported.
+    from rsnas.cli.main import main
+
     main()

@@ -1,6 +1,8 @@
-"""The speed and memory of rsnas segment, beside geoai and beside ONNX Runtime alone."""
+"""Compare the speed and memory of `rsnas segment` with geoai, and with ONNX Runtime alone.
 
-import argparse
+It prints a line of JSON for each scene, and then the ratios.
+"""
+
 import json
 import warnings
 from pathlib import Path
@@ -11,125 +13,161 @@ import rasterio
 import torch
 from torch import Tensor, nn
 
-from benchmarks.common import RSNAS, bare_rates, plain_net_graph, timed
-from benchmarks.mosaics import mosaic
+from benchmarks.common import RSNAS, argument_parser, net_throughputs, time_command
+from benchmarks.mosaics import make_mosaic
+from benchmarks.plain_net import plain_net_graph
 from rsnas.imagery.raster import RasterScene
 from rsnas.inference.model import BUNDLED_MODEL, Model, predict_classes
 from rsnas.training.checkpoint import load_checkpoint
 from rsnas.training.validation import Predictor
 
-PEER = Path(__file__).with_name("geoai_peer.py")
-SIZES = [(5_000, 5_000), (10_000, 10_000), (20_000, 20_000), (30_000, 30_000), (100_000, 2_000)]
-TENTH_OF_LARGEST = (9_487, 9_487)
+Size = tuple[int, int]
+Row = dict[str, Any]
+
+# The width and height of each scene in pixels.
+_ONE_TILE = (512, 512)
+_SMALL = (5_000, 5_000)
+_MEDIUM = (10_000, 10_000)
+_LARGE = (20_000, 20_000)
+_LARGEST = (30_000, 30_000)
+_STRIP = (100_000, 2_000)
+_TENTH_OF_LARGEST = (9_487, 9_487)
+
+_GEOAI_SCRIPT = Path(__file__).with_name("geoai_peer.py")
+_GEOAI_BATCH_SHAPE = (4, 3, 512, 512)
 
 
-def building_iou(mask: Path, truth: Path) -> float:
-    both = either = 0
-    with rasterio.open(mask) as found, rasterio.open(truth) as true:
-        for _, window in found.block_windows() if found.profile["tiled"] else [(0, None)]:
-            one, other = found.read(1, window=window) == 1, true.read(1, window=window) == 1
-            both += np.count_nonzero(one & other)
-            either += np.count_nonzero(one | other)
-    return both / either
+def main() -> None:
+    """Segment scenes of several sizes with the bundled model."""
+    parser = argument_parser(__doc__)
+    parser.add_argument("folder", type=Path, help="where the scenes (5 GB) are made and kept")
+    parser.add_argument("--peer-python", type=Path, help="a Python that has geoai-py")
+    parser.add_argument("--run", type=Path, help="the bundled model's run, for geoai to use too")
+    parser.add_argument(
+        "--peer-side", type=int, default=10_000, help="the scene's side for geoai's default net"
+    )
+    parser.add_argument("--quick", action="store_true", help="skip the scenes over 20,000 px")
+    arguments = parser.parse_args()
+    folder = arguments.folder
+
+    sizes = [_SMALL, _MEDIUM, _LARGE]
+    if not arguments.quick:
+        sizes += [_LARGEST, _STRIP, _TENTH_OF_LARGEST]
+    rows = {size: _measure_rsnas(folder, size) for size in sizes}
+    rates = {size: row["mpx_per_s"] for size, row in rows.items()}
+    peaks = [row["peak_mb"] for row in rows.values()]
+    bundled_rate, plain_rate = net_throughputs(BUNDLED_MODEL.read_bytes(), plain_net_graph())
+    mask_only_rate = _measure_rsnas(folder, _LARGE, "--no-polygons")["mpx_per_s"]
+    tile_seconds = min(_measure_rsnas(folder, _ONE_TILE)["seconds"] for _ in range(3))
+
+    ratios = {
+        "net_alone_mpx_per_s": {"bundled": bundled_rate, "plain": plain_rate},
+        "with_polygons_over_plain_net": rates[_LARGE] / plain_rate,
+        "mask_only_over_plain_net": mask_only_rate / plain_rate,
+        "largest_over_smallest_peak": max(peaks) / min(peaks),
+        "agreement_with_one_pass": _agreement_with_one_pass(folder, _SMALL),
+    }
+    if not arguments.quick:
+        ratios["time_per_pixel_at_ten_times"] = rates[_TENTH_OF_LARGEST] / rates[_LARGEST]
+    if python := arguments.peer_python:
+        imports = [time_command(python, "-c", "import geoai.train") for _ in range(2)]
+        import_seconds = min(timing.seconds for timing in imports)
+        ratios["geoai_import_seconds"] = import_seconds
+        ratios["tile_over_geoai_import"] = tile_seconds / import_seconds
+        if arguments.run:
+            row = _measure_geoai(folder, python, _MEDIUM, run=arguments.run)
+            ratios["times_geoai_with_our_net"] = rates[_MEDIUM] / row["mpx_per_s"]
+        row = _measure_geoai(folder, python, (arguments.peer_side, arguments.peer_side), run=None)
+        ratios["times_geoai_at_its_defaults"] = rates[_MEDIUM] / row["mpx_per_s"]
+    print(json.dumps(ratios, indent=2))
 
 
-def measure(folder: Path, size: tuple[int, int], *options: str) -> dict[str, Any]:
-    scene, truth = mosaic(folder, *size)
-    run = timed(*RSNAS, "segment", scene, "-o", folder / "out", "--overwrite", *options)
+def _measure_rsnas(folder: Path, size: Size, *options: str) -> Row:
+    scene, truth = make_mosaic(folder, *size)
+    timing = time_command(*RSNAS, "segment", scene, "-o", folder / "out", "--overwrite", *options)
     row = {
         "scene": " ".join([scene.stem, *options]),
-        "seconds": run.seconds,
-        "mpx_per_s": size[0] * size[1] / 1e6 / run.seconds,
-        "peak_mb": run.peak_megabytes,
-        "iou": building_iou(Path(run.record["mask"]), truth),
-        "polygons": run.record.get("polygons"),
+        "seconds": timing.seconds,
+        "mpx_per_s": _megapixels(size) / timing.seconds,
+        "peak_mb": timing.peak_mb,
+        "iou": _building_iou(Path(timing.record["mask"]), truth),
+        "polygons": timing.record.get("polygons"),
     }
     print(json.dumps(row), flush=True)
     return row
 
 
-def agreement_with_one_pass(folder: Path) -> float:
-    scene, _ = mosaic(folder, *SIZES[0])
-    model = Model(BUNDLED_MODEL)
-    with RasterScene(scene) as source:
-        whole = predict_classes(model.card, model.predict([source.read(source.grid.window)])[0])
-    with rasterio.open(folder / "out" / f"{scene.stem}.mask.tif") as windowed:
-        return float((windowed.read(1) == whole).mean())
+def _measure_geoai(folder: Path, python: Path, size: Size, *, run: Path | None) -> Row:
+    """Run geoai with the net of `run`, or else with its own default net.
+
+    Its time leaves out its start-up, and it makes no polygons. Both favour it.
+    """
+    scene, truth = make_mosaic(folder, *size)
+    mask = folder / "geoai.tif"
+    command = [python, _GEOAI_SCRIPT, scene, mask]
+    if run:
+        with warnings.catch_warnings(action="ignore"):
+            traced = torch.jit.trace(_GeoaiAdapter(run).eval(), torch.zeros(_GEOAI_BATCH_SHAPE))
+            traced.save(str(folder / "net.pt"))
+        command.append(folder / "net.pt")
+    timing = time_command(*command)
+    net = "our net" if run else "its default net, untrained"
+    row = {
+        "scene": f"{scene.stem} geoai, {net}",
+        "mpx_per_s": _megapixels(size) / float(timing.stdout),
+        "peak_mb": timing.peak_mb,
+        "iou": _building_iou(mask, truth) if run else None,
+    }
+    print(json.dumps(row), flush=True)
+    return row
 
 
-class ForGeoai(nn.Module):
-    """Our net as geoai calls one: values from 0 to 1 in, a logit for each class out."""
+class _GeoaiAdapter(nn.Module):
+    """A trained net as geoai calls one: values in [0, 1] in, and a logit for each class out."""
 
     def __init__(self, run: Path) -> None:
         super().__init__()
         net, _, card = load_checkpoint(run)
         self.predictor = Predictor(net, card)
-        self.threshold = torch.tensor(card.thresholds.building).logit().item()
+        self.threshold_logit = torch.tensor(card.thresholds.building).logit().item()
 
     def forward(self, image: Tensor) -> Tensor:
-        predictor = self.predictor
-        building = predictor.net((image * 255 - predictor.mean) / predictor.std)[:, :1]
-        return torch.cat([torch.full_like(building, self.threshold), building], dim=1)
+        normalized = (image * 255 - self.predictor.mean) / self.predictor.std
+        building = self.predictor.net(normalized)[:, :1]
+        # geoai takes the argmax, so a constant background logit applies the threshold.
+        background = torch.full_like(building, self.threshold_logit)
+        return torch.cat([background, building], dim=1)
 
 
-def measure_geoai(folder: Path, python: Path, side: int, run: Path | None) -> dict[str, Any]:
-    """Its rate leaves out its start-up and makes no polygons, both of which favour it."""
-    scene, truth = mosaic(folder, side, side)
-    net, mask = [], folder / "geoai.tif"
-    if run:
-        net = [folder / "net.pt"]
-        with warnings.catch_warnings(action="ignore"):
-            torch.jit.trace(ForGeoai(run).eval(), torch.zeros(4, 3, 512, 512)).save(str(net[0]))
-    done = timed(python, PEER, scene, mask, *net)
-    row = {
-        "scene": f"{scene.stem} geoai, {'our net' if run else 'its default net, untrained'}",
-        "mpx_per_s": side**2 / 1e6 / float(done.stdout),
-        "peak_mb": done.peak_megabytes,
-        "iou": building_iou(mask, truth) if run else None,
-    }
-    print(json.dumps(row), flush=True)
-    return row
+def _agreement_with_one_pass(folder: Path, size: Size) -> float:
+    """Return the fraction of a scene's mask that one pass of the net over all of it reproduces."""
+    path = make_mosaic(folder, *size).scene
+    model = Model(BUNDLED_MODEL)
+    with RasterScene(path) as scene:
+        (probs,) = model.predict([scene.read(scene.grid.window)])
+    with rasterio.open(folder / "out" / f"{path.stem}.mask.tif") as mask:
+        return float((mask.read(1) == predict_classes(model.card, probs)).mean())
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="for the scenes (5 GB), which are kept")
-    parser.add_argument("--peer-python", type=Path, help="of an environment with geoai-py")
-    parser.add_argument("--run", type=Path, help="the bundled model's run, for geoai to run too")
-    parser.add_argument("--peer-side", type=int, default=10_000, help="for geoai's default net")
-    parser.add_argument("--quick", action="store_true", help="no scene over 20,000 px")
-    arguments = parser.parse_args()
-    folder, peer = arguments.folder, arguments.peer_python
+def _building_iou(mask: Path, truth: Path) -> float:
+    intersection = 0
+    union = 0
+    with rasterio.open(mask) as predicted_raster, rasterio.open(truth) as true_raster:
+        if predicted_raster.profile["tiled"]:
+            windows = [window for _, window in predicted_raster.block_windows()]
+        else:
+            windows = [None]  # geoai's mask is in strips, and is read whole
+        for window in windows:
+            is_predicted = predicted_raster.read(1, window=window) == 1
+            is_true = true_raster.read(1, window=window) == 1
+            intersection += int(np.count_nonzero(is_predicted & is_true))
+            union += int(np.count_nonzero(is_predicted | is_true))
+    return intersection / union
 
-    sizes = SIZES[:3] if arguments.quick else (*SIZES, TENTH_OF_LARGEST)
-    rows = {size: measure(folder, size) for size in sizes}
-    ours, plain = bare_rates(BUNDLED_MODEL.read_bytes(), plain_net_graph())
-    mask_only = measure(folder, SIZES[2], "--no-polygons")
-    one_tile = min(measure(folder, (512, 512))["seconds"] for _ in range(3))
-    peaks = [row["peak_mb"] for row in rows.values()]
-    ratios = {
-        "bare_mpx_per_s": {"bundled": ours, "plain": plain},
-        "share_of_bare_plain_with_polygons": rows[SIZES[2]]["mpx_per_s"] / plain,
-        "share_of_bare_plain_mask_only": mask_only["mpx_per_s"] / plain,
-        "largest_over_smallest_peak": max(peaks) / min(peaks),
-        "agreement_with_one_pass": agreement_with_one_pass(folder),
-    }
-    if not arguments.quick:
-        tenth, largest = (rows[size]["mpx_per_s"] for size in (TENTH_OF_LARGEST, SIZES[3]))
-        ratios["time_per_pixel_at_ten_times"] = tenth / largest
-    if peer:
-        importing = min(timed(peer, "-c", "import geoai.train").seconds for _ in range(2))
-        ratios |= {
-            "geoai_import_seconds": importing,
-            "tile_over_geoai_import": one_tile / importing,
-        }
-        rate = rows[SIZES[1]]["mpx_per_s"]
-        if arguments.run:
-            same_net = measure_geoai(folder, peer, SIZES[1][0], arguments.run)
-            ratios["times_geoai_with_our_net"] = rate / same_net["mpx_per_s"]
-        default_net = measure_geoai(folder, peer, arguments.peer_side, None)
-        ratios["times_geoai_at_its_defaults"] = rate / default_net["mpx_per_s"]
-    print(json.dumps(ratios, indent=2))
+
+def _megapixels(size: Size) -> float:
+    width, height = size
+    return width * height / 1e6
 
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""The scripts behind `docs/benchmarks.md`. Run one with `python -m benchmarks.NAME`."""
