@@ -24,16 +24,19 @@ Change = Callable[[Image.Image], Image.Image]
 
 
 def reduced(meters: float) -> Change:
+    """Return a function that reduces a tile of `mixed` to this pixel size."""
     return lambda image: image.resize(
         [round(side * _PIXEL / meters) for side in image.size], Image.Resampling.BOX
     )
 
 
 def hazy(image: Image.Image) -> Image.Image:
+    """Replace 40% of the light by haze."""
     return Image.blend(image, Image.new("RGB", image.size, (200, 205, 215)), 0.4)
 
 
 def changed_copy(source: Path, folder: Path, of_image: Change, of_label: Change) -> Path:
+    """Copy a dataset with its images and labels changed, and return the copy."""
     for part, mode, change in (("images", "RGB", of_image), ("labels", "L", of_label)):
         (folder / part).mkdir(parents=True)
         for path in (source / part).iterdir():
@@ -44,11 +47,13 @@ def changed_copy(source: Path, folder: Path, of_image: Change, of_label: Change)
 
 
 def show(name: str, record: dict[str, Any]) -> None:
+    """Print the scores of an evaluation."""
     scores = {"iou": record["iou"]["building"], "object_f1": record["objects"]["f1"]}
     print(json.dumps({"imagery": name} | scores), flush=True)
 
 
 def main() -> None:
+    """Print a line for each test set."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="a new folder, for the copies and the previews")
     parser.add_argument("--model", default="buildings")

@@ -91,7 +91,7 @@ def measure_speed(data: Path, work: Path, *, keep: Path, scale: float) -> dict[s
     dem = keep / f"dem_{width}x{height}.tif"
     if not dem.exists():
         cameras = standins.Cameras.real(data / standins.GF2_FOLDER, width, height)
-        imagery = standins.real_ground(data / _SOURCE_IMAGES[-1])
+        imagery = standins.real_imagery(data / _SOURCE_IMAGES[-1])
         standins.imagery_package(
             package, cameras, standins.hills, imagery, shift=_SHIFTS["8 px"], noise=2
         )
@@ -148,7 +148,7 @@ def measure_color(data: Path, work: Path) -> dict[str, Any]:
     cubic = work / "cubic.tif"
     results = {}
     for name in _SOURCE_IMAGES:
-        imagery = standins.real_ground(data / name)
+        imagery = standins.real_imagery(data / name)
         package = standins.imagery_package(work / "package", cameras, standins.hills, imagery)
         with open_scene(package, OrthoOptions(dem=dem)) as scene:
             grid = scene.grid

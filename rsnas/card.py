@@ -22,9 +22,9 @@ Color = Annotated[str, Field(pattern=r"^#[0-9a-f]{6}$")]
 # In a label tile or a mask, this marks pixels that are unlabelled or have no imagery.
 IGNORE_INDEX = 255
 # The largest input size of a classifier, in pixels.
-MAX_CLASSIFIED_SIDE = 1024
+MAX_CLASSIFIER_INPUT_SIZE = 1024
 # The most by which the probabilities of an fp32 ONNX model may differ from those of torch.
-MAX_DIFFERENCE = 1e-3
+MAX_ONNX_DIFFERENCE = 1e-3
 # The keys of the card and of the genotype in an ONNX file's metadata.
 ONNX_CARD_KEY = "rsnas"
 ONNX_GENOTYPE_KEY = "rsnas genotype"
@@ -239,7 +239,7 @@ class ModelCard(Document):
     halo: int = Field(default=0, ge=0, le=1024)
     window: int | None = Field(default=None, ge=2, le=2048, multiple_of=2)
     image_size: int | None = Field(default=None, ge=1)
-    input_size: int | None = Field(default=None, ge=8, le=MAX_CLASSIFIED_SIDE)
+    input_size: int | None = Field(default=None, ge=8, le=MAX_CLASSIFIER_INPUT_SIZE)
     precision: Precision = "fp32"
     outputs: tuple[str, ...]
     thresholds: Thresholds = Thresholds()

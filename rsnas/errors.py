@@ -23,7 +23,7 @@ MAX_CLASS_FILE_BYTES = MB
 MAX_DOCUMENT_BYTES = 16 * MB  # real ones are a few kB
 
 # The error numbers of a full disk, an exceeded quota and a file that is too large.
-NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+DISK_FULL_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class RsnasError(Exception):
@@ -79,7 +79,7 @@ class UnpackError(WriteError):
 
 def as_write_error(error: OSError, path: Path) -> WriteError | None:
     """Return a `WriteError` about `path` if `error` means that the disk is full, or else None."""
-    if error.errno not in NO_ROOM:
+    if error.errno not in DISK_FULL_ERRNOS:
         return None
     return WriteError(path, os.strerror(error.errno))
 

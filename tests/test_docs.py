@@ -13,7 +13,7 @@ import shapely
 from typer.testing import CliRunner
 
 from rsnas.cli.main import app
-from rsnas.datasets.classes import colored
+from rsnas.datasets.classes import classes_from_names
 from tests.helpers import gaofen_standins as standins
 from tests.helpers.builders import (
     LEFT,
@@ -98,7 +98,7 @@ def write_gaofen_files():
 def write_segmentation_files():
     write_town()
     run("rsnas tile town.tif --labels footprints.geojson -o tiles/")
-    stub_model(Path("cover.onnx"), kind="cover", classes=colored(["a", "b", "c"]))
+    stub_model(Path("cover.onnx"), kind="cover", classes=classes_from_names(["a", "b", "c"]))
     stub_model(Path("model.onnx"))
 
 

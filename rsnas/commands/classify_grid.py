@@ -20,7 +20,7 @@ from rsnas.errors import RsnasError
 from rsnas.imagery.chips import match_colors
 from rsnas.imagery.geotiff import cog_writer
 from rsnas.imagery.open import CLASSES_ENDING, iter_scenes, open_scene
-from rsnas.imagery.preprocess import MAX_ENLARGEMENT, declared_pixel_size, match_value_range
+from rsnas.imagery.preprocess import MAX_UPSAMPLING, declared_pixel_size, match_value_range
 from rsnas.imagery.raster import limit_gdal_cache
 from rsnas.imagery.scene import Scene
 from rsnas.inference.classifier import Classifier
@@ -114,7 +114,7 @@ class ClassifyGridJob(SceneJob[GridConfig, GridResult]):
             return CellGrid(scene.grid, image_size, image_size), meters
         if meters is None:
             assert trained
-            if min(pixel_size) > MAX_ENLARGEMENT * trained[1]:
+            if min(pixel_size) > MAX_UPSAMPLING * trained[1]:
                 raise RsnasError(
                     f"{scene.path}: its pixels of {min(pixel_size):.3g} m are far too coarse for "
                     f"a model of {trained[1]:.3g} m; use finer imagery, or give --cell"

@@ -40,7 +40,7 @@ def evaluate(
     truth = GroundTruth(
         config.truth, label_spec, labelled_area=config.labelled_area, predictions=paths
     )
-    inputs = filter(None, [*paths, config.truth, config.labelled_area])
+    inputs = [path for path in (*paths, config.truth, config.labelled_area) if path is not None]
     guard = OutputGuard(overwrite=config.overwrite, inputs=inputs)
     if config.map:
         _check_map(config.map, guard)

@@ -35,7 +35,13 @@ from rsnas.errors import UsageError
 from rsnas.imagery.open import is_scene, iter_scenes, open_scene
 from rsnas.inference.model import Model, resolve_model
 from rsnas.inference.session import has_nvidia_gpu
-from rsnas.nets.registry import BEST_NAME, build_net, family_of, find_architecture, is_named
+from rsnas.nets.registry import (
+    BEST_GENOTYPE_NAME,
+    build_net,
+    family_of,
+    find_architecture,
+    is_named,
+)
 from rsnas.records import Failure, Notes, attempt
 from rsnas.results import DocumentInfo, SceneInfo, SystemInfo
 from rsnas.utils.paths import Source, subfolder
@@ -86,7 +92,7 @@ def _find_describer(path: Path) -> Describer | None:
         return _describe_dataset
     if _is_split_image_folder(path):
         return _describe_image_folder
-    if is_named(path) or suffix == ".json" or (path / BEST_NAME).exists():
+    if is_named(path) or suffix == ".json" or (path / BEST_GENOTYPE_NAME).exists():
         return _describe_architecture
     if suffix == ".onnx" or (resolve_model(path) != path and not is_scene(path)):
         return _describe_model

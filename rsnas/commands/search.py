@@ -13,7 +13,7 @@ from rsnas.datasets.classes import LabelSpec
 from rsnas.datasets.image_folder import is_image_folder
 from rsnas.datasets.segmentation import open_dataset
 from rsnas.errors import RsnasError
-from rsnas.nets.registry import BEST_NAME
+from rsnas.nets.registry import BEST_GENOTYPE_NAME
 from rsnas.records import Progress
 from rsnas.results import SearchResult
 from rsnas.search import plots
@@ -34,7 +34,7 @@ _CELLS_PLOT = "cells.png"
 _PRUNING_PLOT = "pruning.png"
 _FRONT_PLOT = "front.png"
 _RESULT_NAMES = (
-    BEST_NAME,
+    BEST_GENOTYPE_NAME,
     _REPORT_NAME,
     _ROUNDS_NAME,
     _CANDIDATES_FOLDER,
@@ -66,7 +66,7 @@ def search(dataset: Path, config: SearchConfig, progress: Progress) -> SearchRes
         The record of the best candidate. Under torchrun, None on every rank but 0.
     """
     space = SPACES[config.space](config)
-    best_file = config.output / BEST_NAME
+    best_file = config.output / BEST_GENOTYPE_NAME
     with open_run(config, _RESULT_NAMES) as run, ExitStack() as stack:
         task = _load_task(dataset, space, progress)
         resume = run.start(task, **_resume_settings(config))
@@ -194,7 +194,7 @@ def _write_results(
     _write_json(folder / _ROUNDS_NAME, list(map(asdict, rounds)))
 
     best = ranked[0].genotype
-    best.save(folder / BEST_NAME)
+    best.save(folder / BEST_GENOTYPE_NAME)
     plots.plot_cells(folder / _CELLS_PLOT, best)
     plots.plot_pruning(folder / _PRUNING_PLOT, rounds)
     plots.plot_pareto_front(folder / _FRONT_PLOT, ranked, score_label)

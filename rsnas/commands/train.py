@@ -21,7 +21,7 @@ from rsnas.nets.registry import (
     DEFAULT_CLASSIFIER,
     DEFAULT_SEGMENTER,
     build_for,
-    check_suits,
+    check_supports_task,
     find_architecture,
     with_ablations,
 )
@@ -154,7 +154,7 @@ def _starting_point(dataset: Path, config: TrainConfig, init_path: Path | None) 
     else:
         default = DEFAULT_CLASSIFIER if classifies else DEFAULT_SEGMENTER
         architecture = with_ablations(find_architecture(config.arch or default), config)
-    check_suits(architecture, classifies=classifies)
+    check_supports_task(architecture, classifies=classifies)
     has_backbone = isinstance(architecture, ArchSpec) and architecture.backbone is not None
     return _StartingPoint(
         architecture=architecture,
@@ -226,7 +226,7 @@ def _fit(
         fit.restore(resume.state)
     else:
         # The schedule gets a budget of its own, so that it starts at the first step.
-        trainer.begin(resume.begin().less(_CLOSING_SECONDS).share_of_rest(1))
+        trainer.begin(resume.begin().less(_CLOSING_SECONDS).fraction_of_remaining(1))
         if distributed.is_rank0():
             folder.clear()
     first_step = trainer.steps

@@ -61,7 +61,7 @@ class LabelSpec:
         return cls("cover", _classes_from_list(_PRESETS.get(classes, classes)), field)
 
 
-def colored(names: Sequence[str], values: Sequence[int] = ()) -> tuple[LabelClass, ...]:
+def classes_from_names(names: Sequence[str], values: Sequence[int] = ()) -> tuple[LabelClass, ...]:
     """Make classes with default colours, whose hues stay far apart however many there are.
 
     Args:
@@ -106,10 +106,10 @@ def _classes_from_list(text: str) -> tuple[LabelClass, ...]:
             "--classes takes gid5, gid15, a .csv file, or 2 to 254 different names with commas"
         )
     if not any(codes):
-        return colored(names)
+        return classes_from_names(names)
     if len(set(codes)) == len(names):
         if all(re.fullmatch(r"-?\d{1,9}", code) for code in codes):
-            return colored(names, [int(code) for code in codes])
+            return classes_from_names(names, [int(code) for code in codes])
         if all(re.fullmatch("#[0-9a-f]{6}", code) for code in codes):
             return tuple(
                 LabelClass(name=name, color=code) for name, code in zip(names, codes, strict=True)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rsnas.card import IGNORE_INDEX, ImagerySpec, LabelClass
-from rsnas.datasets.classes import colored
+from rsnas.datasets.classes import classes_from_names
 from rsnas.datasets.imagery_scan import (
     ImageryScan,
     common_bands,
@@ -90,7 +90,7 @@ def open_image_folder(
     scan = _scan([image for image, _ in labelled[splits[0]]])
     return ImageFolder(
         path=path,
-        classes=colored(names),
+        classes=classes_from_names(names),
         imagery=with_resolution(scan.imagery, resolution, path),
         image_size=scan.median_side,
         splits=labelled,
@@ -120,7 +120,7 @@ def images_by_class(folder: Path) -> ImagesByClass:
     return {name: images for name, images in found.items() if images}
 
 
-def hold_out(classes: ImagesByClass) -> tuple[ImagesByClass, ImagesByClass]:
+def hold_out_per_class(classes: ImagesByClass) -> tuple[ImagesByClass, ImagesByClass]:
     """Hold out a tenth of each class by name, and return the training and validation images."""
     train = {}
     val = {}
@@ -136,7 +136,7 @@ def _find_images(folders: dict[str, Path], splits: Sequence[str]) -> dict[str, I
     needed = {*splits, "train"} if needs_hold_out else set(splits)
     found = {split: images_by_class(folder) for split, folder in folders.items() if split in needed}
     if needs_hold_out and "train" in found:
-        found["train"], found["val"] = hold_out(found["train"])
+        found["train"], found["val"] = hold_out_per_class(found["train"])
     return found
 
 

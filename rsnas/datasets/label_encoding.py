@@ -23,7 +23,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rsnas.card import BUILDING_CLASSES, IGNORE_INDEX, Kind, LabelClass
-from rsnas.datasets.classes import LabelSpec, colored
+from rsnas.datasets.classes import LabelSpec, classes_from_names
 from rsnas.datasets.label_raster import (
     COLOR_FLAG,
     NAN_CODE,
@@ -279,7 +279,7 @@ def _unnamed_encoding(histogram: _Histogram, source: Path) -> LabelEncoding:
             f"{source}: the labels hold {len(values)} different values, not 2 to 254 classes; "
             "if each value is one building, pass --kind buildings"
         )
-    classes = colored([f"class {value}" for value in values], values)
+    classes = classes_from_names([f"class {value}" for value in values], values)
     return LabelEncoding("cover", classes, {value: index for index, value in enumerate(values)})
 
 

@@ -22,7 +22,7 @@ from scipy.sparse.csgraph import connected_components
 from scipy.spatial import KDTree
 
 from rsnas.card import BUILDING_CLASSES, IGNORE_INDEX, Kind, LabelClass
-from rsnas.datasets.classes import LabelSpec, colored
+from rsnas.datasets.classes import LabelSpec, classes_from_names
 from rsnas.datasets.label_encoding import LabelEncoding, scan_labels
 from rsnas.datasets.label_raster import LabelRaster
 from rsnas.datasets.pairing import LabelFolder
@@ -305,7 +305,7 @@ def _field_classes(
     """Return the classes of `spec.field`, and the class index for each text that it may hold."""
     distinct = {value for file in files if file.values is not None for value in file.values}
     values = sorted(distinct, key=_names_then_numbers)
-    classes = spec.classes or colored(values)
+    classes = spec.classes or classes_from_names(values)
     # The field may hold the classes' values or their names.
     index_of = {
         str(label.value): index for index, label in enumerate(classes) if label.value is not None

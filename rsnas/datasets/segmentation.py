@@ -242,7 +242,7 @@ def split_folders(path: Path) -> dict[str, Path]:
     return undivided | find_split_folders(path, _has_images_folder)
 
 
-def scored_split(path: Path, folders: dict[str, Path], wanted: Split | None) -> tuple[str, str]:
+def evaluation_split(path: Path, folders: dict[str, Path], wanted: Split | None) -> tuple[str, str]:
     """Choose the split to evaluate on: `wanted`, or else the first of test, val and train.
 
     Args:

@@ -12,11 +12,11 @@ from rsnas.config.groups import PolygonOptions
 from rsnas.config.values import Split
 from rsnas.datasets.image_folder import (
     class_split_folders,
-    hold_out,
+    hold_out_per_class,
     images_by_class,
     is_image_folder,
 )
-from rsnas.datasets.segmentation import is_dataset, open_dataset, scored_split, split_folders
+from rsnas.datasets.segmentation import evaluation_split, is_dataset, open_dataset, split_folders
 from rsnas.errors import RsnasError
 from rsnas.evaluation.inputs import GroundTruth
 from rsnas.evaluation.metrics import ClassificationMetrics, ConfusionMatrix, PixelScores
@@ -127,7 +127,7 @@ def evaluate_segmenter(
             f"{model.path}: its pixel size is unknown and nothing is resampled for it, so "
             "--resolution does not apply; drop it"
         )
-    chosen_split, split_name = scored_split(truth.path, split_folders(truth.path), split)
+    chosen_split, split_name = evaluation_split(truth.path, split_folders(truth.path), split)
     spec = truth.spec_for(model.path, card)
     dataset = open_dataset(truth.path, spec, [chosen_split], resolution=resolution)
     truth.check_classes(dataset.encoding, model.path, card)
@@ -224,12 +224,12 @@ def _split_images(dataset: Path, split: Split | None) -> tuple[str, dict[str, li
             "each class; give one"
         )
     folders = class_split_folders(dataset)
-    chosen_split, split_name = scored_split(dataset, folders, split)
+    chosen_split, split_name = evaluation_split(dataset, folders, split)
     class_images = {}
     if chosen_split in folders:
         class_images = images_by_class(folders[chosen_split])
     elif chosen_split == "val" and "train" in folders:
-        _, class_images = hold_out(images_by_class(folders["train"]))
+        _, class_images = hold_out_per_class(images_by_class(folders["train"]))
     if not any(class_images.values()):
         raise RsnasError(f"{dataset}: has no images in {chosen_split}/; choose another --split")
     return split_name, class_images

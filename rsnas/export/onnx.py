@@ -18,7 +18,7 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from rsnas.card import MAX_DIFFERENCE, ONNX_CARD_KEY, ONNX_GENOTYPE_KEY, ModelCard
+from rsnas.card import MAX_ONNX_DIFFERENCE, ONNX_CARD_KEY, ONNX_GENOTYPE_KEY, ModelCard
 from rsnas.config.commands import ExportConfig
 from rsnas.errors import RsnasError
 from rsnas.export.checks import (
@@ -75,7 +75,7 @@ def export_run(run: Path, config: ExportConfig, notes: Notes) -> ExportedModel:
     fp32_session = Session(graph.SerializeToString())
 
     difference = largest_difference(Predictor(net, card).run, fp32_session.run, images, card=card)
-    if not difference <= MAX_DIFFERENCE:  # which also refuses NaN
+    if not difference <= MAX_ONNX_DIFFERENCE:  # which also refuses NaN
         raise RsnasError(
             f"{run}: ONNX Runtime differs from torch by {difference:.2g} in probability, so "
             "nothing was written; train again, and report this if it recurs"

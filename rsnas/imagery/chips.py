@@ -62,7 +62,7 @@ def read_image(
         window = source.grid.window
         is_large = window.width * window.height > _MAX_IN_MEMORY_PIXELS
         if not isinstance(source, DecodedScene):
-            # `opening_many` hides sidecars, and a VRT opens its sources only when it is read.
+            # `shared_gdal_env` hides sidecars, and a VRT opens its sources only when it is read.
             settings.enter_context(gdal.find_sidecars())
         if is_large:
             settings.enter_context(limit_gdal_cache(source, _CACHED_ROWS))
@@ -120,7 +120,7 @@ def open_image(path: Source) -> Scene:
     return open_scene(path)
 
 
-def opening_many() -> AbstractContextManager[object]:
+def shared_gdal_env() -> AbstractContextManager[object]:
     """Return a context for many `read_image` calls, each of which would otherwise set GDAL up."""
     return gdal.skip_sidecars()
 

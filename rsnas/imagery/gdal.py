@@ -23,7 +23,7 @@ from rasterio.env import getenv, hasenv
 from rasterio.errors import NotGeoreferencedWarning, RasterioError
 from rasterio.io import DatasetReader
 
-from rsnas.errors import NO_ROOM, RsnasError, WriteError
+from rsnas.errors import DISK_FULL_ERRNOS, RsnasError, WriteError
 from rsnas.utils.paths import Url
 
 # An error of GDAL's that rasterio passes on without wrapping it in a `RasterioError`.
@@ -187,7 +187,9 @@ def _http_remedy(status: int) -> str:
 def _record_tiff_error(function: bytes | None, message: bytes | None, args: int | None) -> None:
     number = ctypes.get_errno()
     # Seeking flushes the buffer, but also fails in a damaged input.
-    if function == b"_tiffWriteProc" or (function == b"_tiffSeekProc" and number in NO_ROOM):
+    if function == b"_tiffWriteProc" or (
+        function == b"_tiffSeekProc" and number in DISK_FULL_ERRNOS
+    ):
         _write_errors.append(number or errno.EIO)
 
 

@@ -179,7 +179,7 @@ def cog_writer(
 def _write_overviews(path: Path, threads: int) -> None:
     """Halve a raster into `.ovr`, that into `.ovr.ovr` and so on, where GDAL will find them.
 
-    GDAL's own averaging is slower: a COG that is written in 1.18 s takes 1.98 s with it.
+    With GDAL's own averaging, a COG takes nearly twice as long (`benchmarks/plumbing.py`).
     """
     overview_path = path.with_name(f"{path.name}.ovr")
     with open_raster(path) as source:

@@ -112,12 +112,12 @@ def _georeference(raster: RasterScene, options: OrthoOptions) -> Scene:
         return raster
     _refuse(raster, options, ["pansharpen"], cause="is not a Gaofen package")
 
-    from rsnas.imagery.ortho.scene import place_by_control_points, place_by_rpcs
+    from rsnas.imagery.ortho.scene import georeference_with_gcps, orthorectify_with_rpcs
 
     if has_rpcs:
-        return place_by_rpcs(raster, rpb or raster.path, options)
+        return orthorectify_with_rpcs(raster, rpb or raster.path, options)
     _refuse(raster, options, ["dem", "height"], cause="has control points but no RPCs")
-    return place_by_control_points(raster, options)
+    return georeference_with_gcps(raster, options)
 
 
 def _find_rpb(path: Source) -> Path | None:

@@ -17,8 +17,8 @@ from rsnas.imagery.views import AreaView, BandView, StretchedScene, with_pixel_s
 BandChoice = Sequence[int] | Sequence[str]
 
 # Upsampling adds no detail: beyond this factor, the objects that a model knows are not resolved.
-MAX_ENLARGEMENT = 4
-_MAX_REQUESTED_ENLARGEMENT = 16
+MAX_UPSAMPLING = 4
+_MAX_REQUESTED_UPSAMPLING = 16
 # Imagery of high bit depth is not stretched while its 98th percentile is within these factors of
 # the model's. The lower bound is the wider, because a scene of water or forest is simply dark.
 _MIN_BRIGHTNESS = 1 / 6
@@ -64,10 +64,10 @@ def prepare_scene(scene: Scene, config: PrepareConfig, area: shapely.Geometry | 
         prepared = AreaView(prepared, area)
     current = prepared.grid.pixel_size
     if config.resolution and current:
-        if min(current) > _MAX_REQUESTED_ENLARGEMENT * config.resolution:
+        if min(current) > _MAX_REQUESTED_UPSAMPLING * config.resolution:
             raise RsnasError(
                 f"{scene.path}: its pixels of {min(current):.3g} m would be enlarged over "
-                f"{_MAX_REQUESTED_ENLARGEMENT} times; --resolution is in metres, whatever the CRS"
+                f"{_MAX_REQUESTED_UPSAMPLING} times; --resolution is in metres, whatever the CRS"
             )
         prepared = with_pixel_size(prepared, current, (config.resolution, config.resolution))
     if prepared is not scene:
@@ -161,7 +161,7 @@ def match_pixel_size(
         scene.notes.add(not_resampled=f"the {unknown}'s pixel size is unknown")
         return scene
     finest, coarsest = wanted
-    if min(current) > MAX_ENLARGEMENT * coarsest:
+    if min(current) > MAX_UPSAMPLING * coarsest:
         raise RsnasError(
             f"{scene.path}: its pixels of {min(current):.3g} m are far too coarse for a model of "
             f"{finest:.3g} to {coarsest:.3g} m; use finer imagery, or train on imagery like it"

@@ -88,8 +88,6 @@ def draw_polygons(
             cv2.polylines(image, rings, isClosed=True, color=color, shift=_SUBPIXEL_BITS)
 
 
-
-
 def _to_fixed_point(ring: shapely.LinearRing, scale: float) -> NDArray[np.int32]:
     # In OpenCV, integer coordinates are the centres of pixels and not their corners.
     points = shapely.get_coordinates(ring) * scale - 0.5

@@ -112,7 +112,7 @@ class ResampledScene(SceneView):
     def __init__(self, source: Scene, grid: Grid) -> None:
         super().__init__(source)
         self.grid = grid
-        self._resampler = Rescaling(source.grid, grid)
+        self._resampler = GridResampler(source.grid, grid)
 
     def read(self, window: Window) -> Patch:
         """Read and resample a window, in blocks that bound the memory."""
@@ -138,7 +138,7 @@ class ResampledScene(SceneView):
         return Patch(np.rint(pixels) if needs_rounding else pixels, valid)
 
 
-class Rescaling:
+class GridResampler:
     """Bilinear resampling, window by window, between two grids of the same extent.
 
     Attributes:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rsnas.errors import RsnasError
-from rsnas.imagery.chips import opening_many, read_image
+from rsnas.imagery.chips import read_image, shared_gdal_env
 from rsnas.imagery.preprocess import BandChoice
 from rsnas.imagery.scene import Patch
 from rsnas.inference.model import Model, fill_and_pad
@@ -134,7 +134,7 @@ def _growing_chunks(
 def _predict_chunk(
     classifier: Classifier, bands: BandChoice | None, chunk: list[Source]
 ) -> list[ImagePrediction | Failure]:
-    with opening_many():
+    with shared_gdal_env():
         images = [attempt(partial(_read, classifier, bands), source) for source in chunk]
     chips = [image.chip for image in images if not isinstance(image, Failure)]
     probs = iter(classifier.classify(chips))

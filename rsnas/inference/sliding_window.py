@@ -21,7 +21,7 @@ from rsnas.card import IGNORE_INDEX, ModelCard
 from rsnas.imagery.geotiff import BLOCK_SIZE
 from rsnas.imagery.grid import Grid, Window, transform_geometries
 from rsnas.imagery.scene import Patch, Scene
-from rsnas.imagery.views import Rescaling, area_mask, window_around
+from rsnas.imagery.views import GridResampler, area_mask, window_around
 from rsnas.inference.model import Model, predict_classes
 from rsnas.utils.threads import in_batches, map_ahead
 
@@ -182,7 +182,7 @@ class _WindowPredictor:
         self._model = model
         self._scene = scene
         self._model_input = model_input
-        self._to_native = Rescaling(model_input.grid, scene.grid)
+        self._to_native = GridResampler(model_input.grid, scene.grid)
 
     def predict_batch(self, batch: Sequence[WindowSpec]) -> list[WindowPrediction]:
         """Predict a batch of windows. The model is not run on those that are all nodata."""

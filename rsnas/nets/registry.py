@@ -26,7 +26,7 @@ TIMM_PREFIX = "timm:"
 DEFAULT_SEGMENTER = "rbpc"
 DEFAULT_CLASSIFIER = "timm:mobilenetv2_100"
 DEFAULT_BACKBONE = "mobilenetv3_small_100"
-BEST_NAME = "best.json"  # the winning genotype, in a search folder
+BEST_GENOTYPE_NAME = "best.json"  # the winning genotype, in a search folder
 
 # From examples/find_default_net.sh: "supernet, at 8 operations, plain convolutions, chained".
 RBPC = Genotype(
@@ -207,7 +207,7 @@ def find_architecture(name: str | Path) -> Architecture:
             f"{name}: no such architecture or file; give {', '.join(NAMED)}, timm:NAME or a "
             "genotype file"
         )
-    return Genotype.load(path / BEST_NAME if path.is_dir() else path)
+    return Genotype.load(path / BEST_GENOTYPE_NAME if path.is_dir() else path)
 
 
 def with_ablations(architecture: Architecture, config: TrainConfig) -> Architecture:
@@ -222,7 +222,7 @@ def with_ablations(architecture: Architecture, config: TrainConfig) -> Architect
     return architecture.model_copy(update={"backbone": backbone, "head": head})
 
 
-def check_suits(architecture: Architecture, *, classifies: bool) -> None:
+def check_supports_task(architecture: Architecture, *, classifies: bool) -> None:
     """Refuse a segmenter for a classification dataset, and a classifier for any other."""
     family = family_of(architecture)
     if classifies and "classification" not in family.tasks:
@@ -246,7 +246,7 @@ def build_net(
     pretrained: bool = False,
 ) -> "Net":
     """Build an architecture's net. This imports torch. `BuildOptions` describes the arguments."""
-    check_suits(architecture, classifies=input_size is not None)
+    check_supports_task(architecture, classifies=input_size is not None)
     build = resolve_name(family_of(architecture).builder)
     options = BuildOptions(bands, outputs, input_size=input_size, pretrained=pretrained)
     return build(architecture, options)

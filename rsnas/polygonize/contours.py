@@ -8,8 +8,8 @@ The contours follow the pixel edges, and are found without walking along them:
    by pointer jumping.
 3. `build_polygons` turns rings into shapely polygons.
 
-This took 47 ms where `rasterio.features.shapes` took 180 ms, and it also keeps the label across
-each edge, from which `arcs` builds the topology.
+This takes half the time of `rasterio.features.shapes` (`benchmarks/plumbing.py`), and it also keeps
+the label across each edge, from which `arcs` builds the topology.
 
 Coordinates are pixel corners, with y down. A ring has its region on the right, so by the shoelace
 formula a shell has a positive area and a hole a negative one.

@@ -6,8 +6,8 @@
    probability reaches the threshold. The threshold is higher where the boundary cuts off a small
    region, which is more often a stairhead or a shadow than a house.
 
-The watershed floods in two levels, each a vectorised breadth-first search. It took 0.12 s where
-`skimage.segmentation.watershed` took 1.25 s.
+The watershed floods in two levels, each a vectorised breadth-first search. It is about seven
+times as fast as `skimage.segmentation.watershed` (`benchmarks/plumbing.py`).
 """
 
 import math

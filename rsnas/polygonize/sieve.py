@@ -5,7 +5,7 @@ around it then grow over it, which leaves no gap. The limit on length means that
 depends only on its surroundings, so with a halo around each window the result is the same
 wherever the window borders fall.
 
-`rasterio.features.sieve` is faster (58 ms against 92 ms), but it needs the whole scene at once.
+`rasterio.features.sieve` is faster (`benchmarks/plumbing.py`), but needs the whole scene at once.
 """
 
 import math

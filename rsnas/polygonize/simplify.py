@@ -8,7 +8,7 @@ and each round splits all such chords at once. There are two criteria:
   keeps each polygon valid and clear of the others without looking at them. The regions on both
   sides of a boundary reach the same line independently, even in different windows.
 
-`shapely.coverage_simplify` is as fast as `simplify_coverage` (357 ms each), but it needs all the
+`shapely.coverage_simplify` is about as fast (`benchmarks/plumbing.py`), but it needs all the
 polygons of the scene at once.
 """
 

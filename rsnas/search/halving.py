@@ -76,7 +76,7 @@ class SuccessiveHalving:
         designs = designs_from([proposal.genotype for proposal in self._one_shot.proposals])
         if not self._size:
             self._size = distributed.broadcast_from_rank0(
-                lambda: _population_size(budget.share_of_rest(1))
+                lambda: _population_size(budget.fraction_of_remaining(1))
             )
         rungs = int(math.log2(self._size))
         budget = budget.less(_RESERVED_SECONDS_PER_CANDIDATE * self._size + _RESERVED_SECONDS)
@@ -150,7 +150,9 @@ class SuccessiveHalving:
             trainer = self._trainer(index)
             if not self._is_mid_training:
                 search_used = SUPERNET_FRACTION + (1 - SUPERNET_FRACTION) * self._budget_used
-                trainer.begin(budget.share_of_rest(fraction / (1 - self._budget_used), search_used))
+                trainer.begin(
+                    budget.fraction_of_remaining(fraction / (1 - self._budget_used), search_used)
+                )
             self._is_mid_training = True
             for _ in trainer.run():
                 yield self._budget_used + fraction * trainer.schedule.progress

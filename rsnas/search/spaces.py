@@ -130,7 +130,7 @@ class FastSpace(SearchSpace):
 
     def supernet_budget(self, budget: Budget) -> Budget:
         """Return a quarter of what is left."""
-        return budget.share_of_rest(SUPERNET_FRACTION)
+        return budget.fraction_of_remaining(SUPERNET_FRACTION)
 
     def pruning_search(self, trainer: SupernetTrainer) -> OneShotSearch:
         """Prune on a schedule."""
@@ -157,7 +157,7 @@ class PaperSpace(SearchSpace):
 
     def supernet_budget(self, budget: Budget) -> Budget:
         """Return all that is left, except the time to measure the survivors."""
-        return budget.less(_TIMING_SECONDS).share_of_rest(1)
+        return budget.less(_TIMING_SECONDS).fraction_of_remaining(1)
 
     def pruning_search(self, trainer: SupernetTrainer) -> OneShotSearch:
         """Prune with the resource loss and the adaptive controller."""

@@ -36,7 +36,7 @@ class Budget:
         """Return this budget, of which an earlier process has already used `seconds`."""
         return replace(self, started=self.started - seconds)
 
-    def share_of_rest(self, fraction: float, spent: float = 0) -> "Budget":
+    def fraction_of_remaining(self, fraction: float, spent: float = 0) -> "Budget":
         """Return a budget that starts now, for a fraction of what remains of this one.
 
         Args:

@@ -12,7 +12,7 @@ import torch
 from onnx import numpy_helper
 from torch import Tensor, nn
 
-from rsnas.card import MAX_DIFFERENCE, ONNX_GENOTYPE_KEY, ModelCard
+from rsnas.card import MAX_ONNX_DIFFERENCE, ONNX_GENOTYPE_KEY, ModelCard
 from rsnas.errors import RsnasError, UsageError
 from rsnas.imagery.raster import RGB
 from rsnas.inference.model import open_model
@@ -169,7 +169,7 @@ def _load_onnx(path: Path) -> Checkpoint:
     predictor = Predictor(net, card)
     raw = (probe * predictor.std + predictor.mean).numpy()
     difference = abs(predictor.run(raw) - session.run(raw)).max()
-    if not difference <= MAX_DIFFERENCE:  # which also refuses NaN
+    if not difference <= MAX_ONNX_DIFFERENCE:  # which also refuses NaN
         raise refusal
     return Checkpoint(net, genotype, card)
 

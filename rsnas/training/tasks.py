@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.optim.swa_utils import update_bn
 
-from rsnas.card import MAX_CLASSIFIED_SIDE, ImagerySpec, ModelCard, Thresholds, output_names
+from rsnas.card import MAX_CLASSIFIER_INPUT_SIZE, ImagerySpec, ModelCard, Thresholds, output_names
 from rsnas.datasets.image_folder import ImageFolder
 from rsnas.datasets.segmentation import Dataset, Example
 from rsnas.errors import RsnasError, UsageError
@@ -217,8 +217,10 @@ class Classification:
     ) -> None:
         self.recipe = recipe
         size = recipe.crop_size
-        if size > MAX_CLASSIFIED_SIDE:
-            raise UsageError(f"--crop-size {size}: give a classifier {MAX_CLASSIFIED_SIDE} at most")
+        if size > MAX_CLASSIFIER_INPUT_SIZE:
+            raise UsageError(
+                f"--crop-size {size}: give a classifier {MAX_CLASSIFIER_INPUT_SIZE} at most"
+            )
         train = _read_images(dataset, "train", scratch, size=size, progress=progress)
         val = _read_images(dataset, "val", scratch, size=size, progress=progress)
         stride = 1 + len(val) // _MAX_VALIDATION_IMAGES

@@ -20,11 +20,11 @@ from tests.helpers.builders import (
 )
 from tests.helpers.classifiers import COLORS, stub_classifier, write_picture
 from tests.helpers.processes import (
-    PATIENCE,
+    TIMEOUT_SECONDS,
     contents,
-    drafts_in,
     finish,
     free_port,
+    staging_paths_in,
     start,
 )
 
@@ -66,7 +66,7 @@ def cluster(tmp_path_factory):
     cluster = LocalCluster(tmp_path_factory.mktemp("cluster"))
     try:
         cluster.add_worker()
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT_SECONDS
         while time.monotonic() < deadline:
             with socket.socket() as probe:
                 if not probe.connect_ex(("127.0.0.1", int(cluster.address.rpartition(":")[2]))):
@@ -124,7 +124,7 @@ def test_a_batch_completes_after_a_worker_is_killed(rsnas, cluster, inputs):
     # The worker blocks on this pipe, in mid-scene, until it is killed.
     os.mkfifo("in/copy-4.tif.msk")
     batch = start(*command, "out", "--scheduler", cluster.address)
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT_SECONDS
     pipe = None
     while pipe is None:
         assert batch.poll() is None and time.monotonic() < deadline
@@ -138,7 +138,7 @@ def test_a_batch_completes_after_a_worker_is_killed(rsnas, cluster, inputs):
     cluster.add_worker()
     code, records, stderr = finish(batch)
     assert (code, [record["status"] for record in records]) == (0, ["ok"] * 7), stderr
-    assert contents("out") == contents("local") and not drafts_in("out")
+    assert contents("out") == contents("local") and not staging_paths_in("out")
     again = rsnas(*command, "out", "--scheduler", cluster.address, "--skip-existing")
     assert {record["status"] for record in again.records} == {"skipped"}
 

@@ -15,7 +15,7 @@ from tests.helpers.builders import (
 from tests.helpers.classifiers import stub_classifier, write_picture
 from tests.helpers.processes import (
     contents,
-    drafts_in,
+    staging_paths_in,
 )
 
 
@@ -52,7 +52,7 @@ def test_a_full_disk_is_reported_and_keeps_the_earlier_outputs(rsnas, town, stub
         with file_size_limit(max(size, 0)):
             outcome = rsnas(*command)
         assert "cannot be written" in outcome.error and ".rsnas-" not in outcome.error
-        assert contents("out") == whole and not drafts_in("out")
+        assert contents("out") == whole and not staging_paths_in("out")
 
 
 def test_a_full_disk_does_not_replace_a_dataset_by_a_partial_one(rsnas):

@@ -19,9 +19,9 @@ from tests.helpers.classifiers import stub_classifier, write_picture
 from tests.helpers.processes import (
     bash,
     contents,
-    drafts_in,
     finish,
     records_in,
+    staging_paths_in,
     start,
 )
 
@@ -123,7 +123,7 @@ def test_a_closed_pipe_or_a_full_stdout_stops_the_batch_without_a_traceback(scen
     with Path("/dev/full").open("w") as full:
         code, _, stderr = finish(start("classify", "in", "-m", model, "-o", "a.csv", stdout=full))
     assert (code, stderr.count("\n"), "No space" in stderr) == (1, 1, True)
-    assert not Path("a.csv").exists() and not drafts_in(".")
+    assert not Path("a.csv").exists() and not staging_paths_in(".")
 
 
 def test_parallel_xargs_fills_one_folder_and_loses_no_result_to_a_name_clash(scenes, stub):
@@ -138,7 +138,7 @@ def test_parallel_xargs_fills_one_folder_and_loses_no_result_to_a_name_clash(sce
         if name.endswith(".gpkg")
     }
     assert written == reported
-    assert not drafts_in("out")
+    assert not staging_paths_in("out")
 
 
 def test_of_two_processes_that_race_for_an_output_name_one_is_refused(rsnas, scenes, stub):

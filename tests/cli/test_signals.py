@@ -17,10 +17,10 @@ from tests.helpers.builders import (
     write_raster,
 )
 from tests.helpers.processes import (
-    PATIENCE,
+    TIMEOUT_SECONDS,
     contents,
-    drafts_in,
     finish,
+    staging_paths_in,
     start,
 )
 
@@ -76,7 +76,7 @@ def test_a_signal_at_a_random_moment_leaves_each_result_old_or_new(rsnas, scenes
         own = {name: data for name, data in left.items() if name.startswith(scene.stem)}.items()
         assert own <= old.items() or own <= new.items()
     if signum != signal.SIGKILL:
-        assert left.keys() == new.keys() and not drafts_in("out")
+        assert left.keys() == new.keys() and not staging_paths_in("out")
     assert (rsnas(*command, "out").code, contents("out")) == (0, new)
 
 
@@ -88,7 +88,7 @@ def test_a_signal_while_tiling_leaves_one_complete_dataset(rsnas, town, tiles, s
     tiling = start(
         *command, "out", "--overwrite", prelude="import signal as s; s.signal(2, lambda *_: 0)"
     )
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT_SECONDS
     wanted = random.Random(signum).randrange(2, 60)
     while tiling.poll() is None and time.monotonic() < deadline:
         if sum(len(files) for _, _, files in os.walk("out")) - len(old) > wanted:

@@ -6,7 +6,7 @@ from onnx import helper, numpy_helper
 from PIL import Image
 
 from rsnas.card import ImagerySpec, ModelCard, ValueRange
-from rsnas.datasets.classes import colored
+from rsnas.datasets.classes import classes_from_names
 from tests.helpers.builders import RGB
 
 COLORS = {
@@ -38,7 +38,7 @@ def stub_classifier(path, names=tuple(COLORS), pixel_size=(0.5, 0.5), scale=1, b
     card = ModelCard(
         task="classification",
         kind="cover",
-        classes=colored(names),
+        classes=classes_from_names(names),
         imagery=ImagerySpec(bands=RGB, values=values, pixel_size=pixel_size),
         mean=(120 * scale,) * 3,
         std=(1,) * 3,

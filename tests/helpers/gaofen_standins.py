@@ -327,7 +327,7 @@ def marker_errors(scene, lon, lat):
     return np.array(errors)
 
 
-def invented_ground(size=512):
+def synthetic_imagery(size=512):
     """Return (size, size, 4) imagery of rectangles of four land covers under uneven light."""
     random = np.random.default_rng(1)
     covers = [(150, 210, 130, 620), (420, 440, 470, 500), (230, 200, 140, 70), (260, 330, 520, 450)]
@@ -340,7 +340,7 @@ def invented_ground(size=512):
     return cv2.GaussianBlur(image * light[..., None], (0, 0), 0.7)
 
 
-def real_ground(path):
+def real_imagery(path):
     """Read real imagery as 10-bit digital numbers. A missing NIR band is made from greenness."""
     with rasterio.open(path) as raster:
         image = np.moveaxis(raster.read(window=((0, 2048), (0, 2048))), 0, -1).astype(np.float32)

@@ -10,7 +10,7 @@ from pathlib import Path
 import geopandas
 
 # The timeout in seconds, for a process that hangs. No test depends on how long one takes.
-PATIENCE = 600
+TIMEOUT_SECONDS = 600
 ENVIRONMENT = os.environ | {
     "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 }
@@ -25,7 +25,7 @@ def start(*arguments, prelude="", **keywords):
 
 def finish(process):
     """Wait for a process, and return its exit code, its records and its stderr."""
-    stdout, stderr = process.communicate(timeout=PATIENCE)
+    stdout, stderr = process.communicate(timeout=TIMEOUT_SECONDS)
     return process.returncode, records_in(stdout or ""), stderr
 
 
@@ -34,7 +34,7 @@ def bash(*arguments, **variables):
     command = ["bash", "-o", "pipefail", *map(str, arguments)]
     environment = ENVIRONMENT | variables
     return subprocess.run(
-        command, env=environment, capture_output=True, text=True, timeout=PATIENCE
+        command, env=environment, capture_output=True, text=True, timeout=TIMEOUT_SECONDS
     )
 
 
@@ -60,7 +60,7 @@ def contents(folder):
     return found
 
 
-def drafts_in(folder):
+def staging_paths_in(folder):
     """Return the staging files and folders that are left below a folder."""
     return [*Path(folder).rglob(".rsnas-*"), *Path(folder).rglob(".rsnas.swap-*")]
 

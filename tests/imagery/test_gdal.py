@@ -10,7 +10,7 @@ from PIL import Image
 from rasterio.errors import NotGeoreferencedWarning
 
 from rsnas.card import ImagerySpec, ValueRange
-from rsnas.imagery.chips import open_image, opening_many, read_image
+from rsnas.imagery.chips import open_image, read_image, shared_gdal_env
 from rsnas.imagery.geotiff import write_label_tile
 from rsnas.imagery.grid import Grid, Window
 from rsnas.imagery.raster import RGB
@@ -53,6 +53,6 @@ def test_a_vrt_finds_the_sidecars_of_its_source_among_many_images(tmp_path):
     rasterio.shutil.copy(source, tmp_path / "b.vrt", driver="VRT")
     values = ValueRange(bits=8, low=(0, 0, 0), high=(255, 255, 255))
     spec = ImagerySpec(bands=RGB, values=values, pixel_size=None)
-    with opening_many():
+    with shared_gdal_env():
         patch, _, _ = read_image(tmp_path / "b.vrt", spec, 8)
     assert (patch.valid == (pixels[0] > 0)).all()

@@ -8,11 +8,11 @@ import zlib
 from pathlib import Path, PurePosixPath
 
 from rsnas.errors import (
+    DISK_FULL_ERRNOS,
     GB,
     MAX_MEMBERS,
     MAX_UNPACKED_BYTES,
     MB,
-    NO_ROOM,
     RsnasError,
     UnpackError,
     first_line,
@@ -52,7 +52,7 @@ def unpack(archive: Path, folder: Path) -> None:
             f"{archive}: is cut off or damaged {position} ({first_line(error)}); download it again"
         ) from error
     except OSError as error:
-        if error.errno in NO_ROOM:
+        if error.errno in DISK_FULL_ERRNOS:
             raise UnpackError(archive, folder.parent, str(error.strerror)) from error
         raise RsnasError(
             f"{archive}: cannot be unpacked {position} ({error.strerror}); check its permissions"

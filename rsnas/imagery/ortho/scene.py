@@ -131,7 +131,7 @@ class OrthoScene(Scene):
         return limits.min, min(2**bits - 1, limits.max)
 
 
-def place_by_rpcs(raster: RasterScene, source: Source, options: OrthoOptions) -> Scene:
+def orthorectify_with_rpcs(raster: RasterScene, source: Source, options: OrthoOptions) -> Scene:
     """Orthorectify a raster with its RPCs.
 
     Args:
@@ -149,7 +149,7 @@ def place_by_rpcs(raster: RasterScene, source: Source, options: OrthoOptions) ->
     return scene
 
 
-def place_by_control_points(raster: RasterScene, options: OrthoOptions) -> Scene:
+def georeference_with_gcps(raster: RasterScene, options: OrthoOptions) -> Scene:
     """Georeference a raster with its ground control points. Closing the result closes it."""
     model = GcpModel(raster.dataset, raster.path)
     _log.info("%s: %d control points, RMS error %.2f px", raster.path, model.count, model.rms_error)

@@ -12,7 +12,7 @@ def intact(tmp_path_factory):
     """A small package that no test changes."""
     folder = tmp_path_factory.mktemp("intact") / standins.NAME
     cameras = standins.Cameras.synthetic(384)
-    ground = standins.invented_ground(192)
+    ground = standins.synthetic_imagery(192)
     return standins.imagery_package(folder, cameras, standins.flat(64), ground)
 
 

@@ -109,7 +109,7 @@ def test_one_tiff_of_a_package_is_orthorectified_alone(tmp_path, camera, bands, 
 
 def test_a_wide_field_package_has_one_image_and_no_suffix(tmp_path):
     name = "GF1_WFV2_E116.4_N39.9_20200510_L1A0000000001"
-    ground = standins.invented_ground(64)
+    ground = standins.synthetic_imagery(64)
     standins.write_raw(
         tmp_path / f"{name}.tiff",
         Cameras.synthetic().mss,

@@ -52,7 +52,7 @@ def assert_beats_brovey_and_cubic(folder, cameras, ground):
 
 def test_pansharpening_beats_the_baselines_on_synthetic_imagery(tmp_path):
     cameras = Cameras.synthetic(512)
-    ground = standins.invented_ground()
+    ground = standins.synthetic_imagery()
     scene = assert_beats_brovey_and_cubic(tmp_path, cameras, ground)
     assert scene.notes.facts["weights"] == pytest.approx(standins.PAN_WEIGHTS, abs=0.01)
     assert scene.notes.facts["blur_mss_px"] == standins.MSS_BLUR / standins.RATIO
@@ -62,7 +62,7 @@ def test_pansharpening_beats_the_baselines_on_synthetic_imagery(tmp_path):
 @pytest.mark.parametrize("image", ["rasters/4band_test.tif", "buildings/banepa/train.tif"])
 def test_pansharpening_beats_the_baselines_on_real_imagery_and_rpcs(data, tmp_path, image):
     cameras = Cameras.real(data / standins.GF2_FOLDER, 512)
-    assert_beats_brovey_and_cubic(tmp_path, cameras, standins.real_ground(data / image))
+    assert_beats_brovey_and_cubic(tmp_path, cameras, standins.real_imagery(data / image))
 
 
 @pytest.mark.parametrize("noise", [0, 3])
@@ -83,7 +83,7 @@ def test_open_sea_keeps_the_rpc_alignment_and_its_color(tmp_path, noise):
 
 
 def test_identical_bands_are_coregistered_but_get_default_weights(tmp_path):
-    gray = np.repeat(standins.invented_ground(256)[..., :1], 4, axis=2)
+    gray = np.repeat(standins.synthetic_imagery(256)[..., :1], 4, axis=2)
     imagery_package(tmp_path, Cameras.synthetic(512), flat(64), gray, (4, 3), noise=0)
     pixels, _, scene = read_whole(tmp_path)
     assert scene.notes.facts["shift_pan_px"] == pytest.approx((4, 3), abs=0.1)
@@ -106,13 +106,13 @@ def test_coregistration_rejects_the_parallax_of_a_small_cloud(tmp_path):
         return np.where(in_cloud, 11, 2), np.full(np.shape(across), -1.0)
 
     cameras = Cameras.synthetic(1280)
-    imagery_package(tmp_path, cameras, flat(64), standins.invented_ground(), parallax)
+    imagery_package(tmp_path, cameras, flat(64), standins.synthetic_imagery(), parallax)
     with open_scene(tmp_path) as scene:
         assert scene.notes.facts["largest_shift_pan_px"] < 4  # the cloud is at 11
 
 
 def test_pansharpening_keeps_the_bit_depth_and_masks_the_black_edge(tmp_path):
-    ground = standins.invented_ground(256) * 3 - 500  # saturated and black in parts
+    ground = standins.synthetic_imagery(256) * 3 - 500  # saturated and black in parts
     imagery_package(tmp_path, Cameras.synthetic(512), flat(64), ground)
     pixels, valid, scene = read_whole(tmp_path)
     assert scene.bands == ("blue", "green", "red", "nir")
@@ -125,7 +125,7 @@ def test_pansharpening_keeps_the_bit_depth_and_masks_the_black_edge(tmp_path):
 def test_pansharpened_windows_on_threads_agree_with_one_read(tmp_path):
     cameras = Cameras.synthetic(512)
     dem = standins.write_dem(tmp_path / "dem.tif", cameras, hills)
-    folder = imagery_package(tmp_path / "package", cameras, hills, standins.invented_ground(256))
+    folder = imagery_package(tmp_path / "package", cameras, hills, standins.synthetic_imagery(256))
     with open_scene(folder, OrthoOptions(dem=dem)) as scene, ThreadPoolExecutor(4) as pool:
         whole = scene.read(scene.grid.window)
         windows = list(scene.grid.window.blocks(77))
@@ -137,6 +137,6 @@ def test_pansharpened_windows_on_threads_agree_with_one_read(tmp_path):
 
 @pytest.mark.parametrize("size", [128, 200])
 def test_a_tiny_package_is_pansharpened(tmp_path, size):
-    imagery_package(tmp_path, Cameras.synthetic(size), flat(64), standins.invented_ground(128))
+    imagery_package(tmp_path, Cameras.synthetic(size), flat(64), standins.synthetic_imagery(128))
     _, valid, _ = read_whole(tmp_path)
     assert valid.sum() == pytest.approx((size - 72) * size, rel=0.25)
