@@ -1,79 +1,81 @@
-"""Score a building model on every labelled site, and on coarser and hazy copies of one."""
+"""Score building models on every labelled test set, and time them.
 
-import argparse
+The first model is the baseline for the time. The previews of the scenes are left in the folder.
+"""
+
 import json
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from PIL import Image
+from benchmarks.common import argument_parser, data_folder
+from rsnas import api
+from rsnas.export.checks import measure_latency
+from rsnas.inference.model import open_model, resolve_model
 
-from benchmarks.common import data_folder, rsnas
-
-_PIXEL = 0.3  # of the mixed tiles
-# Each scene, its labels, and the options that it needs.
-SCENES = (
-    ("banepa/test.tif", "banepa/footprints.geojson"),
-    ("spacenet/sn2_vegas.tif", "spacenet/sn2_vegas.gpkg"),
-    ("spacenet/sn4_atlanta_rgba.tif", "spacenet/sn4_atlanta_rgba.geojson"),
-    ("spacenet/sn4_atlanta_pan.tif", "spacenet/sn4_atlanta_pan.geojson", "--bands", "1,1,1"),
-    ("massachusetts/23429155_15.tif", "massachusetts/23429155_15.gpkg"),
-)
-
-Change = Callable[[Image.Image], Image.Image]
-
-
-def reduced(meters: float) -> Change:
-    """Return a function that reduces a tile of `mixed` to this pixel size."""
-    return lambda image: image.resize(
-        [round(side * _PIXEL / meters) for side in image.size], Image.Resampling.BOX
-    )
-
-
-def hazy(image: Image.Image) -> Image.Image:
-    """Replace 40% of the light by haze."""
-    return Image.blend(image, Image.new("RGB", image.size, (200, 205, 215)), 0.4)
-
-
-def changed_copy(source: Path, folder: Path, of_image: Change, of_label: Change) -> Path:
-    """Copy a dataset with its images and labels changed, and return the copy."""
-    for part, mode, change in (("images", "RGB", of_image), ("labels", "L", of_label)):
-        (folder / part).mkdir(parents=True)
-        for path in (source / part).iterdir():
-            image = change(Image.open(path).convert(mode))
-            image = image.point(lambda gray: 255 * (gray > 127)) if mode == "L" else image
-            image.save(folder / part / f"{path.stem}.png", compress_level=1)
-    return folder
-
-
-def show(name: str, record: dict[str, Any]) -> None:
-    """Print the scores of an evaluation."""
-    scores = {"iou": record["iou"]["building"], "object_f1": record["objects"]["f1"]}
-    print(json.dumps({"imagery": name} | scores), flush=True)
+# Each dataset under `buildings/`, and its pixel size in metres.
+_DATASETS = {"christchurch/test": 0.3, "xbd": 0.5, "whu": 0.3, "mixed/test": 0.3}
+# Each scene under `buildings/`, and its footprints.
+_SCENES = {
+    "spacenet/sn2_vegas.tif": "spacenet/sn2_vegas.gpkg",
+    "spacenet/sn4_atlanta_rgba.tif": "spacenet/sn4_atlanta_rgba.geojson",
+    "spacenet/sn4_atlanta_pan.tif": "spacenet/sn4_atlanta_pan.geojson",
+    "massachusetts/23429155_15.tif": "massachusetts/23429155_15.gpkg",
+    "banepa/test.tif": "banepa/footprints.geojson",
+}
+_LATENCY_ROUNDS = 5
 
 
 def main() -> None:
-    """Print a line for each test set."""
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="a new folder, for the copies and the previews")
-    parser.add_argument("--model", default="buildings")
+    """Print a line for each model and test set, and then the latencies."""
+    parser = argument_parser(__doc__)
+    parser.add_argument("folder", type=Path, help="a new folder, for the results")
+    parser.add_argument("models", type=Path, nargs="+", help="ONNX files or bundled models")
     arguments = parser.parse_args()
-    sites, folder, model = data_folder() / "buildings", arguments.folder, arguments.model
-    mixed = sites / "mixed/test"
-    datasets = {
-        "mixed": mixed,
-        "whu": sites / "whu",
-        "mixed, hazy": changed_copy(mixed, folder / "hazy", hazy, lambda label: label),
-    }
-    for name, dataset in datasets.items():
-        show(name, rsnas("evaluate", model, "--truth", dataset))
-    for meters in (0.5, 0.8, 2):
-        copy = changed_copy(mixed, folder / f"{meters} m", reduced(meters), reduced(meters))
-        record = rsnas("evaluate", model, "--truth", copy, "--resolution", meters)
-        show(f"mixed at {meters} m", record)
-    for scene, labels, *options in SCENES:
-        found = rsnas("segment", sites / scene, "-m", model, *options, "--preview", "-o", folder)
-        show(scene, rsnas("evaluate", found["vectors"], "--truth", sites / labels))
+    mexico = _link_mexico(arguments.folder / "mexico")
+    for index, model in enumerate(arguments.models):
+        for name, record in _evaluations(model, mexico, arguments.folder / str(index)):
+            scores = {"iou": record["iou"]["building"], "object_f1": record["objects"]["f1"]}
+            print(json.dumps({"model": str(model), "imagery": name} | scores), flush=True)
+    _print_latencies(arguments.models)
+
+
+def _link_mexico(dataset: Path) -> Path:
+    """Make a dataset of the first date of the change pairs."""
+    pairs = data_folder() / "change/mexico"
+    dataset.mkdir(parents=True)
+    (dataset / "images").symlink_to(pairs / "before")
+    (dataset / "labels").symlink_to(pairs / "buildings")
+    return dataset
+
+
+def _evaluations(model: Path, mexico: Path, folder: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    sites = data_folder() / "buildings"
+    for name, resolution in _DATASETS.items():
+        (record,) = api.evaluate(model, truth=sites / name, resolution=resolution)
+        yield name, record
+    (record,) = api.evaluate(model, truth=mexico, resolution=1)
+    yield "mexico", record
+
+    accepts_gray = open_model(resolve_model(model))[1].imagery.accepts_gray
+    for scene, footprints in _SCENES.items():
+        bands = (1, 1, 1) if scene.endswith("_pan.tif") and not accepts_gray else None
+        (found,) = api.segment(sites / scene, folder, model=model, bands=bands, preview=True)
+        (record,) = api.evaluate(found["vectors"], truth=sites / footprints)
+        yield scene, record
+
+
+def _print_latencies(models: list[Path]) -> None:
+    """The models take turns, so that a change in the machine's speed affects them alike."""
+    opened = [open_model(resolve_model(model)) for model in models]
+    rounds = [
+        [measure_latency(session, card) for _, card, session in opened]
+        for _ in range(_LATENCY_ROUNDS)
+    ]
+    latencies = [min(timings) for timings in zip(*rounds, strict=True)]
+    for model, latency in zip(models, latencies, strict=True):
+        figures = {"ms_per_mpx": latency, "relative_time": latency / latencies[0]}
+        print(json.dumps({"model": str(model)} | figures))
 
 
 if __name__ == "__main__":

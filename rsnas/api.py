@@ -144,7 +144,7 @@ def search(
 
 
 def train(
-    dataset: PathLike,
+    dataset: Inputs,
     output: PathLike,
     *,
     progress: Progress = silent,
@@ -153,8 +153,8 @@ def train(
     """Train a net and keep the checkpoint that validates best, as `rsnas train` does.
 
     Args:
-        dataset: The output of `tile`, a folder with `images/` and `labels/`, or a folder with a
-            subfolder for each class.
+        dataset: One or more outputs of `tile` or folders with `images/` and `labels/`, or one
+            folder with a subfolder for each class.
         output: The run folder.
         progress: Called with the name of the current activity and the fraction finished.
         **options: The flags of `rsnas train`, such as `arch`, `time` and `init`.
@@ -165,7 +165,7 @@ def train(
     config = configs.TrainConfig.model_validate({"output": output, **options})
     from rsnas.commands.train import train
 
-    return train(Path(dataset), config, progress)
+    return train([Path(name) for name in _as_iterable(dataset)], config, progress)
 
 
 def export(
@@ -308,6 +308,9 @@ def info(
 
 
 def _sources(inputs: Inputs) -> Iterator[Source]:
-    names = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
-    for name in names:
+    for name in _as_iterable(inputs):
         yield as_source(name) if isinstance(name, str) else Path(name)
+
+
+def _as_iterable(inputs: Inputs) -> Iterable[PathLike]:
+    return [inputs] if isinstance(inputs, str | os.PathLike) else inputs

@@ -25,9 +25,10 @@ IGNORE_INDEX = 255
 MAX_CLASSIFIER_INPUT_SIZE = 1024
 # The most by which the probabilities of an fp32 ONNX model may differ from those of torch.
 MAX_ONNX_DIFFERENCE = 1e-3
-# The keys of the card and of the genotype in an ONNX file's metadata.
+# The keys of the card and of the architecture in an ONNX file's metadata.
 ONNX_CARD_KEY = "rsnas"
 ONNX_GENOTYPE_KEY = "rsnas genotype"
+ONNX_ARCH_SPEC_KEY = "rsnas blueprint"
 
 # Fields whose key in stored JSON, which cannot change, differs from their name in Python.
 _STORED_KEYS = {"color": "colour", "std": "deviation"}
@@ -76,15 +77,23 @@ class Document(Frozen):
 
     Attributes:
         FORMAT: The name of the format, stored under the key "format".
-        VERSION: The version that this release writes, stored under the key "version".
+        VERSION: The latest version that this release reads.
     """
 
     FORMAT: ClassVar[str]
     VERSION: ClassVar[int]
 
+    def version(self) -> int:
+        """Return the version to store under the key "version".
+
+        A subclass gives an earlier one where it uses nothing of the latest, so that earlier
+        releases go on reading the documents that they can.
+        """
+        return self.VERSION
+
     def to_json(self) -> str:
         """Return the document as indented JSON, with its format and version first."""
-        header = {"format": self.FORMAT, "version": self.VERSION}
+        header = {"format": self.FORMAT, "version": self.version()}
         return json.dumps(header | self.model_dump(mode="json"), indent=2) + "\n"
 
     def save(self, path: Path) -> None:
@@ -176,11 +185,14 @@ class ImagerySpec(Frozen):
         bands: The name of each band, such as "red" or "nir"; None for a band without one.
         values: The range of the pixel values.
         pixel_size: The finest and the coarsest pixel size (GSD) in metres; None if unknown.
+        accepts_gray: Whether an RGB model was also trained on grey imagery, so that one
+            panchromatic band may stand for all three. It is stored only if true.
     """
 
     bands: tuple[str | None, ...]
     values: ValueRange
     pixel_size: tuple[PositiveFloat, PositiveFloat] | None
+    accepts_gray: bool = Field(default=False, exclude_if=lambda accepts: not accepts)
 
 
 class Thresholds(Frozen):
@@ -226,7 +238,7 @@ class ModelCard(Document):
     """
 
     FORMAT = "rsnas model card"
-    VERSION = 2
+    VERSION = 3
 
     task: Literal["segmentation", "classification"] = "segmentation"
     description: str = ""
@@ -246,6 +258,10 @@ class ModelCard(Document):
     parameters: int
     scores: dict[str, float] = Field(default_factory=dict)
     provenance: dict[str, Any] = Field(default_factory=dict)
+
+    def version(self) -> int:
+        """Return 3 for a model that accepts grey imagery, and else 2."""
+        return 3 if self.imagery.accepts_gray else 2
 
     @property
     def stride(self) -> int:

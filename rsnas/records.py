@@ -34,6 +34,7 @@ class Facts(TypedDict, total=False):
         sheets: The number of files in a mosaic.
         device: Where the model ran: `cpu` or `cuda`.
         cuda_not_used: Why a GPU that was found could not be used.
+        int8_not_used: Why `export` kept a model in fp32.
         labels_repaired: The number of invalid label polygons that were repaired.
         labels_skipped: The number of label features without a polygon or a class.
         stray_label_pixels: The number of label pixels that match no class, and are ignored.
@@ -64,6 +65,7 @@ class Facts(TypedDict, total=False):
     sheets: int
     device: str
     cuda_not_used: str
+    int8_not_used: str
     labels_repaired: int
     labels_skipped: int
     stray_label_pixels: int

@@ -102,6 +102,12 @@ def write_segmentation_files():
     stub_model(Path("model.onnx"))
 
 
+def write_training_files():
+    write_segmentation_files()
+    for place in ("north", "south"):
+        shutil.copytree("tiles", place)
+
+
 def write_export_files():
     write_segmentation_files()
     run("rsnas train tiles/ -o run/")
@@ -113,6 +119,7 @@ FILE_WRITERS = {
     "classification": write_classification_files,
     "export": write_export_files,
     "gaofen": write_gaofen_files,
+    "training": write_training_files,
 }
 
 

@@ -112,11 +112,12 @@ def search(
 
 @add_command(app, TrainConfig, epilog=f"Architectures: {', '.join(NAMED)}, timm:NAME.")
 def train(
-    dataset: Annotated[
-        Path,
+    datasets: Annotated[
+        list[Path],
         typer.Argument(
-            help="The output of rsnas tile, a folder with images/ and labels/, or a folder with "
-            "a subfolder for each class."
+            metavar="DATASET",
+            help="One or more outputs of rsnas tile or folders with images/ and labels/, or one "
+            "folder with a subfolder for each class.",
         ),
     ],
     config: TrainConfig,
@@ -128,11 +129,12 @@ def train(
     Examples:
       rsnas train tiles/ --arch search/best.json --time 10m -o run/
       rsnas train tiles/ --init buildings --time 3m -o run/
+      rsnas train city/ villages/ --weights 2,1 --val town/ --recipe robust -o run/
       rsnas train gid/ --classes gid5 --arch attention-denseaspp -o run/
     """
     from rsnas.commands.train import train
 
-    result = train(dataset, config, progress)
+    result = train(datasets, config, progress)
     return [result] if result else []
 
 

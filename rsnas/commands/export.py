@@ -37,9 +37,10 @@ def export(source: Path, config: ExportConfig) -> ExportResult:
 
         graph, card, measured = export_run(path, config, notes)
     if config.for_ == "deepness":
-        if card.task != "segmentation" or card.precision != "fp32":
+        if card.task != "segmentation" or card.precision == "fp16":
             raise RsnasError(f"{source}: Deepness takes fp32 segmentation models; export one")
         graph = for_deepness(graph, card)
+        card = card.model_copy(update={"precision": "fp32"})
 
     with staged_files(output.parent, [file.name for file in outputs], check) as staging:
         (staging / output.name).write_bytes(graph)

@@ -11,7 +11,7 @@ from typing import Any, NotRequired, TypedDict
 from rsnas.config.commands import SearchConfig
 from rsnas.datasets.classes import LabelSpec
 from rsnas.datasets.image_folder import is_image_folder
-from rsnas.datasets.segmentation import open_dataset
+from rsnas.datasets.mixture import open_mixture
 from rsnas.errors import RsnasError
 from rsnas.nets.registry import BEST_GENOTYPE_NAME
 from rsnas.records import Progress
@@ -111,7 +111,8 @@ def _load_task(dataset: Path, space: SearchSpace, progress: Progress) -> Segment
         )
     progress("reading labels", 0)
     recipe = with_overrides(search_recipe(space.LAYOUT, config.recipe), config)
-    opened = open_dataset(dataset, labels, resolution=config.resolution)
+    resolutions = [config.resolution] if config.resolution else []
+    opened = open_mixture([dataset], labels, resolutions=resolutions)
     return Segmentation(opened, recipe, config.output, progress=progress)
 
 

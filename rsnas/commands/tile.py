@@ -27,8 +27,9 @@ from rsnas.datasets.tiling import (
     write_contact_sheet,
 )
 from rsnas.errors import RsnasError, UsageError, WriteError, as_write_error
+from rsnas.imagery.bands import match_bands
 from rsnas.imagery.open import iter_scenes, open_scene
-from rsnas.imagery.preprocess import match_bands, merge_imagery_specs, prepare_scene
+from rsnas.imagery.preprocess import merge_imagery_specs, prepare_scene
 from rsnas.imagery.raster import limit_gdal_cache
 from rsnas.imagery.scene import Scene
 from rsnas.records import Failure, Notes, Progress, Record, attempt

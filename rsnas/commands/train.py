@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from rsnas import __version__
 from rsnas.config.commands import TrainConfig
 from rsnas.datasets.classes import LabelSpec
 from rsnas.datasets.image_folder import is_image_folder, open_image_folder
-from rsnas.datasets.segmentation import open_dataset
+from rsnas.datasets.mixture import open_mixture
 from rsnas.errors import UsageError, first_line
 from rsnas.inference.model import resolve_model
 from rsnas.nets.base import Net, count_parameters
@@ -23,7 +24,7 @@ from rsnas.nets.registry import (
     build_for,
     check_supports_task,
     find_architecture,
-    with_ablations,
+    with_options,
 )
 from rsnas.nets.spec import Architecture, ArchSpec
 from rsnas.records import Progress
@@ -57,29 +58,36 @@ _CLOSING_SECONDS = 3
 _log = logging.getLogger(__name__)
 
 
-def train(dataset: Path, config: TrainConfig, progress: Progress) -> TrainResult | None:
-    """Train a net on a dataset, and keep its best checkpoint in `config.output`.
+def train(datasets: Sequence[Path], config: TrainConfig, progress: Progress) -> TrainResult | None:
+    """Train a net on one or more datasets, and keep its best checkpoint in `config.output`.
 
     Returns:
         The run's record. Under torchrun, every rank but 0 returns None.
     """
+    if not datasets:
+        raise UsageError("give a dataset to train on")
     output = config.output
+    dataset = datasets[0]
     with open_run(config, RUN_FILES) as run:
         init_path = _find_model(config.init, output)
         teacher_path = _find_model(config.teacher, output)
         start = _starting_point(dataset, config, init_path)
         progress("reading labels", 0)
-        task = _load_task(dataset, config, start, progress=progress)
+        task = _load_task(datasets, config, start, progress=progress)
 
         sources = {
             "init": _digest(init_path),
             "teacher": _digest(teacher_path),
             "pretrained": start.is_pretrained,
+            "weights": config.weights,
+            "refine_labels": config.refine_labels,
         }
         resume = run.start(task, architecture=start.architecture.to_json(), **sources)
         if resume.is_finished(output / CHECKPOINT_NAME):
             return resume.skipped_result(TrainResult, dataset=dataset, output=output)
 
+        if task.card.kind != "buildings":
+            config.refuse(["refine_labels"], "to land cover or a classifier")
         net = _initial_net(start, task, is_resuming=bool(resume.state))
         trainer = Trainer(net, task, run.device, seed=config.seed)
         _log.info(
@@ -92,19 +100,21 @@ def train(dataset: Path, config: TrainConfig, progress: Progress) -> TrainResult
         if teacher_path:
             teacher = Teacher(teacher_path, task.card, run.device)
             if isinstance(task, Segmentation):
-                task.distill_from(teacher, output, progress)
+                task.distill_from(teacher, output, progress, refine=config.refine_labels)
             else:
                 trainer.extra_losses.append(teacher.classification_loss)
 
         provenance: dict[str, Any] = {
             "rsnas": __version__,
-            "dataset": dataset.resolve().name,
+            "dataset": ", ".join(path.resolve().name for path in datasets),
             "architecture": start.architecture.origin,
             "seed": config.seed,
             "recipe": task.recipe.to_state(),
             **{key: value for key, value in sources.items() if value},
         }
-        card = task.card.model_copy(update={"provenance": provenance})
+        accepts_gray = isinstance(task, Segmentation) and task.trains_on_gray
+        imagery = task.card.imagery.model_copy(update={"accepts_gray": accepts_gray})
+        card = task.card.model_copy(update={"provenance": provenance, "imagery": imagery})
         folder = RunFolder(output, start.architecture, card, val_examples=task.val_examples)
         return _fit(trainer, folder, resume, dataset=dataset, progress=progress)
 
@@ -153,7 +163,7 @@ def _starting_point(dataset: Path, config: TrainConfig, init_path: Path | None) 
         architecture = checkpoint.architecture
     else:
         default = DEFAULT_CLASSIFIER if classifies else DEFAULT_SEGMENTER
-        architecture = with_ablations(find_architecture(config.arch or default), config)
+        architecture = with_options(find_architecture(config.arch or default), config)
     check_supports_task(architecture, classifies=classifies)
     has_backbone = isinstance(architecture, ArchSpec) and architecture.backbone is not None
     return _StartingPoint(
@@ -165,7 +175,7 @@ def _starting_point(dataset: Path, config: TrainConfig, init_path: Path | None) 
 
 
 def _load_task(
-    dataset: Path, config: TrainConfig, start: _StartingPoint, *, progress: Progress
+    datasets: Sequence[Path], config: TrainConfig, start: _StartingPoint, *, progress: Progress
 ) -> Task:
     """Choose the recipe, and read the dataset."""
 
@@ -179,11 +189,21 @@ def _load_task(
         recipe = segmentation_recipe(
             start.architecture, config.recipe, pretrained=start.is_pretrained
         )
-        opened = open_dataset(dataset, labels, resolution=config.resolution)
-        return Segmentation(opened, adjusted(recipe), config.output, progress=progress)
+        mixture = open_mixture(
+            datasets,
+            labels,
+            resolutions=config.resolutions,
+            weights=config.weights,
+            validation=config.val,
+        )
+        return Segmentation(mixture, adjusted(recipe), config.output, progress=progress)
+    dataset = datasets[0]
+    if len(datasets) > 1 or len(config.resolutions) > 1:
+        raise UsageError(f"{dataset}: a classifier trains on one dataset; merge their folders")
+    config.refuse(["weights", "val"], "to a classifier")
     if labels != LabelSpec():
         raise UsageError(f"{dataset}: its folders name the classes; drop --kind and --classes")
-    images = open_image_folder(dataset, resolution=config.resolution)
+    images = open_image_folder(dataset, resolution=next(iter(config.resolutions), None))
     recipe = classification_recipe(
         start.architecture, config.recipe, images.image_size, pretrained=start.is_pretrained
     )

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import model_validator
+from pydantic import PositiveFloat, model_validator
 
 from rsnas.card import Precision
-from rsnas.config.base import option
+from rsnas.config.base import Config, option
 from rsnas.config.groups import (
     AoiOptions,
     BandOptions,
@@ -30,12 +30,13 @@ from rsnas.config.values import (
     Grouping,
     MethodName,
     Permutation,
+    PositiveNumbers,
     SpaceName,
     Split,
 )
 from rsnas.errors import MAX_BANDS, UsageError
 
-DENSEASPP_OPTIONS = ("backbone", "attention", "attention_in_blocks", "grouping", "permutation")
+DENSEASPP_OPTIONS = ("attention", "attention_in_blocks", "grouping", "permutation")
 _MAP_SUFFIXES = (".png", *VECTOR_FORMAT_SUFFIXES.values())
 
 
@@ -91,7 +92,7 @@ class TileConfig(LabelOptions, SeedOptions, PrepareConfig):
         return self
 
 
-class SearchConfig(RunOptions):
+class SearchConfig(RunOptions, ResolutionOptions):
     """The options of `rsnas search`."""
 
     HEADING = "Search"
@@ -134,7 +135,37 @@ class SearchConfig(RunOptions):
         return self
 
 
-class TrainConfig(RunOptions):
+class DatasetOptions(Config):
+    """How the datasets of `rsnas train` are mixed and validated."""
+
+    HEADING = "Datasets"
+
+    weights: PositiveNumbers | None = option(
+        None,
+        "Each dataset's relative share of the training crops, as 3,1.",
+        metavar="LIST",
+        auto="in proportion to its labelled pixels",
+    )
+    val: Path | None = option(
+        None,
+        "Validate on this dataset, such as a held-out place, and train on the val splits too.",
+        metavar="DATASET",
+        auto="each dataset's val split",
+    )
+    resolution: PositiveNumbers | PositiveFloat | None = option(
+        None,
+        "The pixel size (GSD) of datasets without georeferencing: one for all of them, or one "
+        "for each, as 0.3,1, with that of --val last.",
+        metavar="METRES",
+    )
+
+    @property
+    def resolutions(self) -> tuple[float, ...]:
+        """The values of `resolution`."""
+        return (self.resolution,) if isinstance(self.resolution, float) else self.resolution or ()
+
+
+class TrainConfig(RunOptions, DatasetOptions):
     """The options of `rsnas train`."""
 
     HEADING = "Net"
@@ -146,10 +177,15 @@ class TrainConfig(RunOptions):
         auto="rbpc, or timm:mobilenetv2_100 to classify",
     )
     init: Path | None = option(
-        None, "Fine-tune this run, ONNX model or bundled model (buildings).", metavar="MODEL"
+        None, "Fine-tune this run, ONNX model or bundled model.", metavar="MODEL"
     )
     teacher: Path | None = option(
         None, "Also learn from this run or ONNX model, by knowledge distillation.", metavar="MODEL"
+    )
+    refine_labels: bool = option(
+        False,
+        "Use the teacher to move offset building labels onto their roofs, and to ignore buildings "
+        "whose label is missing.",
     )
     pretrained: bool = option(
         True, "Start a timm net from its published weights, which are downloaded."
@@ -158,7 +194,7 @@ class TrainConfig(RunOptions):
         None, "The peak learning rate.", metavar="RATE", auto="the recipe's", gt=0
     )
     backbone: str | None = option(
-        None, "The timm encoder of a DenseASPP.", metavar="NAME", auto="mobilenetv3_small_100"
+        None, "The timm encoder of fpn or a DenseASPP.", metavar="NAME", auto="the architecture's"
     )
     attention: Attention | None = option(
         None, "Which attention a DenseASPP uses, and in what order.", auto="the architecture's"
@@ -176,7 +212,12 @@ class TrainConfig(RunOptions):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.init:
-            self.refuse(["arch", *DENSEASPP_OPTIONS], "with --init, which brings its architecture")
+            self.refuse(
+                ["arch", "backbone", *DENSEASPP_OPTIONS],
+                "with --init, which brings its architecture",
+            )
+        if not self.teacher:
+            self.refuse(["refine_labels"], "without --teacher")
         return self
 
 
@@ -184,10 +225,12 @@ class ExportConfig(OverwriteOptions):
     """The options of `rsnas export`."""
 
     output: Path = option(..., "The .onnx file to write.", metavar="FILE", aliases=("-o",))
-    precision: Precision = option(
-        "fp32", "The number type to compute in. The record gives the change in speed and accuracy."
+    precision: Literal["auto", Precision] = option(
+        "auto",
+        "The number type to compute in. auto takes int8 if that is faster and costs under 0.005 "
+        "of IoU or accuracy on validation tiles, and else fp32.",
     )
-    compact: bool = option(False, "Store weights in 16 bits, which halves the file of fp32.")
+    compact: bool = option(False, "Compute in fp32, but store 16-bit weights: half the file.")
     description: str = option(
         "", "Text for the model card: the data, its credit, the model's limits.", metavar="TEXT"
     )
@@ -200,10 +243,11 @@ class ExportConfig(OverwriteOptions):
     def _check(self) -> Self:
         if self.output.suffix.lower() != ".onnx":
             raise UsageError(f"-o {self.output}: name the file to write, ending in .onnx")
-        if self.precision != "fp32":
+        if self.precision not in ("auto", "fp32"):
             self.refuse(["compact"], f"to --precision {self.precision}, which is compact already")
+            self.refuse(["for_"], f"to --precision {self.precision}, since Deepness gets fp32")
         if self.for_ == "deepness":
-            self.refuse(["stac", "precision"], "with --for deepness")
+            self.refuse(["stac"], "with --for deepness")
         return self
 
 

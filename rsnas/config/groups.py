@@ -11,8 +11,8 @@ from rsnas.config.values import (
     HEIGHT_RANGE,
     Bands,
     Duration,
-    Gains,
     Geoid,
+    PositiveNumbers,
     RecipeName,
     Shape,
     ShardOption,
@@ -94,7 +94,7 @@ class OrthoOptions(Config):
     reflectance: bool = option(
         False, "Convert a package's digital numbers to top-of-atmosphere reflectance."
     )
-    gains: Gains | None = option(
+    gains: PositiveNumbers | None = option(
         None,
         "The radiance per digital number of each band, for --reflectance.",
         metavar="LIST",
@@ -217,7 +217,7 @@ class SeedOptions(Config):
     seed: int = option(0, "The seed of every random choice.", metavar="N", ge=0, le=2**32)
 
 
-class RunOptions(OutputFolderOptions, SeedOptions, ClassOptions, ResolutionOptions, DeviceOptions):
+class RunOptions(OutputFolderOptions, SeedOptions, ClassOptions, DeviceOptions):
     """The budget and recipe of a training or a search."""
 
     HEADING = "Training"
@@ -231,7 +231,7 @@ class RunOptions(OutputFolderOptions, SeedOptions, ClassOptions, ResolutionOptio
     recipe: RecipeName = option(
         "quick",
         "The optimizer, schedule and augmentation. quick suits minutes on a CPU, robust also "
-        "learns coarser and hazy imagery, and paper is the published one, for a GPU.",
+        "imitates other sensors, light and weather, and paper is the published one, for a GPU.",
     )
     batch_size: int | None = option(
         None, "The number of crops in a step.", metavar="N", auto="the recipe's", ge=2, le=4096

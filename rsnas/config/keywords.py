@@ -100,11 +100,14 @@ class TrainKeywords(TypedDict, total=False):
     permutation: Literal["shuffle", "random", "none"] | None
     pretrained: bool
     recipe: Literal["quick", "robust", "paper"]
-    resolution: float | None
+    refine_labels: bool
+    resolution: Sequence[float] | str | float | None
     resume: bool
     seed: int
     teacher: PathLike | None
     time: float | str | None
+    val: PathLike | None
+    weights: Sequence[float] | str | None
 
 
 class ExportKeywords(TypedDict, total=False):
@@ -114,7 +117,7 @@ class ExportKeywords(TypedDict, total=False):
     description: str
     for_: Literal["rsnas", "deepness"]
     overwrite: bool
-    precision: Literal["fp32", "fp16", "int8"]
+    precision: Literal["auto", "fp32", "fp16", "int8"]
     stac: bool
 
 

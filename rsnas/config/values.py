@@ -91,7 +91,7 @@ Duration = Annotated[PositiveFloat, _from_text(_parse_duration)]
 Count = Annotated[int, Field(gt=0), _from_text(_parse_count)]
 # Numbers, from 1, pick and order bands. Names declare what each band of the file is.
 Bands = Annotated[tuple[int, ...] | tuple[str, ...], _from_text(_parse_bands)]
-Gains = Annotated[tuple[PositiveFloat, ...], _from_text(lambda text: text.split(","))]
+PositiveNumbers = Annotated[tuple[PositiveFloat, ...], _from_text(lambda text: text.split(","))]
 ShardOption = Annotated[Shard, _from_text(_parse_shard), AfterValidator(_check_shard)]
 Geoid = Annotated[
     Annotated[float, Field(ge=-MAX_GEOID_OFFSET, le=MAX_GEOID_OFFSET)] | Literal["egm96"] | Path,

@@ -32,8 +32,9 @@ from rsnas.datasets.splits import (
     tile_extent,
 )
 from rsnas.errors import RsnasError
+from rsnas.imagery.bands import match_bands, match_model_bands
 from rsnas.imagery.open import open_scene, scenes_in
-from rsnas.imagery.preprocess import match_bands, match_pixel_size, match_value_range, needs_stretch
+from rsnas.imagery.preprocess import match_pixel_size, match_value_range, needs_stretch
 from rsnas.imagery.raster import RasterScene
 from rsnas.imagery.scene import Patch, Scene
 from rsnas.utils.paths import require_file, subfolder
@@ -163,7 +164,7 @@ class Dataset:
                     yield Example(patch, classes, instances)
 
     def _preprocess(self, scene: Scene, imagery: ImagerySpec) -> Scene:
-        scene = match_bands(scene, imagery.bands)
+        scene = match_model_bands(scene, imagery)
         # One small image says little about the value range, and a dark one must stay dark. So it is
         # stretched only if it carries its scene's range, or if the whole dataset needs a stretch.
         if self.is_tiled or needs_stretch(self.imagery.values, imagery.values):

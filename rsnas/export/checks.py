@@ -1,6 +1,6 @@
 """Checks and measurements of an exported model: its agreement with torch, halo, speed and accuracy.
 
-They run on a run's check tiles, which are a few real validation images.
+They run on a run's check tiles, which are real validation images.
 """
 
 from collections.abc import Sequence
@@ -86,7 +86,27 @@ def measure_latency(session: Session, card: ModelCard) -> float:
     return session.latency(bands, card.input_size) * card.input_size**2 / 1e6
 
 
-def score_tiles(
+def compare_with_fp32(
+    session: Session,
+    fp32: Session,
+    images: NDArray[np.float32],
+    *,
+    tiles: Sequence[CachedExample],
+    card: ModelCard,
+) -> Measurements:
+    """Measure how a model in a lower precision differs from fp32, in speed and on the tiles."""
+    before = np.concatenate([fp32.run(image[None]) for image in images])
+    after = np.concatenate([session.run(image[None]) for image in images])
+    scores_before = _score_tiles(before, tiles, card)
+    scores_after = _score_tiles(after, tiles, card)
+    return Measurements(
+        cpu_speed_against_fp32=measure_latency(fp32, card) / measure_latency(session, card),
+        score_change={name: scores_after[name] - score for name, score in scores_before.items()},
+        mean_probability_change=float(abs(after - before).mean()),
+    )
+
+
+def _score_tiles(
     probs: NDArray[np.float32], tiles: Sequence[CachedExample], card: ModelCard
 ) -> dict[str, float]:
     """Return the validation metrics of a model's predictions for the check tiles."""

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
 from rsnas.card import ModelCard
+from rsnas.inference.precision import to_fp32
 from rsnas.inference.session import OUTPUT_NAME
 
 _TILE_SIZE = 512
@@ -24,7 +25,7 @@ def for_deepness(graph: bytes, card: ModelCard) -> bytes:
     It takes square tiles of one size, gives a probability for each class, and has the plugin's
     metadata in place of the model card.
     """
-    model = onnx.load_from_string(graph)
+    model = to_fp32(onnx.load_from_string(graph))
     tile_size = card.window or _TILE_SIZE
     if card.kind == "buildings":
         _add_background_class(model.graph, card.thresholds.building)

@@ -1,13 +1,13 @@
 """Export a run to one ONNX file, which takes raw band values and carries its model card.
 
 The fp32 graph is always compared with torch. A graph in lower precision is then compared with
-the fp32 one, so that the user sees what it costs and gains.
+the fp32 one, so that the user sees what it costs and gains. By default that decides for or against
+int8.
 """
 
 import io
 import logging
 import warnings
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -18,25 +18,32 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from rsnas.card import MAX_ONNX_DIFFERENCE, ONNX_CARD_KEY, ONNX_GENOTYPE_KEY, ModelCard
+from rsnas.card import (
+    MAX_ONNX_DIFFERENCE,
+    ONNX_ARCH_SPEC_KEY,
+    ONNX_CARD_KEY,
+    ONNX_GENOTYPE_KEY,
+    ModelCard,
+    Precision,
+)
 from rsnas.config.commands import ExportConfig
 from rsnas.errors import RsnasError
 from rsnas.export.checks import (
     Measurements,
+    compare_with_fp32,
     largest_difference,
     measure_halo,
     measure_latency,
-    score_tiles,
 )
+from rsnas.export.quantize import to_int8
 from rsnas.inference.model import fill_and_pad
-from rsnas.inference.precision import pack_kernels, to_fp16, to_int8
+from rsnas.inference.precision import pack_kernels, to_fp16
 from rsnas.inference.session import INPUT_NAME, OUTPUT_NAME, Session
 from rsnas.nets.base import Net
 from rsnas.nets.genotype import Genotype
 from rsnas.nets.spec import Architecture
 from rsnas.records import Notes
 from rsnas.training.checkpoint import load_check_tiles, load_checkpoint
-from rsnas.training.data.cache import CachedExample
 from rsnas.training.recipes import trained_crop_size
 from rsnas.training.validation import Predictor
 
@@ -45,6 +52,13 @@ _OPSET = 17
 _TRACE_SIZE = 64
 # Lower precision gets a warning if it lowers a validation metric by more than this.
 _MAX_SILENT_DROP = 0.02
+# `--precision auto` takes int8 only within these bounds. The speed-up leaves room for timing noise.
+_MAX_INT8_DROP = 0.005
+_MAX_INT8_PROBABILITY_CHANGE = 0.03
+_MIN_INT8_SPEEDUP = 1.2
+# So many check tiles are compared with torch and give the halo, and so many calibrate int8.
+_SAMPLE_TILES = 8
+_CALIBRATION_TILES = 16
 
 _log = logging.getLogger(__name__)
 
@@ -63,7 +77,7 @@ def export_run(run: Path, config: ExportConfig, notes: Notes) -> ExportedModel:
     Args:
         run: A run folder, or its checkpoint.
         config: The command's options.
-        notes: Gets a warning if the precision lowers a metric.
+        notes: Gets a warning if the precision lowers a metric, or the reason against int8.
 
     Raises:
         RsnasError: If ONNX Runtime does not agree with torch on the run's check tiles.
@@ -71,44 +85,46 @@ def export_run(run: Path, config: ExportConfig, notes: Notes) -> ExportedModel:
     net, architecture, card = load_checkpoint(run)
     tiles = load_check_tiles(run, card)
     images = fill_and_pad([tile.patch() for tile in tiles], card)
+    sample = images[:_SAMPLE_TILES]
     graph = to_onnx(Predictor(net.for_inference(), card), len(card.imagery.bands), card.input_size)
-    fp32_session = Session(graph.SerializeToString())
-
-    difference = largest_difference(Predictor(net, card).run, fp32_session.run, images, card=card)
+    fp32 = Session(graph.SerializeToString())
+    difference = largest_difference(Predictor(net, card).run, fp32.run, sample, card=card)
     if not difference <= MAX_ONNX_DIFFERENCE:  # which also refuses NaN
         raise RsnasError(
             f"{run}: ONNX Runtime differs from torch by {difference:.2g} in probability, so "
             "nothing was written; train again, and report this if it recurs"
         )
-    _log.info("%s: ONNX Runtime is within %.2g of torch on %d tiles", run, difference, len(tiles))
+    _log.info("%s: ONNX Runtime is within %.2g of torch on %d tiles", run, difference, len(sample))
 
+    precision = _first_choice(config)
+    session = fp32
     measurements = Measurements()
-    latency = measure_latency(fp32_session, card)
-    if config.compact or config.precision != "fp32":
-        graph = _lower_precision(graph, config, images)
-        session = Session(graph.SerializeToString())
-        fp32_latency = latency
-        latency = measure_latency(session, card)
-        score_change, mean_change = _compare(
-            fp32_session.run(images), session.run(images), tiles=tiles, card=card
-        )
-        _warn_of_drop(score_change, config, notes)
-        measurements = Measurements(
-            cpu_speed_against_fp32=fp32_latency / latency,
-            score_change=score_change,
-            mean_probability_change=mean_change,
-        )
+    if precision != "fp32" or config.compact:
+        lowered = _lower_precision(graph, precision, card, images=images)
+        lowered_session = Session(lowered.SerializeToString())
+        comparison = compare_with_fp32(lowered_session, fp32, images, tiles=tiles, card=card)
+        _log.info("%s against fp32: %s", precision, comparison)
+        is_optional = config.precision == "auto" and not config.compact
+        if is_optional and (objection := _objection_to_int8(comparison, card)):
+            notes.add(int8_not_used=objection)
+            precision = "fp32"
+        else:
+            graph = lowered
+            session = lowered_session
+            measurements = comparison
+            _warn_of_drop(comparison, "--compact" if config.compact else precision, notes)
+
     is_segmenter = card.task == "segmentation"
+    latency = measure_latency(session, card)
     measurements = replace(
         measurements,
         largest_difference=difference,
         latency_ms_per_mpx=latency if is_segmenter else None,
         latency_ms_per_image=None if is_segmenter else latency,
     )
-
     if is_segmenter:
-        card = _with_halo(card, net, fp32_session, images=images)
-    card = card.model_copy(update=config.model_dump(include={"precision", "description"}))
+        card = _with_halo(card, net, fp32, images=sample)
+    card = card.model_copy(update={"precision": precision, "description": config.description})
     return ExportedModel(_serialize(graph, card, architecture), card, measurements)
 
 
@@ -134,37 +150,44 @@ def to_onnx(net: nn.Module, bands: int, side: int | None = None) -> onnx.ModelPr
     return onnx.load_from_string(buffer.getvalue())
 
 
+def _first_choice(config: ExportConfig) -> Precision:
+    if config.precision != "auto":
+        return config.precision
+    return "fp32" if config.compact or config.for_ == "deepness" else "int8"
+
+
 def _lower_precision(
-    graph: onnx.ModelProto, config: ExportConfig, calibration_images: NDArray[np.float32]
+    graph: onnx.ModelProto, precision: Precision, card: ModelCard, *, images: NDArray[np.float32]
 ) -> onnx.ModelProto:
-    if config.compact:
-        return pack_kernels(graph)
-    if config.precision == "fp16":
-        return to_fp16(graph)
-    return to_int8(graph, calibration_images)
+    """Return the graph in int8 or fp16 or, for fp32, with compact weights. It may be changed."""
+    if precision == "int8":
+        return to_int8(graph, card, images[:_CALIBRATION_TILES])
+    return to_fp16(graph) if precision == "fp16" else pack_kernels(graph)
 
 
-def _compare(
-    fp32_probs: NDArray[np.float32],
-    probs: NDArray[np.float32],
-    *,
-    tiles: Sequence[CachedExample],
-    card: ModelCard,
-) -> tuple[dict[str, float], float]:
-    """Return the change from fp32 in each metric, and the mean absolute change in probability."""
-    before = score_tiles(fp32_probs, tiles, card)
-    after = score_tiles(probs, tiles, card)
-    score_change = {name: after[name] - before[name] for name in before}
-    return score_change, float(abs(probs - fp32_probs).mean())
+def _objection_to_int8(comparison: Measurements, card: ModelCard) -> str | None:
+    """Return why `--precision auto` keeps fp32, or None if it takes int8."""
+    assert comparison.score_change and comparison.cpu_speed_against_fp32
+    assert comparison.mean_probability_change is not None
+    # The first metric is the IoU or the accuracy.
+    metric, change = next(iter(comparison.score_change.items()))
+    if not change > -_MAX_INT8_DROP:
+        return f"it lowers {metric} by {-change:.3f}"
+    # A few easy tiles may score the same although the model has changed.
+    mean_change = comparison.mean_probability_change * len(card.outputs)
+    if not mean_change < _MAX_INT8_PROBABILITY_CHANGE:
+        return f"it moves {mean_change:.1%} of the probability"
+    if comparison.cpu_speed_against_fp32 < _MIN_INT8_SPEEDUP:
+        return f"it runs at {comparison.cpu_speed_against_fp32:.2f} times the speed of fp32"
+    return None
 
 
-def _warn_of_drop(score_change: dict[str, float], config: ExportConfig, notes: Notes) -> None:
+def _warn_of_drop(comparison: Measurements, cause: str, notes: Notes) -> None:
     """Warn about the metric that fell most, if it fell notably."""
-    metric = min(score_change, key=lambda name: score_change[name])
-    drop = -score_change[metric]
-    if drop > _MAX_SILENT_DROP:
-        cause = "--compact" if config.compact else config.precision
-        notes.warn(f"{cause} lowers {metric} by {drop:.2f}; evaluate it beside a plain export")
+    assert comparison.score_change
+    metric, change = min(comparison.score_change.items(), key=lambda item: item[1])
+    if -change > _MAX_SILENT_DROP:
+        notes.warn(f"{cause} lowers {metric} by {-change:.2f}; evaluate it beside --precision fp32")
 
 
 def _with_halo(
@@ -181,10 +204,9 @@ def _with_halo(
 
 
 def _serialize(graph: onnx.ModelProto, card: ModelCard, architecture: Architecture) -> bytes:
-    """Return the model's bytes, with its card, and any genotype, in its metadata."""
-    metadata = {ONNX_CARD_KEY: card.to_json()}
-    if isinstance(architecture, Genotype):
-        metadata[ONNX_GENOTYPE_KEY] = architecture.to_json()
+    """Return the model's bytes, with its card and its architecture in its metadata."""
+    key = ONNX_GENOTYPE_KEY if isinstance(architecture, Genotype) else ONNX_ARCH_SPEC_KEY
+    metadata = {ONNX_CARD_KEY: card.to_json(), key: architecture.to_json()}
     onnx.helper.set_model_props(graph, metadata)
     channel_axis = graph.graph.output[0].type.tensor_type.shape.dim[1]
     channel_axis.dim_value = len(card.outputs)

@@ -18,19 +18,19 @@ from rasterio.io import DatasetReader
 
 from rsnas.card import ImagerySpec, ValueRange
 from rsnas.imagery import gdal
+from rsnas.imagery.bands import BandChoice, choose_bands, gray_as_rgb, match_bands
 from rsnas.imagery.grid import Grid, Window
 from rsnas.imagery.open import IMAGE_SUFFIXES, open_scene
-from rsnas.imagery.preprocess import BandChoice, choose_bands, match_bands, match_value_range
+from rsnas.imagery.preprocess import match_value_range
 from rsnas.imagery.raster import RGB, limit_gdal_cache
 from rsnas.imagery.scene import Patch, Scene, SceneView
-from rsnas.imagery.views import AreaView, BandView, ResampledScene, StretchedScene, resize_masked
+from rsnas.imagery.views import AreaView, ResampledScene, StretchedScene, resize_masked
 from rsnas.records import Notes
 from rsnas.utils.paths import Source
 
 Bands = tuple[str | None, ...]
 
 _GRAY = (None,)
-_PAN = ("pan",)
 _LUMA_WEIGHTS = np.array([0.299, 0.587, 0.114], np.float32)  # ITU-R BT.601
 # A larger image or window is downsampled block by block, so that no scene is held in memory.
 _MAX_IN_MEMORY_PIXELS = 2048**2
@@ -96,10 +96,8 @@ def match_colors(scene: Scene, wanted: Bands, choice: BandChoice | None = None) 
     if scene.bands == wanted and not choice:
         return scene
     chosen = choose_bands(scene, choice)
-    if wanted == RGB and chosen.bands in (_GRAY, _PAN):
-        view = BandView(chosen, [0, 0, 0], RGB)
-        view.notes.add(bands_used="the one grey band as red, green and blue")
-        return view
+    if wanted == RGB and (gray := gray_as_rgb(chosen)):
+        return gray
     if wanted == _GRAY and chosen.bands == RGB:
         return _GrayView(chosen)
     return match_bands(scene, wanted, choice)

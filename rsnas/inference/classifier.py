@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rsnas.errors import RsnasError
+from rsnas.imagery.bands import BandChoice
 from rsnas.imagery.chips import read_image, shared_gdal_env
-from rsnas.imagery.preprocess import BandChoice
 from rsnas.imagery.scene import Patch
 from rsnas.inference.model import Model, fill_and_pad
 from rsnas.records import Failure, Notes, attempt

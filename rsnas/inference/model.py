@@ -27,7 +27,9 @@ Images = NDArray[np.float32]
 # A forward pass, from raw pixel values to probabilities.
 Forward = Callable[[Images], Images]
 
-BUNDLED_MODEL = Path(__file__).parent.parent / "models" / "buildings.onnx"
+_BUNDLED_FOLDER = Path(__file__).parent.parent / "models"
+BUNDLED_MODEL = _BUNDLED_FOLDER / "buildings.onnx"  # the default
+BUNDLED_MODELS = (BUNDLED_MODEL,)
 
 # Each is a number of 90-degree rotations, and a step along the columns, of which -1 is a flip.
 _TTA_TRANSFORMS = tuple(product(range(4), (1, -1)))
@@ -118,9 +120,11 @@ class Model:
 
 
 def resolve_model(path: Path) -> Path:
-    """Return the bundled model's file for the name "buildings", unless that is a run's folder."""
-    is_bundled = path == Path(BUNDLED_MODEL.stem) and not any(path.glob("*.safetensors"))
-    return BUNDLED_MODEL if is_bundled else path
+    """Return a bundled model's file for its name, unless that is also the name of a run folder."""
+    for model in BUNDLED_MODELS:
+        if path == Path(model.stem) and not any(path.glob("*.safetensors")):
+            return model
+    return path
 
 
 def open_model(path: Path) -> tuple[bytes, ModelCard, Session]:
@@ -203,8 +207,8 @@ def predict_classes(card: ModelCard, probs: NDArray[Any]) -> NDArray[np.uint8]:
 
 
 def _for_gpu(graph: bytes, card: ModelCard) -> bytes:
-    """Return the graph in fp16, unless it was already exported in a lower precision."""
-    if card.precision != "fp32":
+    """Return the graph in fp16. A GPU gains nothing from the int8 graph of a CPU."""
+    if card.precision == "fp16":
         return graph
     import onnx  # slow to import, and needed only here
 

@@ -1,25 +1,17 @@
-"""Convert ONNX graphs to fp16 weights, to fp16, or to int8. Inputs and outputs stay float32."""
+"""Convert ONNX graphs to fp16 weights, to fp16, or back to fp32. Their interface stays float32."""
 
-import logging
-import tempfile
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
-from onnxruntime import quantization
 from onnxruntime.transformers.float16 import convert_float_to_float16
-
-from rsnas.inference.session import INPUT_NAME
 
 _OPS_WITH_KERNELS = ("Conv", "Gemm", "MatMul")
 # Sub and Div normalize the input, whose raw 16-bit values would overflow fp16.
 _OPS_KEPT_IN_FP32 = ("Sub", "Div", "Resize")
-_OPS_IN_INT8 = ("Conv", "Add", "Relu", "Concat", "Resize")
 _PACKED_SUFFIX = ".packed"
 
 
@@ -41,7 +33,7 @@ def pack_kernels(model: onnx.ModelProto) -> onnx.ModelProto:
     return model
 
 
-def unpack_kernels(model: onnx.ModelProto) -> onnx.ModelProto:
+def _unpack_kernels(model: onnx.ModelProto) -> onnx.ModelProto:
     """Store the kernels that `pack_kernels` packed in fp32 again, in place."""
     graph = model.graph
     casts = [node for node in graph.node if any(map(_is_packed, node.input))]
@@ -61,51 +53,44 @@ def to_fp16(model: onnx.ModelProto) -> onnx.ModelProto:
         # The converter warns of each weight that rounds to zero.
         warnings.simplefilter("ignore")
         return convert_float_to_float16(
-            unpack_kernels(model), keep_io_types=True, op_block_list=list(_OPS_KEPT_IN_FP32)
+            to_fp32(model), keep_io_types=True, op_block_list=list(_OPS_KEPT_IN_FP32)
         )
 
 
-def to_int8(model: onnx.ModelProto, images: NDArray[np.float32]) -> onnx.ModelProto:
-    """Return a model in int8, by static post-training quantization with per-channel weights.
+def to_fp32(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Make a compact or an int8 model compute from fp32 weights again, in place.
 
-    Args:
-        model: The model in fp32.
-        images: Real images of shape (N, bands, H, W), which calibrate the activations' ranges.
+    An int8 model keeps its rounded weights, but no longer rounds its activations. This is for
+    GPUs, which gain nothing from the CPU's int8 graph, for other tools, and for fine-tuning.
     """
-    with _quiet_root_logger(), tempfile.TemporaryDirectory() as folder:
-        fp32_path = Path(folder, "fp32.onnx")
-        int8_path = Path(folder, "int8.onnx")
-        onnx.save(model, fp32_path)
-        quantization.quantize_static(
-            fp32_path,
-            int8_path,
-            _CalibrationImages(images),
-            per_channel=True,
-            activation_type=quantization.QuantType.QUInt8,
-            op_types_to_quantize=list(_OPS_IN_INT8),
-        )
-        return onnx.load(int8_path)
+    graph = _unpack_kernels(model).graph
+    constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    nodes = []
+    for node in graph.node:
+        if node.op_type not in ("QuantizeLinear", "DequantizeLinear"):
+            nodes.append(node)
+        elif node.input[0] in constants:
+            values = _dequantize(node, constants)
+            graph.initializer.append(numpy_helper.from_array(values, node.output[0]))
+        else:
+            # The quantizer drops a ReLU where a zero point of 0 clips the same values.
+            clips = node.op_type == "QuantizeLinear" and not constants[node.input[2]].any()
+            operator = "Relu" if clips else "Identity"
+            nodes.append(helper.make_node(operator, node.input[:1], node.output))
+    used = {name for node in nodes for name in node.input}
+    initializers = [tensor for tensor in graph.initializer if tensor.name in used]
+    plain = helper.make_graph(nodes, graph.name, graph.input, graph.output, initializers)
+    graph.CopyFrom(plain)
+    return model
 
 
-class _CalibrationImages(quantization.CalibrationDataReader):  # type: ignore[misc]
-    """Feeds images to the quantizer, one at a time."""
-
-    def __init__(self, images: NDArray[np.float32]) -> None:
-        self._batches = ({INPUT_NAME: image[None]} for image in images)
-
-    def get_next(self) -> dict[str, NDArray[np.float32]] | None:
-        return next(self._batches, None)
-
-
-@contextmanager
-def _quiet_root_logger() -> Iterator[None]:
-    """Hide the advice that the quantizer gives through the root logger."""
-    earlier_level = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        yield
-    finally:
-        logging.disable(earlier_level)
+def _dequantize(node: onnx.NodeProto, constants: dict[str, NDArray[Any]]) -> NDArray[np.float32]:
+    """Return the output of a `DequantizeLinear` of weights, which have a zero point of 0."""
+    levels = constants[node.input[0]]
+    scale = constants[node.input[1]]
+    axis = next((entry.i for entry in node.attribute if entry.name == "axis"), 1)
+    shape = [-1 if each == axis else 1 for each in range(levels.ndim)]
+    return (levels * scale.reshape(shape)).astype(np.float32)
 
 
 def _is_packed(name: str) -> bool:

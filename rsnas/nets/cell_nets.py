@@ -171,10 +171,8 @@ class FastNet(CellNet):
     ) -> None:
         super().__init__()
         self.size_multiple = FAST_STEM_STRIDE * 2 ** len(genotype.stages)
-        first_width, width = genotype.stem
-        self.stem = nn.Sequential(
-            conv_bn_relu(bands, first_width, stride=2), conv_bn_relu(first_width, width, stride=2)
-        )
+        width = genotype.stem[-1]
+        self.stem = _fast_stem(bands, genotype.stem)
         self.blocks = nn.ModuleList(conv_bn(width, width) for _ in range(genotype.stem_blocks))
         self.cells = _build_cells(genotype, make_cell)
         self._stage_ends = list(accumulate(stage.cells for stage in genotype.stages))
@@ -235,3 +233,13 @@ def _build_cells(genotype: Genotype, make_cell: MakeCell | None) -> nn.ModuleLis
         make_cell(shape) if make_cell else Cell(shape, genotype.edge_ops(shape.kind))
         for shape in cell_shapes(genotype)
     )
+
+
+def _fast_stem(bands: int, widths: tuple[int, ...]) -> nn.Sequential:
+    if len(widths) == 2:
+        return nn.Sequential(
+            conv_bn_relu(bands, widths[0], stride=2), conv_bn_relu(widths[0], widths[1], stride=2)
+        )
+    # The patches do not overlap, so nothing is padded.
+    patches = nn.Conv2d(bands, widths[0], FAST_STEM_STRIDE, stride=FAST_STEM_STRIDE, bias=False)
+    return nn.Sequential(patches, nn.BatchNorm2d(widths[0]), nn.ReLU(inplace=True))

@@ -72,7 +72,9 @@ class Genotype(Document):
     Attributes:
         space: The search space, which fixes the operations, the stem and the decoder.
         origin: Its name, or how a search derived it.
-        stem: The width of each convolution of the stem.
+        stem: The width of each convolution of the stem. In the fast space, two widths are 3x3
+            convolutions of stride 2, and one width is a patch stem: a 4x4 convolution of stride 4,
+            which is several times faster in int8.
         stem_blocks: The number of residual convolutions after the stem.
         stages: The stages of cells, from the finest resolution to the coarsest.
         normal: The normal cell, with a line for each inner node, such as
@@ -81,7 +83,7 @@ class Genotype(Document):
     """
 
     FORMAT = "rsnas genotype"
-    VERSION = 2
+    VERSION = 3
 
     space: Space = "fast"
     origin: str = ""
@@ -90,6 +92,10 @@ class Genotype(Document):
     stages: tuple[Stage, ...] = Field(min_length=1, max_length=3)
     normal: tuple[str, ...]
     reduction: tuple[str, ...]
+
+    def version(self) -> int:
+        """Return 3 for a net with a patch stem, and else 2."""
+        return 3 if self.space == "fast" and len(self.stem) == 1 else 2
 
     @property
     def family(self) -> str:
@@ -118,8 +124,8 @@ class Genotype(Document):
 
     @model_validator(mode="after")
     def _check_layout(self) -> Self:
-        if self.space == "fast" and len(self.stem) != 2:
-            raise ValueError("the stem has two widths")
+        if self.space == "fast" and len(self.stem) not in (1, 2):
+            raise ValueError("the stem has one or two widths")
         if self.space == "paper" and (len(self.stem) != 1 or self.stem_blocks):
             raise ValueError("the stem has one width, and no blocks")
         if self.space == "paper" and any(stage.width % 2 for stage in self.stages):

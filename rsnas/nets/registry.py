@@ -62,6 +62,16 @@ STARTER = Genotype(
         "5 = skip_connect(3) + conv_3x3(4)",
     ),
 )
+# The net of the bundled `buildings`. It is laid out by measured int8 latency: plain convolutions
+# of 48 channels or more run five times faster in int8 than in fp32, and narrow ones gain less.
+_CHAIN = ("2 = conv_3x3(1)", "3 = conv_3x3(2)", "4 = conv_3x3(3)", "5 = conv_3x3(4)")
+WIDE = Genotype(
+    origin="wide",
+    stem=(32,),
+    stages=(Stage(width=48, cells=1), Stage(width=80, cells=1), Stage(width=128, cells=1)),
+    normal=_CHAIN,
+    reduction=_CHAIN,
+)
 # As published for WHU Building. Every net of the paper space has this stem and these stages.
 NAS_HRIS = Genotype(
     space="paper",
@@ -138,7 +148,7 @@ register(
         name="fast",
         builder="rsnas.nets.cell_nets:build",
         tasks={"segmentation": TrainingDefaults(crop_size=128, batch_size=16, learning_rate=0.008)},
-        named={"rbpc": RBPC, "starter": STARTER},
+        named={"rbpc": RBPC, "starter": STARTER, "wide": WIDE},
     )
 )
 register(
@@ -163,6 +173,14 @@ register(
                 "head": Head(attention="none", grouping="none", dilations=(3, 6, 12, 18, 24)),
             },
         },
+    )
+)
+register(
+    Family(
+        name="fpn",
+        builder="rsnas.nets.timm_nets:FeaturePyramidNet",
+        tasks={"segmentation": TrainingDefaults(crop_size=192, batch_size=8, learning_rate=0.0012)},
+        named={"fpn": {"backbone": "convnext_tiny.fb_in22k_ft_in1k"}},
     )
 )
 register(
@@ -210,16 +228,21 @@ def find_architecture(name: str | Path) -> Architecture:
     return Genotype.load(path / BEST_GENOTYPE_NAME if path.is_dir() else path)
 
 
-def with_ablations(architecture: Architecture, config: TrainConfig) -> Architecture:
-    """Apply the DenseASPP options of `config`. They are refused for a net without such a head."""
-    if not isinstance(architecture, ArchSpec) or architecture.head is None:
-        name = architecture.origin or "this net"
+def with_options(architecture: Architecture, config: TrainConfig) -> Architecture:
+    """Apply `--backbone` and the DenseASPP options. A net without such a part refuses them."""
+    name = architecture.origin or "this net"
+    changes: dict[str, Any] = {}
+    if isinstance(architecture, ArchSpec) and architecture.head:
+        head_options = config.model_dump(include=set(DENSEASPP_OPTIONS), exclude_defaults=True)
+        changes["head"] = architecture.head.model_copy(update=head_options)
+    else:
         config.refuse(DENSEASPP_OPTIONS, f"to {name}, only to a DenseASPP")
-        return architecture
-    changes = config.model_dump(include=set(DENSEASPP_OPTIONS), exclude_defaults=True)
-    backbone = _timm_name(changes.pop("backbone", architecture.backbone))
-    head = architecture.head.model_copy(update=changes)
-    return architecture.model_copy(update={"backbone": backbone, "head": head})
+    has_backbone = isinstance(architecture, ArchSpec) and architecture.backbone
+    if not has_backbone or architecture.family == "timm":
+        config.refuse(["backbone"], f"to {name}, only to fpn or a DenseASPP")
+    elif config.backbone:
+        changes["backbone"] = _timm_name(config.backbone)
+    return architecture.model_copy(update=changes)
 
 
 def check_supports_task(architecture: Architecture, *, classifies: bool) -> None:

@@ -32,7 +32,9 @@ _FORMAT = "rsnas checkpoint"
 _VERSION = 2  # version 1 holds only genotypes
 _GENOTYPE_KEY = "genotype"
 _ARCH_SPEC_KEY = "blueprint"
-_CHECK_TILE_COUNT = 8
+# Enough to measure what a lower precision costs.
+_CHECK_PIXELS = 2**22
+_MAX_CHECK_TILES = 512
 _CHECK_TILE_SIZE = 256
 
 
@@ -89,7 +91,7 @@ def load_checkpoint(run: Path) -> Checkpoint:
 
 
 def save_check_tiles(path: Path, examples: Sequence[CachedExample], card: ModelCard) -> None:
-    """Write the few examples with the most labelled pixels, cut or mirrored to one size.
+    """Write the examples with the most labelled pixels, cut or mirrored to one size.
 
     The file holds `pixels`, of shape (tiles, bands, size, size), and `targets`, of shape
     (tiles, size, size).
@@ -98,7 +100,7 @@ def save_check_tiles(path: Path, examples: Sequence[CachedExample], card: ModelC
     # Ties are broken at random, because a split lists one class or scene after another.
     shuffled = random.Random(0).sample(examples, len(examples))
     fullest = sorted(shuffled, key=lambda example: -min(example.labelled_pixels, size**2))
-    tiles = fullest[:_CHECK_TILE_COUNT]
+    tiles = fullest[: min(_CHECK_PIXELS // size**2, _MAX_CHECK_TILES)]
     pixels = np.stack([_to_square(tile.pixels, size).transpose(2, 0, 1) for tile in tiles])
     targets = np.stack([_to_square(tile.target, size) for tile in tiles])
     arrays = {"pixels": np.ascontiguousarray(pixels), "targets": targets}

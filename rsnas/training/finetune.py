@@ -4,39 +4,32 @@ The weights come from a checkpoint, from timm, or from an exported ONNX model.
 """
 
 from collections.abc import Sequence
-from itertools import pairwise, takewhile
+from itertools import takewhile
 from pathlib import Path
 
-import onnx
 import torch
-from onnx import numpy_helper
 from torch import Tensor, nn
 
-from rsnas.card import MAX_ONNX_DIFFERENCE, ONNX_GENOTYPE_KEY, ModelCard
-from rsnas.errors import RsnasError, UsageError
+from rsnas.card import ModelCard
+from rsnas.errors import UsageError
 from rsnas.imagery.raster import RGB
-from rsnas.inference.model import open_model
-from rsnas.inference.precision import unpack_kernels
 from rsnas.nets.base import Net, weighted_layers
-from rsnas.nets.genotype import Genotype
 from rsnas.nets.registry import build_for, build_net
 from rsnas.nets.spec import Architecture
 from rsnas.training.checkpoint import Checkpoint, load_checkpoint
-from rsnas.training.validation import Predictor
+from rsnas.training.onnx_weights import load_onnx
 
 # The names of bands or of outputs. An untagged band has none.
 Names = Sequence[str | None]
 
 # No hidden layer has fewer channels than this.
 _MIN_HIDDEN_CHANNELS = 4
-# The side of the random image on which a net that was rebuilt from ONNX is checked.
-_PROBE_SIZE = 64
 
 
 def load_trained(path: Path) -> Checkpoint:
     """Load a run folder or a checkpoint, or rebuild the net of an exported model."""
     if path.suffix.lower() == ".onnx":
-        return _load_onnx(path)
+        return load_onnx(path)
     return load_checkpoint(path)
 
 
@@ -146,64 +139,3 @@ def _copy_shared_outputs(old: Tensor, new: Tensor, *, old_names: Names, new_name
         if name in old_names:
             old_rows = old.unflatten(0, (len(old_names), -1))[old_names.index(name)]
             new.unflatten(0, (len(new_names), -1))[index] = old_rows
-
-
-def _load_onnx(path: Path) -> Checkpoint:
-    """Rebuild the net of an exported model, and check that it predicts the same."""
-    graph, card, session = open_model(path)
-    refusal = RsnasError(
-        f"{path}: only an fp32 export of a net from the fast space holds enough to train on; give "
-        "--init its run folder"
-    )
-    if ONNX_GENOTYPE_KEY not in session.metadata or card.precision != "fp32":
-        raise refusal
-    genotype = Genotype.from_json(session.metadata[ONNX_GENOTYPE_KEY], path)
-    net = build_for(genotype, card).eval()
-    generator = torch.Generator().manual_seed(0)
-    probe = torch.randn(1, len(card.mean), _PROBE_SIZE, _PROBE_SIZE, generator=generator)
-    try:
-        model = unpack_kernels(onnx.load_from_string(graph))
-        _copy_onnx_weights(model.graph, net, probe)
-    except (LookupError, ValueError, RuntimeError) as error:
-        raise refusal from error
-    predictor = Predictor(net, card)
-    raw = (probe * predictor.std + predictor.mean).numpy()
-    difference = abs(predictor.run(raw) - session.run(raw)).max()
-    if not difference <= MAX_ONNX_DIFFERENCE:  # which also refuses NaN
-        raise refusal
-    return Checkpoint(net, genotype, card)
-
-
-@torch.no_grad()
-def _copy_onnx_weights(graph: onnx.GraphProto, net: Net, probe: Tensor) -> None:
-    """Copy the weights of a graph's convolutions into a new net, in the order in which they run.
-
-    The export folded each BatchNorm into its convolution, so a BatchNorm comes back as only a bias.
-    """
-    arrays = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
-    nodes = [node for node in graph.node if node.op_type == "Conv"]
-    convolutions = [
-        (layer, following)
-        for layer, following in pairwise([*_layers_in_running_order(net, probe), None])
-        if isinstance(layer, nn.Conv2d)
-    ]
-    for (convolution, following), node in zip(convolutions, nodes, strict=True):
-        kernel, *biases = (torch.tensor(arrays[name]) for name in node.input[1:])
-        convolution.weight.copy_(kernel)
-        if isinstance(following, nn.BatchNorm2d):
-            # This cancels the division by the root of its initial variance, which is 1.
-            following.weight.fill_((1 + following.eps) ** 0.5)
-            following.bias.copy_(biases[0])
-        elif convolution.bias is not None:
-            convolution.bias.copy_(biases[0])
-
-
-def _layers_in_running_order(net: Net, probe: Tensor) -> list[nn.Module]:
-    """Return the convolutions and BatchNorms in the order in which a forward pass calls them."""
-    called: list[nn.Module] = []
-    layers = [layer for layer in net.modules() if isinstance(layer, nn.Conv2d | nn.BatchNorm2d)]
-    hooks = [layer.register_forward_hook(lambda own, *_: called.append(own)) for layer in layers]
-    net(probe)
-    for hook in hooks:
-        hook.remove()
-    return called

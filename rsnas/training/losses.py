@@ -30,6 +30,7 @@ _MAX_GSD_FACTOR_FOR_SOFT_OUTLINES = 1.4
 
 # The planes of a building target. The first two match the net's outputs.
 _OUTPUTS = slice(0, 2)
+_BUILDING = 0
 _OUTLINE = 1
 _WEIGHT = 2
 _ALL_BUT_CHANNELS = (0, 2, 3)
@@ -38,8 +39,10 @@ _ALL_BUT_CHANNELS = (0, 2, 3)
 def make_targets(crops: CropBatch, kind: Kind) -> NDArray[Any]:
     """Return the targets that `building_loss` or `cover_loss` takes for a batch."""
     has_teacher = crops.teacher_probs.size > 0
+    if kind == "buildings" and has_teacher:
+        return _soft_building_targets(crops)
     if kind == "buildings":
-        return _soft_building_targets(crops) if has_teacher else building_targets(crops.targets)
+        return _with_outline_weights(building_targets(crops.targets), crops)
     return _soft_cover_targets(crops) if has_teacher else cover_targets(crops.targets)
 
 
@@ -75,7 +78,7 @@ def building_loss(logits: Tensor, planes: Tensor) -> Tensor:
 
     Args:
         logits: Of building and outline, of shape (batch, 2, height, width).
-        planes: As `building_targets` returns them.
+        planes: As `building_targets` returns them, or with a weight plane for each output.
     """
     targets = planes[:, _OUTPUTS]
     weight = planes[:, _WEIGHT:]
@@ -88,7 +91,7 @@ def building_loss(logits: Tensor, planes: Tensor) -> Tensor:
     intersection = (weighted_probs * targets).sum(_ALL_BUT_CHANNELS)
     total = weighted_probs.sum(_ALL_BUT_CHANNELS) + (targets * weight).sum(_ALL_BUT_CHANNELS)
     dice = 1 - (2 * intersection + 1) / (total + 1)
-    return cross_entropy / weight.sum().clamp(min=1) + dice.sum()
+    return cross_entropy / weight[:, 0].sum().clamp(min=1) + dice.sum()
 
 
 def cover_targets(classes: NDArray[np.uint16]) -> NDArray[np.int64]:
@@ -107,6 +110,20 @@ def cover_loss(logits: Tensor, targets: Tensor) -> Tensor:
         return F.cross_entropy(logits, targets, reduction="sum") / targets.sum().clamp(min=1)
     total = F.cross_entropy(logits, targets, ignore_index=IGNORE_INDEX, reduction="sum")
     return total / torch.count_nonzero(targets != IGNORE_INDEX).clamp(min=1)
+
+
+def _with_outline_weights(planes: NDArray[np.float32], crops: CropBatch) -> NDArray[np.float32]:
+    """Add a weight plane for outlines, which leaves out those that the labels do not know."""
+    if not crops.has_merged_instances.any():
+        return planes
+    outline_weight = planes[:, _WEIGHT] * ~_has_unknown_walls(planes, crops)
+    return np.concatenate([planes, outline_weight[:, None]], axis=1)
+
+
+def _has_unknown_walls(planes: NDArray[np.float32], crops: CropBatch) -> NDArray[np.bool_]:
+    """Return the pixels inside the blocks of a plain mask, where any might be a party wall."""
+    is_interior = planes[:, _BUILDING] > planes[:, _OUTLINE]
+    return is_interior & crops.has_merged_instances[:, None, None]
 
 
 def _teacher_fraction(targets: NDArray[np.uint16]) -> np.float32:
@@ -129,6 +146,9 @@ def _soft_building_targets(crops: CropBatch) -> NDArray[np.float32]:
     change = blend * (crops.teacher_probs - planes[:, _OUTPUTS])
     is_coarse = crops.gsd_factors > _MAX_GSD_FACTOR_FOR_SOFT_OUTLINES
     change[is_coarse, _OUTLINE] *= is_unlabelled[is_coarse]
+    if crops.has_merged_instances.any():
+        is_unknown = _has_unknown_walls(planes, crops)
+        np.copyto(change[:, _OUTLINE], crops.teacher_probs[:, _OUTLINE], where=is_unknown)
     planes[:, _OUTPUTS] += change
     planes[:, _WEIGHT] += fraction * is_unlabelled
     return planes

@@ -1,7 +1,7 @@
 """Training recipes: the optimizer, schedule and augmentation that suit each kind of net.
 
 A recipe is stored in a model card's provenance, and among the settings that a stopped run must
-repeat to resume. So a field that is added here needs care: see `Recipe.to_state`.
+repeat to resume. A run that was stopped before a field existed resumes with the field's new value.
 """
 
 from enum import StrEnum
@@ -46,6 +46,7 @@ _SMALL_DATASET_PIXELS = 50e6
 _SUPPORTED_ZOOM_EXPONENT = 0.4
 _PRETRAINED_BACKBONE_LR_SCALE = 0.2
 _FINE_TUNING_LR_SCALE = 0.4
+_ROBUST_BUILDING_OVERSAMPLING = 3
 # Published weights were learned on large images, so small ones are enlarged for them.
 _PRETRAINED_SIZE_RANGE = (96, 160)
 
@@ -81,6 +82,15 @@ class DomainAugmentation(_Settings):
         haze_prob: The probability of adding haze.
         max_haze_fraction: The largest fraction of the light that haze replaces.
         desaturation_prob: The probability of blending the colours towards grey.
+        shadow_prob: The probability of cast shadows, or of dark tones crushed to black.
+        gamma_prob: The probability of a gamma curve.
+        pansharpening_prob: The probability of colours that are blurrier than the brightness.
+        gray_prob: The probability of one panchromatic band in place of red, green and blue.
+        resolution_loss_prob: The probability of a coarser sensor, upsampled to the crop's pixels.
+        sharpening_prob: The probability of an unsharp mask.
+        noise_prob: The probability of sensor noise.
+        cloud_prob: The probability of a cloud, under which there are no buildings.
+        fill_prob: The probability of a flat fill, as beyond the edge of a scene.
     """
 
     gsd_jitter_prob: float = 0.3
@@ -88,6 +98,15 @@ class DomainAugmentation(_Settings):
     haze_prob: float = 0.2
     max_haze_fraction: float = 0.5
     desaturation_prob: float = 0.2
+    shadow_prob: float = 0.25
+    gamma_prob: float = 0.5
+    pansharpening_prob: float = 0.2
+    gray_prob: float = 0.12
+    resolution_loss_prob: float = 0.3
+    sharpening_prob: float = 0.15
+    noise_prob: float = 0.25
+    cloud_prob: float = 0.03
+    fill_prob: float = 0.03
 
 
 class Augmentation(_Settings):
@@ -106,7 +125,7 @@ class Augmentation(_Settings):
         blur_prob: The probability of a Gaussian blur.
         distortion: The largest stretch and shear. It follows the regularization ramp.
         band_mixing: The largest weight of one band in another. It follows the ramp too.
-        domain_augmentation: GSD jitter, haze and desaturation, if any.
+        domain_augmentation: The imitation of other sensors, light and weather, if any.
     """
 
     max_zoom: float = 1.3
@@ -128,7 +147,8 @@ class Augmentation(_Settings):
         """
         zoom = self.max_zoom**_SUPPORTED_ZOOM_EXPONENT
         domain = self.domain_augmentation
-        return finest / zoom, coarsest * (domain.max_gsd_factor if domain else zoom)
+        jittered = finest * domain.max_gsd_factor if domain else 0
+        return finest / zoom, max(coarsest * zoom, jittered)
 
 
 class Recipe(_Settings):
@@ -148,6 +168,8 @@ class Recipe(_Settings):
         max_gradient_norm: The norm to which gradients are clipped, if any.
         drop_path: The drop-path probability of a net of cells.
         label_smoothing: The label smoothing of a classifier.
+        building_oversampling: How many times more often an image with many buildings is drawn
+            than one with none.
         epochs: The budget, unless the user gives one; None for the default time.
     """
 
@@ -164,6 +186,7 @@ class Recipe(_Settings):
     max_gradient_norm: float | None = None
     drop_path: float = 0.0
     label_smoothing: float = 0.0
+    building_oversampling: float = 1.0
     epochs: int | None = None
 
     def weight_decay_at(self, reg_strength: float) -> float:
@@ -173,11 +196,7 @@ class Recipe(_Settings):
         return self.weight_decay + reg_strength * (self.max_weight_decay - self.weight_decay)
 
     def to_state(self) -> dict[str, Any]:
-        """Return JSON values under the stored keys.
-
-        A key that a stopped run lacks counts as None when it resumes. So a new field must be None
-        in the recipes that existed before it, or their stopped runs would be refused.
-        """
+        """Return JSON values under the stored keys."""
         return self.model_dump(mode="json")
 
 
@@ -239,6 +258,7 @@ def segmentation_recipe(
         crop_size=defaults.crop_size,
         learning_rate=defaults.learning_rate,
         augmentation=Augmentation(domain_augmentation=domain_augmentation),
+        building_oversampling=_ROBUST_BUILDING_OVERSAMPLING if name == "robust" else 1,
         backbone_lr_scale=_PRETRAINED_BACKBONE_LR_SCALE if pretrained else 1,
     )
 

@@ -232,8 +232,9 @@ def _guard_output(config: RunOptions, result_names: Iterable[str]) -> bool:
 def _differences(stored: Any, current: Any, key: str = "") -> Iterator[str]:
     """Describe each setting that differs, as in "learning rate 0.01, not 0.02"."""
     if isinstance(stored, dict) and isinstance(current, dict):
-        for inner_key in stored | current:
-            yield from _differences(stored.get(inner_key), current.get(inner_key), inner_key)
+        # A setting that the stopped run did not yet have cannot differ.
+        for inner_key, value in stored.items():
+            yield from _differences(value, current.get(inner_key), inner_key)
     elif stored != current:
         name = _FIELD_NAMES.get(key, key).replace("_", " ")
         if len(f"{stored}{current}") < _MAX_SHOWN_CHARACTERS:

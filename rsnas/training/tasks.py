@@ -17,28 +17,31 @@ from torch.optim.swa_utils import update_bn
 
 from rsnas.card import MAX_CLASSIFIER_INPUT_SIZE, ImagerySpec, ModelCard, Thresholds, output_names
 from rsnas.datasets.image_folder import ImageFolder
-from rsnas.datasets.segmentation import Dataset, Example
-from rsnas.errors import RsnasError, UsageError
-from rsnas.imagery.scene import Patch
+from rsnas.datasets.mixture import Mixture
+from rsnas.errors import UsageError
+from rsnas.imagery.raster import RGB
 from rsnas.inference.model import fill_and_pad
 from rsnas.nets.base import Net
 from rsnas.records import Progress
 from rsnas.training import distributed, losses
 from rsnas.training.data.cache import (
     NO_IMAGERY,
-    UNLABELLED,
     CachedExample,
     band_statistics,
     cache_arrays,
-    cache_examples,
-    cache_labelled_images,
     checksum,
+)
+from rsnas.training.data.label_refinement import refine_labels
+from rsnas.training.data.loading import (
+    read_images,
+    read_training_examples,
+    read_validation_examples,
 )
 from rsnas.training.data.sampling import CropSampler, ImageSampler
 from rsnas.training.distillation import Teacher
 from rsnas.training.recipes import CROP_MULTIPLE, FLIPS, Augmentation, Recipe
 from rsnas.training.validation import Predictor, Validator
-from rsnas.utils.threads import available_cores, in_batches, map_ahead
+from rsnas.utils.threads import in_batches
 
 # Normalised images of shape (batch, bands, height, width), and their targets.
 Batch = tuple[Tensor, Tensor]
@@ -90,7 +93,7 @@ class Segmentation:
     """The task of giving each pixel a class. Making one reads and caches the dataset.
 
     Args:
-        dataset: The images and labels.
+        mixture: The datasets.
         recipe: The settings of the training.
         scratch: The folder for the cache.
         progress: Is told how much has been read.
@@ -99,23 +102,24 @@ class Segmentation:
         samplers: The sampler of the `train` and of the `val` split.
     """
 
-    def __init__(self, dataset: Dataset, recipe: Recipe, scratch: Path, progress: Progress) -> None:
+    def __init__(self, mixture: Mixture, recipe: Recipe, scratch: Path, progress: Progress) -> None:
         self.recipe = recipe
-        self._train_examples = _read_examples(dataset, "train", scratch, progress=progress)
-        self.val_examples = _read_examples(dataset, "val", scratch, progress=progress)
+        self._train_examples = read_training_examples(mixture, recipe, scratch, progress=progress)
+        self.val_examples = read_validation_examples(mixture, scratch, progress=progress)
         self.checksum = checksum(self._train_examples + self.val_examples)
         self._statistics = band_statistics(self._train_examples)
-        encoding = dataset.encoding
+        encoding = mixture.encoding
         self.card = ModelCard(
             kind=encoding.kind,
             classes=encoding.classes,
-            imagery=_widen_pixel_sizes(dataset.imagery, recipe.augmentation),
+            imagery=_widen_pixel_sizes(mixture.imagery, recipe.augmentation),
             mean=self._statistics.mean,
             std=self._statistics.std,
             size_multiple=1,
             outputs=output_names(encoding.kind, encoding.classes),
             parameters=0,
         )
+        self._augmentation = _suit_augmentation(recipe.augmentation, self.card)
         self._validator = Validator(self.val_examples, self.card, recipe.crop_size)
         self.samplers = {
             "train": self._make_sampler(self._train_examples),
@@ -123,11 +127,20 @@ class Segmentation:
         }
         self.batches_per_epoch = self.samplers["train"].crops_per_epoch() / recipe.batch_size
 
-    def distill_from(self, teacher: Teacher, scratch: Path, progress: Progress) -> None:
+    @property
+    def trains_on_gray(self) -> bool:
+        """Whether some crops are turned panchromatic."""
+        domain = self._augmentation.domain_augmentation
+        return domain is not None and domain.gray_prob > 0
+
+    def distill_from(
+        self, teacher: Teacher, scratch: Path, progress: Progress, *, refine: bool = False
+    ) -> None:
         """Cache a teacher's predictions, and blend them into the targets from now on.
 
         Each example is predicted once, and the result is warped with every crop. Running the
-        teacher on the crops themselves would take most of the training time.
+        teacher on the crops themselves would take most of the training time. With `refine`, the
+        predictions also correct the building labels.
         """
         examples = self._train_examples
 
@@ -137,8 +150,12 @@ class Segmentation:
                 progress("computing teacher predictions", done / len(examples))
                 yield probs
 
-        pairs = zip(examples, cache_arrays(predictions(), scratch), strict=True)
+        pairs = list(zip(examples, cache_arrays(predictions(), scratch), strict=True))
         with_teacher = [example._replace(teacher_probs=probs) for example, probs in pairs]
+        if refine:
+            targets = (refine_labels(example.target, probs[0]) for example, probs in pairs)
+            refined = zip(with_teacher, cache_arrays(targets, scratch), strict=True)
+            with_teacher = [example._replace(target=target) for example, target in refined]
         self.samplers["train"] = self._make_sampler(with_teacher)
 
     def batch(self, seed: int, number: int, split: str = "train") -> Batch:
@@ -182,12 +199,8 @@ class Segmentation:
         return thresholds, scores
 
     def _make_sampler(self, examples: list[CachedExample]) -> CropSampler:
-        augmentation = self.recipe.augmentation
-        if self.card.kind == "cover":
-            # Land cover classes are told apart by their colours.
-            augmentation = augmentation.replace(band_mixing=0.0)
         size = self.recipe.crop_size
-        return CropSampler(examples, self._statistics, size=size, augmentation=augmentation)
+        return CropSampler(examples, self._statistics, size=size, augmentation=self._augmentation)
 
     def _unaugmented_images(self, net: Net) -> Iterator[Tensor]:
         """Yield batches of large crops, because the edges of small ones skew the statistics."""
@@ -221,8 +234,8 @@ class Classification:
             raise UsageError(
                 f"--crop-size {size}: give a classifier {MAX_CLASSIFIER_INPUT_SIZE} at most"
             )
-        train = _read_images(dataset, "train", scratch, size=size, progress=progress)
-        val = _read_images(dataset, "val", scratch, size=size, progress=progress)
+        train = read_images(dataset, "train", scratch, size=size, progress=progress)
+        val = read_images(dataset, "val", scratch, size=size, progress=progress)
         stride = 1 + len(val) // _MAX_VALIDATION_IMAGES
         self.val_examples = val[::stride]
         self.checksum = checksum(train + self.val_examples)
@@ -285,6 +298,19 @@ def _to_tensor(images: NDArray[np.float32]) -> Tensor:
     return torch.from_numpy(images).permute(0, 3, 1, 2)
 
 
+def _suit_augmentation(augmentation: Augmentation, card: ModelCard) -> Augmentation:
+    """Turn off the augmentations that would make these classes or bands meaningless."""
+    domain = augmentation.domain_augmentation
+    if domain and card.imagery.bands != RGB:
+        domain = domain.replace(gray_prob=0)
+    if card.kind == "buildings":
+        return augmentation.replace(domain_augmentation=domain)
+    # Land-cover classes are told apart by their colours, and none of them is a background.
+    if domain:
+        domain = domain.replace(gray_prob=0, cloud_prob=0, fill_prob=0)
+    return augmentation.replace(band_mixing=0.0, domain_augmentation=domain)
+
+
 def _widen_pixel_sizes(imagery: ImagerySpec, augmentation: Augmentation) -> ImagerySpec:
     """Return the imagery with the range of pixel sizes that augmentation prepares a net for."""
     if not imagery.pixel_size:
@@ -292,51 +318,3 @@ def _widen_pixel_sizes(imagery: ImagerySpec, augmentation: Augmentation) -> Imag
     sizes = augmentation.supported_pixel_sizes(*imagery.pixel_size)
     rounded = tuple(float(f"{size:.3g}") for size in sizes)
     return imagery.model_copy(update={"pixel_size": rounded})
-
-
-def _read_examples(
-    dataset: Dataset, split: str, scratch: Path, *, progress: Progress
-) -> list[CachedExample]:
-    """Read and cache one split of a segmentation dataset."""
-    pairs = dataset.splits[split]
-
-    def read_all() -> Iterator[Example]:
-        for done, pair in enumerate(pairs):
-            progress(f"reading {split} images", done / len(pairs))
-            yield from dataset.read(pair)
-
-    examples = cache_examples(read_all(), dataset.encoding.kind, scratch)
-    if not examples:
-        raise RsnasError(f"{dataset.path}: no {split} image has labelled imagery; check the labels")
-    if split == "train" and not any(map(_has_foreground, examples)):
-        name = dataset.encoding.classes[0].name
-        raise RsnasError(f"{dataset.path}: the training labels are all {name}; check the labels")
-    megapixels = sum(example.labelled_pixels for example in examples) / 1e6
-    _log.info("%s: %d %s images, %.2f labelled Mpx", dataset.path, len(pairs), split, megapixels)
-    return examples
-
-
-def _has_foreground(example: CachedExample) -> bool:
-    return bool(((example.target > 0) & (example.target < UNLABELLED)).any())
-
-
-def _read_images(
-    dataset: ImageFolder, split: str, scratch: Path, *, size: int, progress: Progress
-) -> list[CachedExample]:
-    """Read and cache one split of a classification dataset, resized to `size` pixels a side."""
-    entries = dataset.splits[split]
-
-    def read(entry: tuple[Path, int]) -> tuple[Patch, int]:
-        path, label = entry
-        return dataset.read(path, size), label
-
-    def read_all() -> Iterator[tuple[Patch, int]]:
-        for done, image in enumerate(map_ahead(read, entries, available_cores())):
-            progress(f"reading {split} images", done / len(entries))
-            yield image
-
-    examples = cache_labelled_images(read_all(), scratch)
-    if not examples:
-        raise RsnasError(f"{dataset.path}: its {split} images are all nodata; check their tags")
-    _log.info("%s: %d %s images", dataset.path, len(examples), split)
-    return examples

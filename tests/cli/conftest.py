@@ -99,9 +99,9 @@ def run(rsnas, tiles, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def model(rsnas, run, tmp_path_factory):
-    """The ONNX export of `run`."""
+    """The ONNX export of `run`, in fp32."""
     path = tmp_path_factory.mktemp("model") / "model.onnx"
-    assert rsnas("export", run, "-o", path).record
+    assert rsnas("export", run, "--precision", "fp32", "-o", path).record
     return path
 
 

@@ -34,6 +34,8 @@ def test_info_counts_the_parameters_of_a_named_net(rsnas, name, classes, paramet
     [
         ("--arch", f"timm:{TINY}"),
         ("--arch", "denseaspp", "--backbone", TINY, "--attention", "parallel", "--grouping", "all"),
+        ("--arch", "fpn", "--backbone", TINY),
+        ("--arch", "wide"),
     ],
 )
 def test_a_segmenter_exports_to_a_model_that_scores_as_it_validated(rsnas, tiles, options):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import sys
 from pathlib import Path
 
@@ -45,31 +44,6 @@ def test_a_graph_that_differs_from_torch_is_not_written(rsnas, run, monkeypatch)
     monkeypatch.setattr(torch.onnx, "export", export_without_normalising)
     assert "differs from torch" in rsnas("export", run, "-o", "m.onnx").error
     assert not Path("m.onnx").exists()
-
-
-@pytest.mark.parametrize("precision", ["fp16", "int8"])
-def test_lower_precisions_report_their_change_in_size_speed_and_score(
-    rsnas, tiles, run, model, precision
-):
-    record = rsnas("export", run, "--precision", precision, "-o", "m.onnx").record
-    assert record["bytes"] < 0.6 * model.stat().st_size
-    assert record["cpu_speed_against_fp32"] > 0
-    assert abs(record["score_change"]["building_iou"]) < 0.05
-    assert rsnas("evaluate", "m.onnx", "--truth", tiles).record["iou"]["building"] > 0.8
-
-
-def test_a_precision_that_lowers_a_metric_gets_a_warning_with_the_figure(rsnas, run, monkeypatch):
-    def zero_the_kernels(graph, images):
-        for tensor in graph.graph.initializer:
-            if len(tensor.dims) == 4 and tensor.dims[0] > 1:
-                tensor.raw_data = bytes(len(tensor.raw_data))
-        return graph
-
-    monkeypatch.setattr("rsnas.export.onnx.to_int8", zero_the_kernels)
-    record = rsnas("export", run, "--precision", "int8", "-o", "m.onnx").record
-    metric, drop = re.match(r"int8 lowers (\w+) by ([\d.]+);", record["warning"]).groups()
-    assert float(drop) == pytest.approx(-record["score_change"][metric], abs=0.006)
-    assert record["score_change"][metric] == min(record["score_change"].values())
 
 
 def test_a_compact_model_is_half_the_size_and_can_be_fine_tuned(rsnas, few_tiles, run, model):

@@ -52,11 +52,11 @@ def test_the_building_loss_is_cross_entropy_plus_dice(scale):
     torch.testing.assert_close(*(torch.autograd.grad(value, logits) for value in (loss, expected)))
 
 
-def batch_with_teacher(probs, gsd_factor=1):
+def batch_with_teacher(probs, gsd_factor=1, merged=False):
     """A row of background, a building, unlabelled imagery and nodata, 600 pixels of each."""
     targets = np.repeat(np.array([[[0, 1, UNLABELLED, NO_IMAGERY]]], np.uint16), 600, axis=2)
     teacher_probs = np.broadcast_to(np.float32(probs)[:, None, None], (1, 2, 1, 2400))
-    return CropBatch(None, targets, teacher_probs, np.array([gsd_factor]))
+    return CropBatch(None, targets, teacher_probs, np.array([gsd_factor]), np.array([merged]))
 
 
 def test_soft_targets_weigh_the_teacher_twice_and_cover_unlabelled_pixels():
@@ -73,3 +73,13 @@ def test_soft_targets_weigh_the_teacher_twice_and_cover_unlabelled_pixels():
 def test_under_gsd_jitter_the_outlines_of_the_labels_override_the_teachers():
     outline = make_targets(batch_with_teacher([0.6, 0.3], gsd_factor=2), "buildings")[0, 1, 0]
     assert outline[[599, 600, 601, 602, 1500]] == pytest.approx([0, 1, 1, 0, 0.3])
+
+
+def test_only_the_teacher_knows_the_walls_inside_a_block_of_a_plain_mask():
+    batch = batch_with_teacher([0.6, 0.3], merged=True)
+    inside_block = 900
+    assert make_targets(batch, "buildings")[0, 1, 0, inside_block] == np.float32(0.3)
+    without_teacher = batch._replace(teacher_probs=np.empty((1, 0, 1, 2400)))
+    building_weight, outline_weight = make_targets(without_teacher, "buildings")[0, 2:, 0]
+    assert (building_weight[inside_block], outline_weight[inside_block]) == (1, 0)
+    assert outline_weight[600] == 1

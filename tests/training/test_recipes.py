@@ -9,6 +9,13 @@ def test_regularization_ramps_up_later_for_a_large_dataset():
     assert [regularization_ramp(epochs, 200e6) for epochs in (80, 440, 800)] == [0, 0.5, 1]
 
 
+def restricted(state, keys):
+    """Leave out, at every depth, the settings that `keys` lacks."""
+    if not isinstance(keys, dict):
+        return state
+    return {key: restricted(state[key], inner) for key, inner in keys.items()}
+
+
 def test_a_recipe_keeps_the_stored_keys_and_values_that_stopped_runs_have():
     stored = {
         "batch_size": 16,
@@ -45,5 +52,5 @@ def test_a_recipe_keeps_the_stored_keys_and_values_that_stopped_runs_have():
         "epochs": None,
     }
     recipe = segmentation_recipe(RBPC, "robust")
-    assert recipe.to_state() == stored
-    assert Recipe.model_validate(stored) == recipe
+    assert restricted(recipe.to_state(), stored) == stored
+    assert Recipe.model_validate(stored) == recipe.replace(building_oversampling=1)

@@ -2,8 +2,10 @@
 
 All geometric changes are composed into one affine warp, and all colour changes, with the
 normalisation, into one affine map of the bands. A crop so costs one resampling and one matrix
-product, however many augmentations are on. The order of the random draws is part of what a seed
-reproduces, so a new augmentation must draw nothing while it is off.
+product, however many of those are on; `degradation.py` has the ones that cannot be composed.
+
+The order of the random draws is part of what a seed reproduces, so a new augmentation must draw
+nothing while it is off.
 """
 
 import math
@@ -15,11 +17,16 @@ from numpy.random import Generator
 from numpy.typing import NDArray
 
 from rsnas.training.data.cache import NO_IMAGERY, BandStatistics, CachedExample
+from rsnas.training.data.degradation import degrade, occlude
 from rsnas.training.recipes import Augmentation, DomainAugmentation
 
 # Downsampling by more than this factor aliases, unless each pixel is supersampled.
 _MAX_UNALIASED_FACTOR = 1.4
 _SUPERSAMPLING = 2
+_MAX_UPSAMPLING = 2
+_WHITE_8_BIT = 255
+# Imagery of another type has no fixed white. This many standard deviations above the mean stand in.
+_WHITE_STDS = 4
 _BLUR_SIGMA_RANGE = (0.4, 1.2)  # pixels
 # The brightness of haze above each band's mean, and its tint, in standard deviations.
 _AIRLIGHT_RANGE = (1, 2.5)
@@ -34,13 +41,15 @@ class Crop(NamedTuple):
         target: The example's target, of shape (size, size).
         teacher_probs: A teacher's probabilities in [0, 1], of shape (outputs, size, size). There
             are no outputs without a teacher.
-        gsd_factor: How many times wider GSD jitter made the pixels; 1 without it.
+        gsd_factor: How many times wider than the example's GSD jitter made the pixels.
+        has_merged_instances: As the example has it.
     """
 
     image: NDArray[np.float32]
     target: NDArray[np.uint16]
     teacher_probs: NDArray[np.float32]
     gsd_factor: float
+    has_merged_instances: bool
 
 
 class ColorTransform(NamedTuple):
@@ -71,12 +80,15 @@ class Augmenter:
     ) -> None:
         self._settings = settings
         self._mean, self._std = np.array(statistics, np.float32)
+        self._white = float((self._mean + _WHITE_STDS * self._std).max())
+        # An index or an elevation model goes below zero, and has no shadows or clouds.
+        self._is_brightness = bool((self._mean > self._std / 2).all())
         self._size = size
         self._target_border = cv2.BORDER_REFLECT if reflect_border else cv2.BORDER_CONSTANT
 
     def crop(self, example: CachedExample, rng: Generator, reg_strength: float) -> Crop:
         """Return a random crop. `reg_strength` in [0, 1] scales the ramped augmentations."""
-        gsd_factor = self._random_gsd_factor(rng)
+        gsd_factor = self._random_gsd_factor(example, rng)
         affine = self._random_affine(example, rng, reg_strength=reg_strength, gsd_factor=gsd_factor)
         target = self._warp_target(example.target, affine)
 
@@ -84,16 +96,39 @@ class Augmenter:
         pixels = self._warp(example.pixels, affine, supersampling)
         if rng.random() < self._settings.blur_prob:
             pixels = cv2.GaussianBlur(pixels, (0, 0), rng.uniform(*_BLUR_SIGMA_RANGE))
+        teacher_probs = self._warp_teacher_probs(example, affine)
+        domain = self._settings.domain_augmentation
+        if domain and self._is_brightness:
+            white = _WHITE_8_BIT if pixels.dtype == np.uint8 else self._white
+            scaled = np.atleast_3d(np.maximum(pixels, 0) / np.float32(white))
+            scaled = degrade(scaled, domain, rng, gsd_factor=gsd_factor * example.gsd_factor)
+            if (is_hidden := occlude(scaled, target, domain, rng)) is not None:
+                teacher_probs[:, is_hidden] = 0
+            pixels = scaled.clip(0, 1 if pixels.dtype == np.uint8 else None) * np.float32(white)
         image = self._apply_color(pixels, self._random_color_transform(rng, reg_strength))
         image[target == NO_IMAGERY] = 0
-        return Crop(image, target, self._warp_teacher_probs(example, affine), gsd_factor=gsd_factor)
+        return Crop(
+            image,
+            target,
+            teacher_probs,
+            gsd_factor=gsd_factor,
+            has_merged_instances=example.has_merged_instances,
+        )
 
-    def _random_gsd_factor(self, rng: Generator) -> float:
+    def _random_gsd_factor(self, example: CachedExample, rng: Generator) -> float:
+        """Draw a pixel size for the crop, and return it relative to the example's.
+
+        The range starts at the finest dataset's. A coarser dataset is upsampled towards it, so
+        that the net sees its places at more than one scale.
+        """
         domain = self._settings.domain_augmentation
-        if domain is None or rng.random() >= domain.gsd_jitter_prob:
+        if domain is None:
             return 1.0
-        # The square root favours the coarse end, which is the harder to learn.
-        return domain.max_gsd_factor ** math.sqrt(rng.random())
+        wanted = 1.0
+        if rng.random() < domain.gsd_jitter_prob:
+            # The square root favours the coarse end, which is the harder to learn.
+            wanted = domain.max_gsd_factor ** math.sqrt(rng.random())
+        return max(wanted / example.gsd_factor, _MAX_UPSAMPLING ** -rng.random())
 
     def _random_affine(
         self, example: CachedExample, rng: Generator, *, reg_strength: float, gsd_factor: float

@@ -39,6 +39,10 @@ class CachedExample(NamedTuple):
         teacher_probs: A teacher's probabilities, scaled to 0-255, of shape
             (outputs, height, width).
         label: For a classifier, the class of the whole image.
+        weight: The odds of drawing each of its labelled pixels, relative to other examples.
+        gsd_factor: How many times wider its pixels are than those of the finest dataset.
+        has_merged_instances: Whether touching buildings share an ID, as in a plain mask. Its
+            labels then say nothing about the walls inside a block.
     """
 
     pixels: NDArray[Any]
@@ -46,6 +50,9 @@ class CachedExample(NamedTuple):
     labelled_pixels: int
     teacher_probs: NDArray[np.uint8] | None = None
     label: int | None = None
+    weight: float = 1
+    gsd_factor: float = 1
+    has_merged_instances: bool = False
 
     def patch(self) -> Patch:
         """Return the image with its bands first, and the mask of its valid pixels."""
@@ -67,7 +74,9 @@ def cache_examples(examples: Iterable[Example], kind: Kind, folder: Path) -> lis
             labelled_pixels = int(np.count_nonzero(example.labels != IGNORE_INDEX))
             if labelled_pixels:
                 pixels = _warpable_pixels(example.patch)
-                yield CachedExample(pixels, _segmentation_target(example, kind), labelled_pixels)
+                target = _segmentation_target(example, kind)
+                is_merged = kind == "buildings" and example.instances is None
+                yield CachedExample(pixels, target, labelled_pixels, has_merged_instances=is_merged)
 
     return _cache(convert(), folder)
 
@@ -134,19 +143,16 @@ def band_statistics(examples: Iterable[CachedExample]) -> BandStatistics:
 
 def _cache(examples: Iterable[CachedExample], folder: Path) -> list[CachedExample]:
     """Move each example's arrays into the scratch file, holding one example at a time."""
-    details: list[tuple[int, int | None]] = []
+    without_arrays: list[CachedExample] = []
 
     def arrays() -> Iterator[NDArray[Any]]:
         for example in examples:
-            details.append((example.labelled_pixels, example.label))
+            without_arrays.append(example._replace(pixels=np.empty(0), target=np.empty(0, "u2")))
             yield example.pixels
             yield example.target
 
     views = iter(cache_arrays(arrays(), folder))
-    return [
-        CachedExample(pixels=next(views), target=next(views), labelled_pixels=count, label=label)
-        for count, label in details
-    ]
+    return [each._replace(pixels=next(views), target=next(views)) for each in without_arrays]
 
 
 def _warpable_pixels(patch: Patch) -> NDArray[Any]:

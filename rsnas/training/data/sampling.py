@@ -4,6 +4,7 @@ A batch depends only on the seed and its number, whichever thread or process dra
 what makes a resumed run exact, with no stored generator.
 """
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -23,6 +24,7 @@ class CropBatch(NamedTuple):
     targets: NDArray[np.uint16]
     teacher_probs: NDArray[np.float32]
     gsd_factors: NDArray[np.float64]
+    has_merged_instances: NDArray[np.bool_]
 
 
 class ImageBatch(NamedTuple):
@@ -38,7 +40,7 @@ class ImageBatch(NamedTuple):
 
 
 class CropSampler:
-    """Random crops for a segmenter. An example's odds are in proportion to its labelled pixels."""
+    """Random crops for a segmenter. An example's odds are its labelled pixels times its weight."""
 
     def __init__(
         self,
@@ -51,12 +53,9 @@ class CropSampler:
         self._examples = examples
         self._size = size
         self._augmenter = Augmenter(augmentation, statistics, size)
-        self._cumulative_pixels = np.cumsum([example.labelled_pixels for example in examples])
-
-    @property
-    def labelled_pixels(self) -> int:
-        """The number of labelled pixels in all the examples."""
-        return int(self._cumulative_pixels[-1])
+        self.labelled_pixels = sum(example.labelled_pixels for example in examples)
+        odds = [math.ceil(example.labelled_pixels * example.weight) for example in examples]
+        self._cumulative_odds = np.cumsum(odds)
 
     def crops_per_epoch(self) -> float:
         """Return the number of crops whose area equals that of the labelled pixels."""
@@ -70,8 +69,8 @@ class CropSampler:
         """Return the batch with this number."""
         rng = np.random.default_rng([seed, number])
         reg_strength = self.reg_strength(number * batch_size / self.crops_per_epoch())
-        pixels = rng.integers(self.labelled_pixels, size=batch_size)
-        indices = np.searchsorted(self._cumulative_pixels, pixels, side="right")
+        draws = rng.integers(self._cumulative_odds[-1], size=batch_size)
+        indices = np.searchsorted(self._cumulative_odds, draws, side="right")
         crops = [self._augmenter.crop(self._examples[i], rng, reg_strength) for i in indices]
         return CropBatch(*map(np.stack, zip(*crops, strict=True)))
 

@@ -3,14 +3,20 @@
 import numpy as np
 import pytest
 
-from rsnas.training.data.cache import NO_IMAGERY, BandStatistics, CachedExample
+from rsnas.training.data.cache import NO_IMAGERY, UNLABELLED, BandStatistics, CachedExample
 from rsnas.training.data.sampling import CropSampler
 from rsnas.training.recipes import FLIPS, Augmentation, DomainAugmentation
 
 
+def only(**settings):
+    """Return the domain augmentation with every probability at zero, except for these."""
+    off = {name: 0 for name in DomainAugmentation.model_fields if name.endswith("_prob")}
+    return DomainAugmentation(**off | settings)
+
+
 @pytest.mark.parametrize(
     ("domain", "agreement"),
-    [(None, 0.995), (DomainAugmentation(gsd_jitter_prob=1, haze_prob=0), 0.97)],
+    [(None, 0.995), (only(gsd_jitter_prob=1), 0.97)],
 )
 def test_labels_and_teacher_probabilities_are_warped_with_their_pixels(domain, agreement):
     target = (np.indices((96, 128)) // 16).sum(axis=0).astype(np.uint16) % 2
@@ -23,7 +29,7 @@ def test_labels_and_teacher_probabilities_are_warped_with_their_pixels(domain, a
     sampler = CropSampler(
         [example], BandStatistics((100,), (1,)), size=64, augmentation=augmentation
     )
-    images, targets, teacher_probs, _ = sampler.draw(32, 0, 999)
+    images, targets, teacher_probs, *_ = sampler.draw(32, 0, 999)
     inside = targets != NO_IMAGERY
     assert ((images[..., 0] > 0) == targets)[inside].mean() > agreement
     assert ((teacher_probs[:, 0] > 100 / 255) == targets)[inside].mean() > agreement
@@ -40,7 +46,7 @@ def crops_with(domain, pixels):
 
 def test_gsd_jitter_makes_pixels_up_to_three_times_as_wide():
     ramp = np.tile(np.arange(250, dtype=np.uint8), (250, 1))[..., None]
-    crops = crops_with(DomainAugmentation(haze_prob=0), ramp)
+    crops = crops_with(only(gsd_jitter_prob=0.3), ramp)
     spans = np.ptp(crops, axis=(1, 2, 3)) * 50 / 31
     assert np.mean(spans > 1.01) == pytest.approx(0.3, abs=0.08)
     assert 2.8 < spans.max() < 3.05
@@ -48,9 +54,57 @@ def test_gsd_jitter_makes_pixels_up_to_three_times_as_wide():
 
 def test_haze_raises_brightness_and_lowers_contrast():
     checkerboard = (np.indices((64, 64, 1)).sum(axis=0) % 2 * 100 + 50).astype(np.uint8)
-    crops = crops_with(DomainAugmentation(gsd_jitter_prob=0, haze_prob=1), checkerboard)
+    crops = crops_with(only(haze_prob=1), checkerboard)
     contrast = crops.std(axis=(1, 2, 3))
     brightness = crops.mean(axis=(1, 2, 3))
     assert 0.5 <= contrast.min() < 0.55
     assert contrast.max() <= 1
     assert (brightness >= 0.69 * (1 - contrast)).all()
+
+
+def colored_noise():
+    return np.random.default_rng(0).integers(40, 200, (32, 32, 3), np.uint8)
+
+
+def test_a_panchromatic_crop_has_three_equal_bands_and_keeps_its_detail():
+    crops = crops_with(only(gray_prob=1), colored_noise())
+    assert np.ptp(crops, axis=3).max() < 1e-4
+    assert crops.std(axis=(1, 2, 3)).min() > 0.4
+
+
+def test_pansharpening_blurs_the_colours_but_not_the_brightness():
+    pixels = colored_noise()
+    crops = crops_with(only(pansharpening_prob=1), pixels) * 50 + 100
+    brightness = np.sort(crops.mean(axis=3).reshape(200, -1))
+    np.testing.assert_allclose(brightness - np.sort(pixels.mean(axis=2), axis=None), 0, atol=0.01)
+    assert crops.std(axis=3).mean() < 0.4 * pixels.std(axis=2).mean()
+
+
+def test_shadows_only_darken():
+    crops = crops_with(only(shadow_prob=1), np.full((32, 32, 3), 50, np.uint8)) * 50 + 100
+    assert crops.max() == pytest.approx(50, abs=0.01)
+    assert 9.9 < crops.min() < 15
+
+
+def test_a_band_that_is_no_brightness_is_not_degraded():
+    heights = np.random.default_rng(0).normal(0, 5, (32, 32, 1)).astype(np.float32)
+    example = CachedExample(heights, np.zeros((32, 32), np.uint16), 32 * 32)
+    augmentation = FLIPS.replace(domain_augmentation=only(gamma_prob=1, cloud_prob=1))
+    sampler = CropSampler([example], BandStatistics((0,), (1,)), size=32, augmentation=augmentation)
+    (crop,) = sampler.draw(1, 0, 0).images
+    np.testing.assert_allclose(np.sort(crop, axis=None), np.sort(heights, axis=None), atol=1e-4)
+
+
+@pytest.mark.parametrize("cover", ["cloud_prob", "fill_prob"])
+def test_a_building_is_learned_only_where_a_cloud_or_a_fill_leaves_it_visible(cover):
+    roof = np.zeros((32, 32, 3), np.uint8) + np.uint8([200, 0, 0])
+    teacher = np.full((2, 32, 32), 255, np.uint8)
+    example = CachedExample(roof, np.ones((32, 32), np.uint16), 32 * 32, teacher)
+    augmentation = FLIPS.replace(domain_augmentation=only(**{cover: 1}))
+    statistics = BandStatistics((100,) * 3, (1,) * 3)
+    crops = CropSampler([example], statistics, size=32, augmentation=augmentation).draw(50, 0, 0)
+    redness = (crops.images[..., 0] - crops.images[..., 1]) / 200
+    assert redness[crops.targets == 1].min() > 0.49
+    assert redness[crops.targets == 0].max() < 0.11
+    assert not crops.teacher_probs[:, 0][crops.targets == 0].any()
+    assert set(np.unique(crops.targets)) <= {0, 1, UNLABELLED}

@@ -1,0 +1,143 @@
+"""Post-training static quantization of an ONNX graph to int8, in the QDQ format.
+
+Activations are uint8, with ranges calibrated on real images. Weights have a scale for each output
+channel and use 7 of their 8 bits: x86 CPUs without VNNI add pairs of products in 16 bits, which
+full-range weights would saturate, so the result would depend on the CPU.
+"""
+
+import logging
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import numpy_helper
+from onnxruntime import quantization
+
+from rsnas.card import ModelCard
+from rsnas.inference.session import INPUT_NAME
+
+_CONV_NET_OPERATORS = ["Conv", "Add", "Relu", "Concat", "Resize", "Reshape", "Transpose", "Sigmoid"]
+# Beyond this a probability is within 1/255 of 0 or 1, so the 256 levels are better spent inside.
+_MAX_BUILDING_LOGIT = 8
+# The check tiles show one place. Calibrating on darker and brighter copies too leaves headroom.
+_CALIBRATION_GAINS = (1, 0.6, 1.5)
+
+
+def to_int8(
+    model: onnx.ModelProto, card: ModelCard, images: NDArray[np.float32]
+) -> onnx.ModelProto:
+    """Quantize a float32 graph. Its input and output stay float32.
+
+    Args:
+        model: The graph, which is left unchanged.
+        card: Its model card.
+        images: Raw images to calibrate on, of shape (images, bands, height, width).
+    """
+    model = _with_normalization_folded(model)
+    overrides = {INPUT_NAME: _fixed_range(0, 255)} if card.imagery.values.bits == 8 else {}
+    if any(node.op_type == "LayerNormalization" for node in model.graph.node):
+        # In a ConvNeXt or a transformer, the residual stream has outliers that 8 bits cannot
+        # hold, and nearly all of the arithmetic is in the linear layers.
+        operators = ["MatMul"]
+        extra_options: dict[str, Any] = {"OpTypesToExcludeOutputQuantization": operators}
+    else:
+        if card.kind == "buildings":
+            *_, head = (node for node in model.graph.node if node.op_type == "Conv")
+            overrides[head.output[0]] = _fixed_range(-_MAX_BUILDING_LOGIT, _MAX_BUILDING_LOGIT)
+        operators = _CONV_NET_OPERATORS
+        extra_options = {"TensorQuantOverrides": overrides}
+
+    with tempfile.TemporaryDirectory() as folder, _root_logger_silenced():
+        source = Path(folder, "fp32.onnx")
+        target = Path(folder, "int8.onnx")
+        onnx.save(model, source)
+        quantization.quantize_static(
+            source,
+            target,
+            _CalibrationImages(images, card),
+            op_types_to_quantize=operators,
+            activation_type=quantization.QuantType.QUInt8,
+            per_channel=True,
+            reduce_range=True,
+            extra_options=extra_options,
+        )
+        quantized = onnx.load(target)
+    _read_shapes_from_quantized(quantized.graph)
+    return quantized
+
+
+class _CalibrationImages(quantization.CalibrationDataReader):  # type: ignore[misc]
+    def __init__(self, images: NDArray[np.float32], card: ModelCard) -> None:
+        brightest = 255 if card.imagery.values.bits == 8 else np.inf
+        self._inputs = (
+            {INPUT_NAME: np.minimum(gain * image[None], np.float32(brightest))}
+            for gain in _CALIBRATION_GAINS
+            for image in images
+        )
+
+    def get_next(self) -> dict[str, NDArray[np.float32]] | None:
+        return next(self._inputs, None)
+
+
+def _fixed_range(low: float, high: float) -> list[dict[str, Any]]:
+    return [{"rmin": np.array(low, np.float32), "rmax": np.array(high, np.float32)}]
+
+
+def _with_normalization_folded(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Return a copy whose first convolution takes raw values, if that convolution pads nothing.
+
+    Normalizing in float32 would take a tenth of a small int8 net's time. With padding the fold is
+    not exact, because a padded zero stands for the band's mean.
+    """
+    model = onnx.load_from_string(model.SerializeToString())
+    graph = model.graph
+    subtract = _only_reader(graph, INPUT_NAME)
+    divide = _only_reader(graph, subtract.output[0]) if subtract else None
+    conv = _only_reader(graph, divide.output[0]) if divide else None
+    if not (subtract and divide and conv and conv.op_type == "Conv"):
+        return model
+    tensors = {tensor.name: tensor for tensor in graph.initializer}
+    operands = [subtract.input[1], divide.input[1], *conv.input[1:]]
+    is_padded = any(entry.name == "pads" and any(entry.ints) for entry in conv.attribute)
+    if is_padded or len(operands) != 4 or not tensors.keys() >= set(operands):
+        return model
+
+    mean, std, kernel, bias = (numpy_helper.to_array(tensors[name]) for name in operands)
+    kernel = kernel / std
+    bias = bias - (kernel * mean).sum(axis=(1, 2, 3))
+    for name, values in zip(conv.input[1:], (kernel, bias), strict=True):
+        tensors[name].CopyFrom(numpy_helper.from_array(values, name))
+    conv.input[0] = INPUT_NAME
+    for node in (subtract, divide):
+        graph.initializer.remove(tensors[node.input[1]])
+        graph.node.remove(node)
+    return model
+
+
+def _read_shapes_from_quantized(graph: onnx.GraphProto) -> None:
+    """Spare the runtime from dequantizing a whole tensor only to learn its shape."""
+    sources = {n.output[0]: n.input[0] for n in graph.node if n.op_type == "DequantizeLinear"}
+    for node in graph.node:
+        if node.op_type == "Shape":
+            node.input[0] = sources.get(node.input[0], node.input[0])
+
+
+def _only_reader(graph: onnx.GraphProto, tensor: str) -> onnx.NodeProto | None:
+    readers = [node for node in graph.node if tensor in node.input]
+    return readers[0] if len(readers) == 1 else None
+
+
+@contextmanager
+def _root_logger_silenced() -> Iterator[None]:
+    """ONNX Runtime's quantizer gives its advice through the root logger."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(before)

@@ -1,0 +1,80 @@
+"""The number type that rsnas export chooses, and what a lower one costs."""
+
+import re
+from pathlib import Path
+
+import onnx
+import pytest
+
+BRIEF = ("--epochs", 1, "--crop-size", 64)
+
+
+@pytest.fixture
+def int8_latency(monkeypatch):
+    """Replace the clock: fp32 takes 1 ms, and int8 as many as the test says."""
+
+    def set_to(milliseconds):
+        timings = iter([1, milliseconds])
+        monkeypatch.setattr("rsnas.export.checks.measure_latency", lambda *_: next(timings))
+
+    return set_to
+
+
+@pytest.fixture
+def harmful_int8(monkeypatch):
+    def zero_the_kernels(graph, card, images):
+        broken = onnx.load_from_string(graph.SerializeToString())
+        for tensor in broken.graph.initializer:
+            if len(tensor.dims) == 4 and tensor.dims[0] > 1:
+                tensor.raw_data = bytes(len(tensor.raw_data))
+        return broken
+
+    monkeypatch.setattr("rsnas.export.onnx.to_int8", zero_the_kernels)
+
+
+def test_int8_is_the_default_where_it_is_faster_and_as_accurate(rsnas, run, int8_latency):
+    int8_latency(0.5)
+    record = rsnas("export", run, "-o", "m.onnx").record
+    assert record["precision"] == "int8"
+    assert record["score_change"]["building_iou"] > -0.005
+
+
+def test_the_default_keeps_fp32_where_int8_is_no_faster(rsnas, run, model, int8_latency):
+    int8_latency(2)
+    record = rsnas("export", run, "-o", "m.onnx").record
+    assert record["int8_not_used"] == "it runs at 0.50 times the speed of fp32"
+    assert Path("m.onnx").read_bytes() == model.read_bytes()
+
+
+def test_the_default_keeps_fp32_where_int8_lowers_the_iou(rsnas, run, model, harmful_int8):
+    record = rsnas("export", run, "-o", "m.onnx").record
+    assert record["int8_not_used"].startswith("it lowers building_iou by")
+    assert Path("m.onnx").read_bytes() == model.read_bytes()
+
+
+def test_a_precision_that_was_asked_for_and_lowers_a_metric_gets_a_warning(
+    rsnas, run, harmful_int8
+):
+    record = rsnas("export", run, "--precision", "int8", "-o", "m.onnx").record
+    metric, drop = re.match(r"int8 lowers (\w+) by ([\d.]+);", record["warning"]).groups()
+    assert float(drop) == pytest.approx(-record["score_change"][metric], abs=0.006)
+    assert record["score_change"][metric] == min(record["score_change"].values())
+
+
+@pytest.mark.parametrize("precision", ["fp16", "int8"])
+def test_lower_precisions_report_their_change_in_size_speed_and_score(
+    rsnas, tiles, run, model, precision
+):
+    record = rsnas("export", run, "--precision", precision, "-o", "m.onnx").record
+    assert record["bytes"] < 0.6 * model.stat().st_size
+    assert record["cpu_speed_against_fp32"] > 0
+    assert abs(record["score_change"]["building_iou"]) < 0.05
+    assert rsnas("evaluate", "m.onnx", "--truth", tiles).record["iou"]["building"] > 0.8
+
+
+def test_an_int8_export_is_fine_tuned_and_converted_for_deepness(rsnas, run, few_tiles):
+    assert rsnas("export", run, "--precision", "int8", "-o", "m.onnx").record
+    tuned = rsnas("train", few_tiles, "--init", "m.onnx", *BRIEF, "-o", "tuned").record
+    assert tuned["validation"]["building_iou"] > 0.8
+    assert rsnas("export", "m.onnx", "--for", "deepness", "-o", "qgis.onnx").record
+    assert "QuantizeLinear" not in {node.op_type for node in onnx.load("qgis.onnx").graph.node}
