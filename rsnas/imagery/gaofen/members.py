@@ -17,7 +17,9 @@ TIFF_SUFFIXES = (".tiff", ".tif")
 SIDECAR_SUFFIXES = (".xml", ".rpb")
 
 # As in "<package>-MSS1". Later satellites say MUX for MSS, and GF-7 pansharpens its backward pair.
-_CAMERA_STEM = re.compile(r"(?P<package>.+)-(?:BWD)?(?P<camera>MSS|MUX|PAN)\d?", re.IGNORECASE)
+_CAMERA_STEM = re.compile(
+    r"(?P<package>.+)-(?:BWD)?(?P<camera>MSS|MUX|PAN)(?P<number>\d?)", re.IGNORECASE
+)
 # A wide-field package has one multispectral image, whose name has no camera suffix.
 _WIDE_FIELD_STEM = re.compile(r"GF1_WFV\d_.*L1A\d+", re.IGNORECASE)
 # As in "GF2_PMS1_E116.4_N39.9_20200510_L1A0000000001".
@@ -25,10 +27,11 @@ _DELIVERED_NAME = re.compile(r"GF\d[A-Z]?_\w+_[EW][\d.]+_[NS][\d.]+_\d{8}_L1A\d+
 
 
 class MemberName(NamedTuple):
-    """What the name of a package's file says: the package's name, and the camera."""
+    """What the name of a package's file says: the package, the camera and any number it has."""
 
     package: str
     camera: Camera
+    number: str = ""
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,11 @@ class ImageFiles:
 
 @dataclass(frozen=True)
 class Package:
-    """The name of a package, and the files of each of its images."""
+    """The name of a package, and the files of each of its images.
+
+    GF-1B, C and D may deliver two pairs of cameras, which see adjacent ground. Each pair is then a
+    `Package`, and both have the same name.
+    """
 
     name: str
     images: dict[Camera, ImageFiles]
@@ -66,12 +73,12 @@ class Package:
 
 def packages_among(files: Iterable[Path]) -> list[Package]:
     """Return the packages among the files of one folder, whether complete or not."""
-    images_by_package: dict[str, dict[Camera, ImageFiles]] = {}
+    files_by_package: dict[str, dict[MemberName, Path]] = {}
     for file in sorted(files):
         name = member_name(file)
         if name is not None and not file.name.startswith("."):
-            images_by_package.setdefault(name.package, {})[name.camera] = image_files(file)
-    packages = [Package(name, images) for name, images in images_by_package.items()]
+            files_by_package.setdefault(name.package, {})[name] = file
+    packages = [pair for named in files_by_package.values() for pair in _camera_pairs(named)]
     # Finished products often keep a package's names, but not its sidecars.
     return [package for package in packages if _has_sidecar(package)]
 
@@ -82,7 +89,7 @@ def member_name(path: Path) -> MemberName | None:
         return None
     if match := _CAMERA_STEM.fullmatch(path.stem):
         camera: Camera = "pan" if match["camera"].lower() == "pan" else "mss"
-        return MemberName(match["package"], camera)
+        return MemberName(match["package"], camera, match["number"])
     if _WIDE_FIELD_STEM.fullmatch(path.stem):
         return MemberName(path.stem, "mss")
     return None
@@ -117,6 +124,16 @@ def has_delivered_name(path: Path) -> bool:
     """Return whether a file is named as the ground segment names it, with its place and date."""
     name = member_name(path)
     return name is not None and _DELIVERED_NAME.fullmatch(name.package) is not None
+
+
+def _camera_pairs(files: dict[MemberName, Path]) -> list[Package]:
+    """Group the images of one package by their cameras' number, if it has two of one kind."""
+    has_one_pair = len({name.camera for name in files}) == len(files)
+    pairs: dict[str, Package] = {}
+    for name, file in files.items():
+        pair = pairs.setdefault("" if has_one_pair else name.number, Package(name.package, {}))
+        pair.images[name.camera] = image_files(file)
+    return list(pairs.values())
 
 
 def _sibling(member: Path, *suffixes: str) -> Path:

@@ -30,6 +30,7 @@ from rsnas.imagery.gaofen.members import (
 from rsnas.imagery.gaofen.pansharpen import PansharpenedScene, fit_pansharpening
 from rsnas.imagery.gdal import find_sidecars
 from rsnas.imagery.grid import Window
+from rsnas.imagery.mosaic import MosaicScene
 from rsnas.imagery.ortho.scene import OrthoScene, RawImage, plan_warp
 from rsnas.imagery.ortho.sensors import RpcModel
 from rsnas.imagery.ortho.terrain import load_terrain
@@ -37,6 +38,7 @@ from rsnas.imagery.raster import RasterScene
 from rsnas.imagery.scene import Patch, Scene
 from rsnas.records import Notes
 from rsnas.utils.atomic import SCRATCH_PREFIX, nearest_folder
+from rsnas.utils.paths import Source
 
 _SENSOR_BITS = 10
 _BANDS: dict[Camera, tuple[str, ...]] = {"mss": ("blue", "green", "red", "nir"), "pan": ("pan",)}
@@ -56,8 +58,8 @@ def open_package(path: Path, options: OrthoOptions, scratch: Path | None) -> Sce
     """Open a package as an orthorectified scene.
 
     Args:
-        path: An archive, a folder or a sidecar, which stands for the whole package; or a TIFF,
-            which stands for that one image.
+        path: An archive or a folder, which stands for the whole package; a sidecar, which stands
+            for its pair of cameras; or a TIFF, which stands for that one image.
         options: How to orthorectify, pansharpen and calibrate it.
         scratch: Where to unpack an archive until the scene is closed; None for the system's
             temporary folder.
@@ -68,9 +70,9 @@ def open_package(path: Path, options: OrthoOptions, scratch: Path | None) -> Sce
             folder = _make_unpack_folder(scratch, resources)
             unpack(path, folder)
             with _errors_naming_archive(folder, path):
-                scene = _build_scene(_only_package(folder), options, resources)
+                scene = _join_pairs(_only_package(folder), options, resources)
         else:
-            scene = _build_scene(_package_named_by(path), options, resources)
+            scene = _join_pairs(_package_named_by(path), options, resources)
         scene.path = path
         on_failure.pop_all()
     return scene
@@ -100,41 +102,61 @@ def _errors_naming_archive(folder: Path, archive: Path) -> Iterator[None]:
         raise type(error)(message) from error
 
 
-def _only_package(folder: Path) -> Package:
-    """Return the one package in a folder."""
+def _only_package(folder: Path) -> list[Package]:
+    """Return each pair of cameras of the one package in a folder."""
     files = sorted(folder.iterdir())
-    packages = packages_among(files)
-    if len(packages) > 1:
+    pairs = packages_among(files)
+    count = len({pair.name for pair in pairs})
+    if count > 1:
         raise RsnasError(
-            f"{folder}: holds {len(packages)} packages; unpack them, and name each by its MSS XML"
+            f"{folder}: holds {count} packages; unpack them, and name each by its MSS XML"
         )
-    if packages:
-        return packages[0]
+    if pairs:
+        return pairs
     # An image without sidecars is returned too, so that opening it names the missing file.
     for file in files:
         if name := member_name(file):
-            return Package(name.package, {name.camera: image_files(file)})
+            return [Package(name.package, {name.camera: image_files(file)})]
     raise RsnasError(
         f"{folder}: holds no Gaofen image (*-MSS1.tiff with its .rpb); name an image or a package"
     )
 
 
-def _package_named_by(path: Path) -> Package:
-    """Return the package that a folder, a sidecar or a TIFF stands for."""
+def _package_named_by(path: Path) -> list[Package]:
+    """Return the pairs of cameras that a folder, a sidecar or a TIFF stands for."""
     if path.is_dir():
         return _only_package(path)
     name = member_name(path)
-    if name is None or path.suffix.lower() not in TIFF_SUFFIXES:
-        # A sidecar stands for its whole package, as does the <stem>.xml of newer deliveries.
-        package_name = path.stem if name is None else name.package
-        for package in packages_among(path.parent.iterdir()):
-            if package.name == package_name:
-                return package
     if name is None:
+        # Newer deliveries have a <stem>.xml for the whole package.
+        pairs = [pair for pair in packages_among(path.parent.iterdir()) if pair.name == path.stem]
+        if pairs:
+            return pairs
         raise RsnasError(
             f"{path}: is metadata with no image beside it; name the package's .tar.gz or folder"
         )
-    return Package(name.package, {name.camera: image_files(path)})
+    if path.suffix.lower() not in TIFF_SUFFIXES:
+        for pair in packages_among(path.parent.iterdir()):
+            if any(member_name(files.tiff) == name for files in pair.images.values()):
+                return [pair]
+    return [Package(name.package, {name.camera: image_files(path)})]
+
+
+def _join_pairs(pairs: list[Package], options: OrthoOptions, resources: ExitStack) -> Scene:
+    """Open each pair of cameras, as one scene whose closing releases `resources`."""
+    first = _build_scene(pairs[0], options, resources)
+    if len(pairs) == 1:
+        return first
+    # The pairs may lie in different UTM zones, and one grid spares a second resampling.
+    assert first.grid.crs is not None
+    same_crs = options.model_copy(update={"crs": first.grid.crs.to_string()})
+    scenes = [first, *(_build_scene(pair, same_crs, resources) for pair in pairs[1:])]
+    by_handle: dict[Source, Scene] = {
+        pair.handle: scene for pair, scene in zip(pairs, scenes, strict=True)
+    }
+    mosaic = MosaicScene(pairs[0].handle, list(by_handle), by_handle.__getitem__)
+    mosaic.notes = mosaic.notes.merge(*(scene.notes for scene in reversed(scenes)))
+    return mosaic
 
 
 def _build_scene(package: Package, options: OrthoOptions, resources: ExitStack) -> Scene:
