@@ -2,6 +2,7 @@
 
 import gzip
 import logging
+import math
 import shutil
 import tarfile
 import zlib
@@ -20,6 +21,8 @@ from rsnas.errors import (
 from rsnas.imagery.gaofen.members import member_name
 
 _CHUNK_BYTES = 2**20
+# All the headers of one member. Real ones take a few kB.
+_MAX_HEADER_BYTES = 2**17
 
 _log = logging.getLogger(__name__)
 
@@ -41,9 +44,11 @@ def unpack(archive: Path, folder: Path) -> None:
                 total_bytes += member.size
                 if total_bytes > MAX_UNPACKED_BYTES or count > MAX_MEMBERS or member.size < 0:
                     raise _limit_error(archive, member.name)
+                stream.end = member.offset_data + member.size + _MAX_HEADER_BYTES
                 if name := _name_to_extract(archive, member):
                     _extract(tar, member, folder / name, archive=archive)
             # gzip verifies its checksum only at the end of the stream.
+            stream.end = math.inf
             while stream.read(_CHUNK_BYTES):
                 if stream.tell() > MAX_UNPACKED_BYTES:
                     raise _limit_error(archive, "its padding")
@@ -61,10 +66,15 @@ def unpack(archive: Path, folder: Path) -> None:
 
 
 class _BoundedGzipFile(gzip.GzipFile):
-    """Refuses large reads, because tarfile reads an extended header whole, whatever its size."""
+    """Refuses to read past `end`, because tarfile loads a member's headers, whatever their size.
+
+    A limit on each read would not do: newer versions of tarfile load them piece by piece.
+    """
+
+    end: float = _MAX_HEADER_BYTES
 
     def read(self, size: int | None = -1) -> bytes:
-        if size is None or not 0 <= size <= _CHUNK_BYTES:
+        if size is None or not 0 <= size <= self.end - self.tell():
             raise tarfile.ReadError("a header is too large")
         return super().read(size)
 

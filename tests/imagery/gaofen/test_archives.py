@@ -158,6 +158,15 @@ def test_a_huge_tar_header_is_not_read(archive, refusal):
     assert "header is too large" in refusal()
 
 
+def test_a_chain_of_small_tar_headers_is_not_read(archive, refusal):
+    header = tarfile.TarInfo("name")
+    header.type = tarfile.GNUTYPE_LONGNAME
+    header.size = 512
+    link = header.tobuf(tarfile.GNU_FORMAT) + bytes(header.size)
+    archive.write_bytes(gzip.compress(tarfile.TarInfo("empty").tobuf() + link * 5000))
+    assert "header is too large" in refusal()
+
+
 def test_free_space_is_checked_first(package, archive, refusal, monkeypatch):
     pack(package, archive)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(1000))
