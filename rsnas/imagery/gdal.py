@@ -8,6 +8,7 @@ import errno
 import math
 import os
 import re
+import uuid
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -98,9 +99,7 @@ def open_url(url: Url) -> DatasetReader:
 
     Other formats are refused, because a stranger's VRT could name local files and other hosts.
     """
-    address = url.address.partition("#")[0].replace(" ", "%20")
-    scheme, _, rest = address.partition(":")
-    return rasterio.open(f"/vsicurl/{scheme.lower()}:{rest}", driver="GTiff")
+    return rasterio.open(_vsicurl_name(url), driver="GTiff")
 
 
 def url_error(url: Url, error: BaseException) -> RsnasError:
@@ -109,16 +108,16 @@ def url_error(url: Url, error: BaseException) -> RsnasError:
     GDAL's own message is never quoted, because it holds pieces of the query.
     """
     message = f"{error} {error.__cause__}"
-    if match := re.search(r"HTTP (?:response|error) code\D*([45]\d\d)", message):
-        status = int(match[1])
-        return RsnasError(f"{url}: the server answered {status}; {_http_remedy(status)}")
-    if "CURL error" in message:
-        is_untrusted = "certificate" in message
-        cause = "its certificate is not trusted" if is_untrusted else "it does not answer"
-        return RsnasError(f"{url}: cannot reach the server ({cause}); check the URL and network")
+    if "not recognized as" in message:
+        return RsnasError(
+            f"{url}: is not a GeoTIFF, or its server does not serve byte ranges; check the URL, "
+            "or download the file"
+        )
+    if http_error := _http_error(url, message) or _http_error(url, _error_of_new_request(url)):
+        return http_error
     return RsnasError(
-        f"{url}: is not a GeoTIFF, or was not read to the end; check that the server is up and "
-        "serves byte ranges, or download the file"
+        f"{url}: was not read to the end, because the server stopped sending it or it is damaged; "
+        "check that the server is up, still allows access and serves byte ranges, or download it"
     )
 
 
@@ -174,6 +173,39 @@ def block_position(raster: DatasetReader, band: int, column: int, row: int) -> l
     """Return a GeoTIFF block's offset and size in bytes, as text; None for a missing block."""
     tags = (f"BLOCK_OFFSET_{column}_{row}", f"BLOCK_SIZE_{column}_{row}")
     return [raster.get_tag_item(tag, "TIFF", band) for tag in tags]
+
+
+def _vsicurl_name(url: Url) -> str:
+    address = url.address.partition("#")[0].replace(" ", "%20")
+    scheme, _, rest = address.partition(":")
+    return f"/vsicurl/{scheme.lower()}:{rest}"
+
+
+def _error_of_new_request(url: Url) -> str:
+    """Open a URL afresh, and return GDAL's message if that fails.
+
+    GDAL reports the status of a file's first request only, and a signature may expire later.
+    """
+    # The fragment is never sent, but keeps GDAL from answering out of its cache.
+    name = f"{_vsicurl_name(url)}#{uuid.uuid4().hex}"
+    try:
+        with http_settings(), rasterio.Env(GDAL_HTTP_MAX_RETRY=0), allow_no_georeferencing():
+            rasterio.open(name, driver="GTiff").close()
+    except GDAL_ERRORS as error:
+        return str(error)
+    return ""
+
+
+def _http_error(url: Url, message: str) -> RsnasError | None:
+    """Translate GDAL's message, if it is about the server's status or the connection."""
+    if match := re.search(r"HTTP (?:response|error) code\D*([45]\d\d)", message):
+        status = int(match[1])
+        return RsnasError(f"{url}: the server answered {status}; {_http_remedy(status)}")
+    if "CURL error" in message:
+        is_untrusted = "certificate" in message
+        cause = "its certificate is not trusted" if is_untrusted else "it does not answer"
+        return RsnasError(f"{url}: cannot reach the server ({cause}); check the URL and network")
+    return None
 
 
 def _http_remedy(status: int) -> str:

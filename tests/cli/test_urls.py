@@ -96,6 +96,13 @@ def test_a_bad_url_fails_alone_with_its_secrets_redacted(
     assert {path.name for path in Path("out").glob("[!.]*")} == {"town.mask.tif", "town.gpkg"}
 
 
+def test_a_signature_that_expires_in_mid_read_is_named_as_the_cause(rsnas, stub, site):
+    url = f"{site}/expiring/old town.v2.tif?{SECRET}"
+    outcome = rsnas("segment", url, "-m", stub, "-o", "out")
+    assert "answered 403; renew its signature" in outcome.error
+    assert "s3cr3t" not in repr(outcome)
+
+
 def test_only_scenes_are_read_by_url(rsnas, site, town):
     labels = f"{site}/open/a.gpkg?{SECRET}"
     error = rsnas("tile", town / "town.tif", "--labels", labels, "-o", "tiles").error

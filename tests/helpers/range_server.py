@@ -8,6 +8,7 @@ Run it as `python range_server.py FOLDER SIGNATURE`. It prints its port, and ser
 - `busy`: 503 for the first two attempts at each request.
 - `down`: 503 for every request.
 - `dying`: 503 for ranges that end past the first 500 kB.
+- `expiring`: 403 for such a range, and for every request after it.
 - `cut`: sends only the first 100 kB of a response.
 - `mute`: closes the connection without a response.
 """
@@ -25,6 +26,7 @@ DYING_AFTER_BYTES = 500_000
 CUT_AFTER_BYTES = 100_000
 
 attempts = Counter()
+expired = set()
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -42,7 +44,11 @@ class Handler(BaseHTTPRequestHandler):
         if mode == "signed" and query != sys.argv[2]:
             return self.send_error(403)
         is_busy = mode == "busy" and attempts[path, start, end] <= BUSY_ATTEMPTS
-        has_died = mode == "dying" and end is not None and end > DYING_AFTER_BYTES
+        is_late = end is not None and end > DYING_AFTER_BYTES
+        if mode == "expiring" and (is_late or path in expired):
+            expired.add(path)
+            return self.send_error(403)
+        has_died = mode == "dying" and is_late
         if is_busy or has_died or mode == "down":
             return self.send_error(503)
         body = content = file.read_bytes()
