@@ -6,6 +6,5 @@ set -euo pipefail
 scenes=$1 out=$2
 shift 2
 
-find "$scenes" -iname '*.tif' | sort |
-    rsnas segment - -o "$out" --skip-existing "$@" |
+rsnas segment "$scenes" -o "$out" --skip-existing "$@" |
     jq -r '[.input, .status, .polygons // .error] | @tsv'
