@@ -12,6 +12,7 @@ from rasterio.errors import NotGeoreferencedWarning
 from rsnas.card import ImagerySpec, ValueRange
 from rsnas.imagery.chips import open_image, read_image, shared_gdal_env
 from rsnas.imagery.geotiff import write_label_tile
+from rsnas.imagery.gdal import find_sidecars
 from rsnas.imagery.grid import Grid, Window
 from rsnas.imagery.raster import RGB
 from rsnas.imagery.views import area_mask
@@ -50,7 +51,8 @@ def test_a_vrt_finds_the_sidecars_of_its_source_among_many_images(tmp_path):
     pixels = np.full((3, 8, 8), 9, np.uint8)
     pixels[:, :4] = 0
     source = write_raster(tmp_path / "a.png", pixels, crs=None, mask=pixels[0] > 0)
-    rasterio.shutil.copy(source, tmp_path / "b.vrt", driver="VRT")
+    with find_sidecars():  # rasterio keeps the setting of an earlier test that hides them
+        rasterio.shutil.copy(source, tmp_path / "b.vrt", driver="VRT")
     values = ValueRange(bits=8, low=(0, 0, 0), high=(255, 255, 255))
     spec = ImagerySpec(bands=RGB, values=values, pixel_size=None)
     with shared_gdal_env():

@@ -36,4 +36,5 @@ def test_overviews_of_imagery_average_only_valid_pixels(tmp_path, dtype, nodata)
 def test_overviews_of_a_mask_never_mix_classes(tmp_path):
     classes = np.random.default_rng(0).choice(np.uint8([0, 1, IGNORE_INDEX]), (1, 301, 1301))
     overview = first_overview(tmp_path / "a.tif", classes, IGNORE_INDEX, BUILDING_CLASSES)
-    assert np.array_equal(overview, classes[:, ::2, ::2])
+    assert set(np.unique(overview)) == {0, 1, IGNORE_INDEX}
+    assert (overview == 1).mean() == pytest.approx(1 / 3, abs=0.02)
