@@ -13,6 +13,7 @@ GB = 10**9
 
 MAX_SIDE = 1_000_000  # pixels
 MAX_BANDS = 512
+MAX_TURNED_PIXELS = 256_000_000  # the largest cameras take 200 million
 MAX_RASTER_XML_BYTES = 256 * MB  # a VRT of 100,000 mosaic tiles is about 150 MB
 MAX_GAOFEN_XML_BYTES = 2 * MB  # real ones are a few kB
 MAX_TEXT_VECTOR_BYTES = 4 * GB  # the footprints of California are about 3.5 GB of GeoJSON

@@ -32,6 +32,7 @@ from rsnas.datasets.segmentation import (
     split_folders,
 )
 from rsnas.errors import UsageError
+from rsnas.imagery.bands import choose_bands
 from rsnas.imagery.open import is_scene, iter_scenes, open_scene
 from rsnas.inference.model import Model, resolve_model
 from rsnas.inference.session import has_nvidia_gpu
@@ -119,7 +120,7 @@ def _describe_scene(source: Source, config: InfoConfig) -> SceneInfo:
             input=str(source),
             width=grid.width,
             height=grid.height,
-            bands=scene.bands,
+            bands=choose_bands(scene, None).bands,
             dtype=scene.dtype.name,
             crs=grid.crs.to_string() if grid.crs else None,
             bounds=grid.to_map(grid.window.box()).bounds,

@@ -18,7 +18,6 @@ class TileKeywords(TypedDict, total=False):
     classes: str | None
     crs: str | None
     dem: PathLike | None
-    encoding: str | None
     gains: Sequence[float] | str | None
     geoid: float | Literal["egm96"] | PathLike | str | None
     height: float | None
@@ -185,7 +184,6 @@ class EvaluateKeywords(TypedDict, total=False):
 
     classes: str | None
     device: Literal["auto", "cpu", "cuda"]
-    encoding: str | None
     kind: Literal["buildings", "cover"] | None
     label_field: str | None
     labelled_area: PathLike | None

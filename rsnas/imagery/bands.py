@@ -1,21 +1,32 @@
 """Select, name and order a scene's bands, and match them to those of a model or a dataset."""
 
+import logging
 from collections.abc import Sequence
+
+import numpy as np
 
 from rsnas.card import ImagerySpec
 from rsnas.errors import RsnasError, UsageError
-from rsnas.imagery.raster import BAND_NAMES, RGB, band_name
+from rsnas.imagery.band_order import BGRN, RGBN, infer_band_order
+from rsnas.imagery.raster import BAND_NAMES, RGB, DefaultTags, band_name
 from rsnas.imagery.scene import Scene
 from rsnas.imagery.views import BandView
 
 # The value of --bands: numbers from 1 select and order the bands, and names declare all of them.
 BandChoice = Sequence[int] | Sequence[str]
 
+_FOUR_UNTAGGED = (None,) * 4
+
+_log = logging.getLogger(__name__)
+
 
 def choose_bands(scene: Scene, choice: BandChoice | None) -> Scene:
-    """Apply `--bands`: select and order the bands by number, or name all of them."""
+    """Apply `--bands`: select and order the bands by number, or name all of them.
+
+    Without it, `DefaultTags` give way to the names that the pixels show, or else to none.
+    """
     if not choice:
-        return scene
+        return _infer_names(scene) if isinstance(scene.bands, DefaultTags) else scene
     if isinstance(choice[0], str):
         return _name_bands(scene, [str(name) for name in choice])
     return _select_bands(scene, [int(number) - 1 for number in choice])
@@ -23,7 +34,8 @@ def choose_bands(scene: Scene, choice: BandChoice | None) -> Scene:
 
 def match_model_bands(scene: Scene, spec: ImagerySpec, choice: BandChoice | None = None) -> Scene:
     """Do `match_bands`, but give a grey scene as it is to a model that was trained on grey too."""
-    if spec.accepts_gray and (gray := gray_as_rgb(choose_bands(scene, choice))):
+    chosen = choose_bands(scene, choice) if choice else scene
+    if spec.accepts_gray and (gray := gray_as_rgb(chosen)):
         return gray
     return match_bands(scene, spec.bands, choice)
 
@@ -45,8 +57,18 @@ def match_bands(
     Raises:
         RsnasError: If neither is possible, after `choice` has been applied.
     """
+    if scene.bands == wanted and not choice:
+        # This includes a net that was trained on default tags, which takes the bands in order.
+        return scene
+    has_default_tags = isinstance(scene.bands, DefaultTags) and not choice
     scene = choose_bands(scene, choice)
     available = scene.bands
+    if has_default_tags and available == _FOUR_UNTAGGED and any(wanted):
+        raise RsnasError(
+            f"{scene.path}: its four bands have GDAL's default tags, and their pixels do not show "
+            "their order; name them for segment, classify or tile, as --bands red,green,blue,nir "
+            "or blue,green,red,nir"
+        )
     if available == wanted:
         return scene
 
@@ -55,21 +77,34 @@ def match_bands(
         indexes = [available.index(name) for name in wanted]
         view = BandView(scene, indexes, wanted)
         view.notes.add(bands_used=[index + 1 for index in indexes])
-        if available == (*RGB, None) and not choice:
-            # GDAL tags any four 8-bit bands in this way, but in GID the first one is NIR.
-            view.notes.warn("its four bands are taken as RGB and one other; if not, pass --bands")
         return view
 
     is_compatible = is_ordered_by_user or all(map(_may_be_same_band, available, wanted))
     if len(available) == len(wanted) and is_compatible:
         return BandView(scene, range(len(available)), wanted)
 
-    example = ",".join(str(min(index + 1, len(available))) for index in range(len(wanted)))
     raise RsnasError(
         f"{scene.path}: has {_describe_bands(available)}, but {_describe_bands(wanted)} are "
-        f"needed; give segment, classify or tile their numbers in that order, as --bands "
-        f"{example}, or a name for each of its bands"
+        "needed; give segment, classify or tile their numbers in that order, as --bands "
+        f"{_suggest_numbers(scene, wanted)}, or a name for each of its bands"
     )
+
+
+def _infer_names(scene: Scene) -> Scene:
+    names = infer_band_order(scene.sample()) or _FOUR_UNTAGGED
+    _log.info("%s: by its pixels, it has %s", scene.path, _describe_bands(names))
+    return BandView(scene, range(len(names)), names)
+
+
+def _suggest_numbers(scene: Scene, wanted: tuple[str | None, ...]) -> str:
+    """Return a likely value of `--bands`, with any order that it assumes."""
+    if scene.bands == _FOUR_UNTAGGED and set(wanted) <= set(RGBN):
+        # Satellites deliver their bands by wavelength, and 8-bit products are made for display.
+        usual = RGBN if scene.dtype == np.uint8 else BGRN
+        order = infer_band_order(scene.sample()) or usual
+        numbers = ",".join(str(order.index(name) + 1) for name in wanted)
+        return f"{numbers} if they are {', '.join(order)}"
+    return ",".join(str(min(index + 1, len(scene.bands))) for index in range(len(wanted)))
 
 
 def _name_bands(scene: Scene, given: Sequence[str]) -> Scene:

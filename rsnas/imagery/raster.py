@@ -13,6 +13,7 @@ from rasterio.enums import ColorInterp, MaskFlags
 from rasterio.io import DatasetReader
 
 from rsnas.card import ValueRange
+from rsnas.config.values import VECTOR_FORMAT_SUFFIXES
 from rsnas.errors import (
     MAX_BANDS,
     MAX_RASTER_XML_BYTES,
@@ -23,6 +24,8 @@ from rsnas.errors import (
 )
 from rsnas.imagery import gdal
 from rsnas.imagery.grid import Grid, Window
+from rsnas.imagery.orientation import UPRIGHT, read_orientation, turned
+from rsnas.imagery.prj import find_prj, read_prj
 from rsnas.imagery.scene import Patch, Scaling, Scene
 from rsnas.records import Notes
 from rsnas.utils.paths import Source, Url, raster_name, require_file
@@ -41,10 +44,18 @@ _BAND_ALIASES = {
     "near-infrared": "nir",
     "panchromatic": "pan",
 }
+_VECTOR_SUFFIXES = (*VECTOR_FORMAT_SUFFIXES.values(), ".geojsonl", ".kml", ".gml")
 _BASE_CACHE_BYTES = 48 * 2**20
 _ALPHA_SAMPLE_SIDE = 512
 # In a true alpha band, at least this fraction of the visible pixels is fully opaque.
 _MIN_OPAQUE_FRACTION = 0.9
+
+
+class DefaultTags(tuple[str | None, ...]):
+    """Red, green, blue and one other: the tags that GDAL gives four bands, whatever they hold.
+
+    They equal those names when a user or a description declares them, but are not to be trusted.
+    """
 
 
 class RasterScene(Scene):
@@ -110,7 +121,7 @@ class RasterScene(Scene):
 
 
 def open_raster(path: Source) -> DatasetReader:
-    """Open a file or URL with rasterio.
+    """Open a file or URL with rasterio. A photo comes upright, as a viewer shows it.
 
     Raises:
         RsnasError: If it cannot be read, is too large, or has bands of an unusable type.
@@ -121,6 +132,9 @@ def open_raster(path: Source) -> DatasetReader:
     if problem := _find_problem(dataset):
         dataset.close()
         raise RsnasError(f"{path}: {problem}")
+    if isinstance(path, Path) and (orientation := read_orientation(dataset)) != UPRIGHT:
+        with translate_read_errors(path):
+            return turned(dataset, orientation)
     return dataset
 
 
@@ -139,6 +153,11 @@ def translate_read_errors(path: Source) -> Iterator[None]:
                 f"{path.with_suffix('.xml')}: is damaged ({first_line(error)}); get it again, or "
                 "delete it"
             ) from error
+        if path.suffix.lower() in _VECTOR_SUFFIXES:
+            raise RsnasError(
+                f"{path}: is a vector file, not imagery; describe it with ogrinfo, or pass it as "
+                "--labels, --truth or --aoi"
+            ) from error
         cause = first_line(error.__cause__ or error)
         raise RsnasError(
             f"{path}: cannot be read as a raster ({cause}); check that it is a complete image"
@@ -152,9 +171,16 @@ def limit_gdal_cache(scene: Scene, rows: int) -> rasterio.Env:
 
 
 def grid_of(dataset: DatasetReader) -> Grid:
-    """Return a dataset's grid. A CRS without a transform georeferences nothing, and is dropped."""
-    is_georeferenced = dataset.crs and not dataset.transform.is_identity
-    crs = dataset.crs if is_georeferenced else None
+    """Return a dataset's grid, with the CRS of its .prj file if it has none of its own.
+
+    A CRS without a transform georeferences nothing, and is dropped.
+    """
+    if dataset.transform.is_identity:
+        return Grid(dataset.width, dataset.height)
+    crs = dataset.crs or None
+    is_local = not dataset.name.startswith("/vsi")
+    if crs is None and is_local and (prj := find_prj(Path(dataset.name))):
+        crs = read_prj(prj, dataset.transform)
     return Grid(dataset.width, dataset.height, dataset.transform, crs=crs)
 
 
@@ -198,6 +224,8 @@ def _read_band_names(dataset: DatasetReader, indexes: list[int]) -> tuple[str | 
     if any(described):
         return described
     tagged = tuple(band_name(dataset.colorinterp[index - 1].name) for index in indexes)
+    if tagged == (*RGB, None):
+        return DefaultTags(tagged)
     return RGB if len(indexes) == len(RGB) and not all(tagged) else tagged
 
 

@@ -2,8 +2,11 @@
 
 import sys
 from importlib.metadata import version
+from pathlib import Path
 
-from tests.helpers.builders import LEFT, TOP, UTM
+import pytest
+
+from tests.helpers.builders import LEFT, TOP, UTM, ground_box, write_polygons
 
 
 def test_info_describes_a_scene_dataset_run_model_and_architecture(rsnas, town, tiles, run, model):
@@ -17,6 +20,12 @@ def test_info_describes_a_scene_dataset_run_model_and_architecture(rsnas, town, 
     # Each class adds a weight for each of 32 channels and a bias, for each of 16 sub-pixels.
     wider = rsnas("info", "rbpc", "--classes", 5).record["parameters"]
     assert wider - nets[0]["parameters"] == 3 * 16 * (32 + 1)
+
+
+@pytest.mark.parametrize("name", ["a.gpkg", "a.geojson", "a.shp", "a.fgb"])
+def test_a_vector_file_is_not_called_a_damaged_image(rsnas, name):
+    layer = write_polygons(Path(name), [ground_box(0, 0, 9, 9)])
+    assert rsnas("info", layer).error.startswith(f"{name}: is a vector file")
 
 
 def test_the_system_report_names_versions_but_no_path(rsnas):

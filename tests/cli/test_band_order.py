@@ -1,0 +1,69 @@
+"""Four bands with GDAL's default tags, or with none: their order comes from their pixels."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import rasterio
+
+from tests.helpers.builders import read_band, write_raster
+
+ORDERS = ["red,green,blue,nir", "blue,green,red,nir", "nir,red,green,blue"]
+
+
+@pytest.fixture(scope="module")
+def bands(data):
+    """Real colours, and a near infrared band that is bright where they are green."""
+    with rasterio.open(data / "buildings/banepa/train.tif") as source:
+        visible = source.read([1, 2, 3], window=((1000, 2024), (500, 1524)))[:, ::2, ::2]
+    red, green, blue = visible.astype(float)
+    nir = 40 + 0.3 * (red + green) + 4 * (green - np.maximum(red, blue)).clip(0)
+    pixels = [*visible, nir.clip(0, 255).astype(np.uint8)]
+    return dict(zip(ORDERS[0].split(","), pixels, strict=True))
+
+
+def stack(bands, order):
+    return np.stack([bands[name] for name in order.split(",")])
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_default_tags_give_way_to_the_pixels(rsnas, stub, bands, order):
+    scene = write_raster(Path("a.tif"), stack(bands, order))
+    record = rsnas("segment", scene, "-m", stub, "--no-polygons", "-o", "out").record
+    assert (read_band(record["mask"]) == (bands["red"] > 120))[bands["red"] != 120].all()
+    assert "warning" not in record
+    assert rsnas("info", scene).record["bands"] == order.split(",")
+    assert rsnas("tile", scene, "-o", "tiles").code == 0
+    with rasterio.open(next(Path("tiles").rglob("*.tif"))) as tile:
+        assert ",".join(tile.descriptions) == order
+
+
+def test_bands_that_were_each_stretched_still_show_nir_but_not_red(rsnas, bands):
+    for name, order in (("a.tif", ORDERS[2]), ("b.tif", ORDERS[1])):
+        pixels = stack(bands, order)
+        low, high = np.percentile(pixels, (2, 98), axis=(1, 2), keepdims=True)
+        stretched = (255 * (pixels - low) / (high - low)).clip(0, 255)
+        write_raster(Path(name), stretched.astype(np.uint8))
+    found = [record["bands"] for record in rsnas("info", "a.tif", "b.tif").records]
+    assert found == [ORDERS[2].split(","), [None] * 4]
+
+
+def test_declared_names_are_trusted(rsnas, bands):
+    scene = write_raster(Path("a.tif"), stack(bands, ORDERS[1]))
+    command = ("tile", scene, "--bands", "red,green,blue,-", "--rgb8", "--whole", "-o", "out")
+    assert rsnas(*command).record["bands_used"] == [1, 2, 3]
+
+
+@pytest.mark.parametrize(("order", "numbers"), [(ORDERS[0], "1,2,3"), (ORDERS[1], "3,2,1")])
+def test_the_hint_for_untagged_bands_fits_their_pixels(rsnas, stub, bands, order, numbers):
+    scene = write_raster(Path("a.tif"), stack(bands, order) * np.uint16(4))
+    assert f"--bands {numbers} " in rsnas("segment", scene, "-m", stub, "-o", "out").error
+
+
+def test_pixels_that_show_no_order_are_refused_and_get_no_names(rsnas, stub):
+    noise = np.random.default_rng(0).integers(0, 256, (4, 64, 64), np.uint8)
+    command = ("segment", write_raster(Path("a.tif"), noise), "-m", stub, "-o", "out")
+    assert "--bands red,green,blue,nir" in rsnas(*command).error
+    assert rsnas(*command, "--bands", "nir,red,green,blue").record["bands_used"] == [2, 3, 4]
+    with rasterio.open(rsnas("tile", "a.tif", "--whole", "-o", "whole").record["output"]) as whole:
+        assert whole.descriptions == (None,) * 4
