@@ -11,8 +11,8 @@ from rasterio.errors import NotGeoreferencedWarning
 
 from rsnas.card import ImagerySpec, ValueRange
 from rsnas.imagery.chips import open_image, read_image, shared_gdal_env
-from rsnas.imagery.geotiff import write_label_tile
 from rsnas.imagery.gdal import find_sidecars
+from rsnas.imagery.geotiff import write_label_tile
 from rsnas.imagery.grid import Grid, Window
 from rsnas.imagery.raster import RGB
 from rsnas.imagery.views import area_mask
