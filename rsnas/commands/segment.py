@@ -1,5 +1,6 @@
 """`rsnas segment`: scenes to masks and polygons."""
 
+import copy
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
@@ -7,6 +8,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Self
+
+import numpy as np
 
 from rsnas.batch.cache import OutputCache
 from rsnas.batch.runner import SceneJob, run_scenes
@@ -25,9 +28,9 @@ from rsnas.imagery.open import (
 from rsnas.imagery.preprocess import declared_pixel_size, preprocess_scene
 from rsnas.imagery.raster import limit_gdal_cache
 from rsnas.imagery.scene import Scene
-from rsnas.inference.model import BUNDLED_MODEL, Model, resolve_model
+from rsnas.inference.model import BUNDLED_MODEL, Model, predict_classes, resolve_model
 from rsnas.inference.outputs import crs_notes, write_outputs
-from rsnas.inference.sliding_window import WINDOW_SIZE, Region, predict_windows
+from rsnas.inference.sliding_window import WINDOW_SIZE, Region, WindowPrediction, predict_windows
 from rsnas.records import Failure, Progress
 from rsnas.results import SegmentResult
 from rsnas.utils.paths import Source, absolute
@@ -64,10 +67,26 @@ class SegmentJob(SceneJob[SegmentConfig, SegmentResult]):
     RESULT = SegmentResult
 
     @cached_property
-    def model(self) -> Model:
-        """The model, which is loaded once for all scenes."""
+    def stored_model(self) -> Model:
+        """The model as its file has it, which is loaded once for all scenes."""
         assert self.config.model
         return Model(self.config.model, self.local_device(self.config.device), tta=self.config.tta)
+
+    @cached_property
+    def model(self) -> Model:
+        """The model with the thresholds that the options give.
+
+        A confidence threshold in the card is not applied. It was tuned on the training data, and
+        elsewhere the model is less sure of true buildings.
+        """
+        model = copy.copy(self.stored_model)
+        stored = model.card.thresholds
+        building = self.config.threshold or stored.building
+        thresholds = stored.model_copy(
+            update={"building": building, "confidence": self.config.min_confidence}
+        )
+        model.card = model.card.model_copy(update={"thresholds": thresholds})
+        return model
 
     @cached_property
     def aoi(self) -> AreaOfInterest | None:
@@ -87,8 +106,11 @@ class SegmentJob(SceneJob[SegmentConfig, SegmentResult]):
             raise RsnasError(
                 f"{self.model.path}: is a classifier, which makes no masks; run rsnas classify"
             )
+        if self.model.card.kind == "cover":
+            self.config.refuse(["threshold", "min_confidence"], "to land cover")
         if not self.writes_polygons:
-            self.config.refuse(["format", *PolygonOptions.model_fields], "without --polygons")
+            polygon_options = ["format", "min_confidence", *PolygonOptions.model_fields]
+            self.config.refuse(polygon_options, "without --polygons")
         elif self.model.card.kind == "cover":
             self.config.refuse(["tolerance"], "to land cover")
 
@@ -136,6 +158,7 @@ class SegmentJob(SceneJob[SegmentConfig, SegmentResult]):
         windows = region.windows(card, window_size)
         _log.info("%s: %d sliding windows on %d threads", scene.path, len(windows), threads)
 
+        below_threshold = 0
         predictions = predict_windows(
             self.model, scene, model_input, region=region, windows=windows, threads=threads
         )
@@ -146,8 +169,13 @@ class SegmentJob(SceneJob[SegmentConfig, SegmentResult]):
         ):
             for done, prediction in enumerate(predictions):
                 progress(f"segmenting {scene.path.name}", done / len(windows))
+                if config.threshold:
+                    below_threshold += self._count_below_threshold(prediction)
                 outputs.add(prediction)
 
+        dropped = outputs.dropped_areas()
+        if config.threshold:
+            dropped["threshold"] = outputs.area_of(below_threshold)
         has_pixel_area = scene.grid.pixel_area is not None
         return SegmentResult(
             input=str(scene.path),
@@ -155,7 +183,15 @@ class SegmentJob(SceneJob[SegmentConfig, SegmentResult]):
             polygons=outputs.polygon_count,
             area_m2=outputs.class_areas() if has_pixel_area else None,
             area_px=None if has_pixel_area else outputs.class_areas(),
+            dropped_buildings=outputs.dropped_buildings,
+            dropped_m2=dropped if dropped and has_pixel_area else None,
+            dropped_px=dropped if dropped and not has_pixel_area else None,
             nodata_share=outputs.nodata_fraction(),
             pixel_size=pixel_size,
             notes=crs_notes(scene.grid).merge(scene.notes, model_input.notes, self.model.notes),
         )
+
+    def _count_below_threshold(self, prediction: WindowPrediction) -> int:
+        """Count the pixels that are buildings by the model's threshold but not by `--threshold`."""
+        by_default = predict_classes(self.stored_model.card, prediction.native_probs)
+        return int(np.count_nonzero(by_default[prediction.mask == 0]))

@@ -42,7 +42,7 @@ def option(
         metavar: See `Flag`.
         aliases: See `Flag`.
         auto: See `Flag`.
-        **limits: The allowed range, as pydantic's `ge`, `gt`, `le` and `multiple_of`.
+        **limits: The allowed range, as pydantic's `ge`, `gt`, `le`, `lt` and `multiple_of`.
     """
     field = Field(default, description=help, **limits)
     field.metadata.append(Flag(metavar, aliases, auto))

@@ -279,6 +279,21 @@ class SegmentConfig(
     polygons: bool | None = option(
         None, "Polygonize the mask into a vector file.", auto="for building models"
     )
+    threshold: float | None = option(
+        None,
+        "The probability from which a pixel is a building. Lower it to find more buildings.",
+        metavar="PROBABILITY",
+        auto="the model's",
+        gt=0,
+        lt=1,
+    )
+    min_confidence: float = option(
+        0.0,
+        "Drop buildings whose mean probability is lower, from the polygons and the mask.",
+        metavar="PROBABILITY",
+        ge=0,
+        le=1,
+    )
     probabilities: bool = option(False, "Also write the probabilities, as <stem>.probability.tif.")
     preview: bool = option(False, "Also draw the result over the image, as <stem>.preview.png.")
     tta: bool = option(

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from rsnas.imagery.geotiff import cog_writer
 from rsnas.imagery.grid import Grid, Window
 from rsnas.imagery.render import draw_labels, draw_polygons, true_color
 from rsnas.imagery.scene import Patch
+from rsnas.inference.mask import MaskEditor, MaskWindow
 from rsnas.inference.model import predict_classes
 from rsnas.inference.sliding_window import Region, WindowPrediction
 from rsnas.polygonize.buildings import BuildingPolygonizer
@@ -71,7 +72,8 @@ def crs_notes(grid: Grid) -> Notes:
 class OutputWriter:
     """Writes each window's prediction to every output. `write_outputs` makes one.
 
-    Rasters lie on the native grid. Polygons are made on the model grid, where the detail is.
+    Rasters lie on the native grid. Polygons are made on the model grid, where the detail is. What
+    they drop or fill is dropped or filled in the mask too, and so in the areas and the preview.
     """
 
     def __init__(
@@ -87,6 +89,7 @@ class OutputWriter:
         self._paths = paths
         self._card = card
         self._grid = region.native_grid
+        self._model_grid = region.model_grid
         self._histogram = np.zeros(_BYTE_VALUES, np.int64)
         mask_writer = cog_writer(
             paths["mask"],
@@ -119,7 +122,7 @@ class OutputWriter:
                 layer_writer(paths["vectors"], region.model_grid, names)
             )
             self._polygons = _PolygonOutput(
-                layer, region.model_grid, card, options=options, preview=self._preview
+                layer, region, card, options=options, preview=self._preview
             )
 
     @property
@@ -127,82 +130,116 @@ class OutputWriter:
         """The number of polygons written; None if there is no layer."""
         return self._polygons.layer.count if self._polygons else None
 
+    @property
+    def dropped_buildings(self) -> dict[str, int] | None:
+        """The number of buildings that each option dropped; None without a layer of buildings."""
+        if self._polygons and isinstance(self._polygons.polygonizer, BuildingPolygonizer):
+            return dict(self._polygons.polygonizer.dropped)
+        return None
+
     def add(self, prediction: WindowPrediction) -> None:
         """Write one window. The windows must come row by row."""
-        mask = prediction.mask
-        self._write_mask(prediction.native, mask)
-        counts = cv2.calcHist(
-            [mask], channels=[0], mask=None, histSize=[_BYTE_VALUES], ranges=[0, _BYTE_VALUES]
-        )
-        self._histogram += counts.ravel().astype(np.int64)
         if self._write_probs:
             probs = prediction.native_probs / np.float32(255)
-            probs = np.where(mask == IGNORE_INDEX, np.float32("nan"), probs)
+            probs = np.where(prediction.mask == IGNORE_INDEX, np.float32("nan"), probs)
             self._write_probs(prediction.native, probs)
         if self._preview:
-            self._preview.add(prediction)
-        if self._polygons:
-            self._polygons.add(prediction)
+            self._preview.add_imagery(prediction)
+        classes = prediction.mask
+        if self._model_grid != self._grid and (self._polygons or self._preview):
+            classes = predict_classes(self._card, prediction.probs)
+            classes[~prediction.patch.valid] = IGNORE_INDEX
+        window = MaskWindow(prediction.native, prediction.mask, prediction.core, classes)
+        self._add_to_mask(self._polygons.add(prediction, window) if self._polygons else [window])
 
     def finish(self) -> None:
-        """Write the polygons that remain after the last window, and the preview."""
+        """Write what remains after the last window, and the preview."""
         if self._polygons:
-            self._polygons.finish()
+            self._add_to_mask(self._polygons.finish())
             _log.info("%s: %d polygons", self._paths["vectors"].name, self.polygon_count)
         if self._preview:
             self._preview.save(self._paths["preview"])
 
     def class_areas(self) -> dict[str, float]:
         """Return each class's area in the mask: square metres, or pixels without georeferencing."""
-        pixel_area = self._grid.pixel_area or 1
         return {
-            label.name: round(int(count) * pixel_area, 1)
+            label.name: self.area_of(int(count))
             for label, count in zip(self._card.classes, self._histogram, strict=False)
         }
+
+    def dropped_areas(self) -> dict[str, float]:
+        """Return the area that each option of the polygons dropped, in the same unit."""
+        if not self._polygons:
+            return {}
+        scale = abs(self._model_grid.transform.determinant / self._grid.transform.determinant)
+        dropped = self._polygons.polygonizer.dropped_pixels
+        return {option: self.area_of(pixels * scale) for option, pixels in dropped.items()}
+
+    def area_of(self, pixels: float) -> float:
+        """Convert a number of the mask's pixels to the unit of the areas."""
+        return round(pixels * (self._grid.pixel_area or 1), 1)
 
     def nodata_fraction(self) -> float:
         """Return the fraction of the mask that is nodata."""
         return float(self._histogram[IGNORE_INDEX] / self._histogram.sum())
 
+    def _add_to_mask(self, windows: Iterable[MaskWindow]) -> None:
+        for native, mask, core, classes in windows:
+            self._write_mask(native, mask)
+            counts = cv2.calcHist(
+                [mask], channels=[0], mask=None, histSize=[_BYTE_VALUES], ranges=[0, _BYTE_VALUES]
+            )
+            self._histogram += counts.ravel().astype(np.int64)
+            if self._preview:
+                self._preview.add_classes(core, classes)
+
 
 class _PolygonOutput:
-    """Polygonizes windows on the model grid, into a layer and onto any preview."""
+    """Polygonizes windows on the model grid, into a layer and onto any preview.
+
+    `add` and `finish` return the windows of the mask that are now final.
+    """
 
     def __init__(
         self,
         layer: LayerWriter,
-        grid: Grid,
+        region: Region,
         card: ModelCard,
         *,
         options: PolygonOptions,
         preview: "_Preview | None",
     ) -> None:
         self.layer = layer
-        self._card = card
         self._preview = preview
-        self._polygonizer: BuildingPolygonizer | LandCoverPolygonizer
+        self._editor = MaskEditor(region)
+        grid = region.model_grid
+        on_edits = self._editor.edit
+        self.polygonizer: BuildingPolygonizer | LandCoverPolygonizer
         if card.kind == "buildings":
-            self._polygonizer = BuildingPolygonizer(grid, card.thresholds, options)
+            self.polygonizer = BuildingPolygonizer(
+                grid, card.thresholds, options, on_edits=on_edits
+            )
         else:
             background = 0 if card.classes[0].name == "background" else None
-            self._polygonizer = LandCoverPolygonizer(grid, options, background=background)
+            self.polygonizer = LandCoverPolygonizer(grid, options, background, on_edits=on_edits)
 
-    def add(self, prediction: WindowPrediction) -> None:
+    def add(self, prediction: WindowPrediction, window: MaskWindow) -> Iterable[MaskWindow]:
         core = prediction.core
         # At the edge of a downsampled scene, a window can be narrower than one model pixel.
         if not core.width or not core.height:
-            return
+            return [window]
+        self._editor.hold(window)
         probs = prediction.probs
-        valid = prediction.patch.valid
-        if isinstance(self._polygonizer, BuildingPolygonizer):
+        if isinstance(self.polygonizer, BuildingPolygonizer):
             building, outline = probs
-            self._write(self._polygonizer.add(core, building, outline, valid=valid))
+            self._write(self.polygonizer.add(core, building, outline, valid=prediction.patch.valid))
         else:
-            classes = np.where(valid, predict_classes(self._card, probs), np.uint8(IGNORE_INDEX))
-            self._write(self._polygonizer.add(core, classes, probs.max(axis=0)))
+            self._write(self.polygonizer.add(core, window.classes, probs.max(axis=0)))
+        return self._editor.release(self.polygonizer.settled_rows)
 
-    def finish(self) -> None:
-        self._write(self._polygonizer.finish())
+    def finish(self) -> Iterable[MaskWindow]:
+        self._write(self.polygonizer.finish())
+        return self._editor.release(self.polygonizer.settled_rows)
 
     def _write(self, footprints: Footprints) -> None:
         self.layer.write(footprints)
@@ -224,21 +261,17 @@ class _Preview:
         self._image = np.zeros(shape, np.uint8)
         self._outlines = np.zeros(shape, np.uint8)
 
-    def add(self, prediction: WindowPrediction) -> None:
-        """Draw a window's imagery, tinted by class."""
-        core = prediction.core
-        step = self._step
-        rows = slice(-core.top % step, None, step)
-        columns = slice(-core.left % step, None, step)
-        valid = prediction.patch.valid[rows, columns]
-        patch = Patch(prediction.patch.pixels[:, rows, columns], valid)
-        classes = predict_classes(self._card, prediction.probs[:, rows, columns])
+    def add_imagery(self, prediction: WindowPrediction) -> None:
+        """Draw a window's imagery."""
+        drawn, target = self._decimate(prediction.core)
+        patch = Patch(prediction.patch.pixels[:, *drawn], prediction.patch.valid[drawn])
+        target[:] = true_color(patch, self._card.imagery.bands, self._card.imagery.values)
 
-        rgb = true_color(patch, self._card.imagery.bands, self._card.imagery.values)
-        tinted = draw_labels(rgb, classes, self._card.classes)
-        height, width = valid.shape
-        target = Window(math.ceil(core.left / step), math.ceil(core.top / step), width, height)
-        self._image[target.slices_in(self._grid.window)] = np.where(valid[..., None], tinted, rgb)
+    def add_classes(self, core: Window, classes: NDArray[np.uint8]) -> None:
+        """Tint a window whose imagery has been drawn."""
+        drawn, target = self._decimate(core)
+        tinted = draw_labels(target, classes[drawn], self._card.classes)
+        np.copyto(target, tinted, where=classes[drawn][..., None] != IGNORE_INDEX)
 
     def add_outlines(self, polygons: NDArray[Any]) -> None:
         """Draw polygons that are in map coordinates."""
@@ -248,3 +281,11 @@ class _Preview:
     def save(self, path: Path) -> None:
         is_outline = self._outlines.any(axis=2, keepdims=True)
         Image.fromarray(np.where(is_outline, self._outlines, self._image)).save(path)
+
+    def _decimate(self, core: Window) -> tuple[tuple[slice, slice], NDArray[np.uint8]]:
+        """Return the rows and columns of a window that are drawn, and their part of the image."""
+        step = self._step
+        drawn = slice(-core.top % step, None, step), slice(-core.left % step, None, step)
+        edges = (core.left, core.top, core.right, core.bottom)
+        target = Window.between(*(math.ceil(edge / step) for edge in edges))
+        return drawn, self._image[target.slices_in(self._grid.window)]

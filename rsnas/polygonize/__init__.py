@@ -8,5 +8,7 @@ row, and returns every polygon once and whole, without ever holding the whole sc
 * Land cover: a sieve (`sieve`), connected components across windows, contour tracing, and
   simplification (`simplify`).
 
+Both report the pixels whose class they change (`edits`), so that the mask can follow.
+
 Each step works on thousands of polygons in one numpy call. `ragged` explains the array layout.
 """

@@ -123,6 +123,10 @@ class Rings:
         x, y = self.points.T
         return sum_by(self.ring, x * (y[self.following] - y), len(self.lengths))
 
+    def polygons(self) -> NDArray[np.object_]:
+        """Return a shapely polygon for each label."""
+        return build_polygons(self.points, self.lengths, self.label)
+
     def select(self, is_kept: Bools) -> "Rings":
         """Return the rings for which `is_kept` is true."""
         corners = concat_ranges(self.offsets[:-1][is_kept], self.lengths[is_kept])

@@ -73,6 +73,13 @@ def areas_and_sums(
     return np.bincount(run_label, lengths, count + 1), np.bincount(run_label, run_sums, count + 1)
 
 
+def labelled_pixels(labels: NDArray[np.int32], is_selected: Bools) -> Ints:
+    """Return the flat indices of the pixels whose label is selected."""
+    starts, lengths = row_runs(labels)
+    in_selection = is_selected[labels.ravel()[starts]]
+    return concat_ranges(starts[in_selection], lengths[in_selection])
+
+
 def small_component_pixels(mask: Bools, labels: NDArray[np.int32], min_pixels: float) -> Ints:
     """Return the flat indices of the pixels of all components that are under `min_pixels`."""
     starts, lengths = row_runs(mask)
@@ -80,6 +87,28 @@ def small_component_pixels(mask: Bools, labels: NDArray[np.int32], min_pixels: f
     areas = np.bincount(run_label, lengths)
     is_small = (areas < min_pixels)[run_label] & (run_label > 0)
     return concat_ranges(starts[is_small], lengths[is_small])
+
+
+def fill_enclosed_gaps(labels: NDArray[np.int32], min_pixels: float) -> Ints:
+    """Grow regions, in place, over the gaps under `min_pixels` that they enclose.
+
+    Args:
+        labels: A C-contiguous label image with no region on its border.
+        min_pixels: The area from which a gap stays. One that holds nodata stays too.
+
+    Returns:
+        The flat indices of the pixels that were filled.
+    """
+    is_gap = labels <= 0
+    _, gaps = label_components(is_gap)
+    pixels = small_component_pixels(is_gap, gaps, min_pixels)
+    gap = gaps.ravel()[pixels]
+    with_nodata = gap[labels.ravel()[pixels] == OUTSIDE]
+    # The first pixel lies in the space around the regions, however small that is.
+    surroundings = gaps[0, 0]
+    enclosed = pixels[~np.isin(gap, np.append(with_nodata, surroundings))]
+    grow_regions(labels, enclosed)
+    return enclosed
 
 
 def grow_regions(labels: NDArray[np.int32], pixels: Ints, max_distance: int | None = None) -> Ints:

@@ -10,6 +10,8 @@ window, and two parts belong to one region if they share a pixel.
 """
 
 import logging
+import math
+from collections import Counter
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -17,12 +19,14 @@ from numpy.typing import NDArray
 
 from rsnas.card import IGNORE_INDEX
 from rsnas.config.groups import PolygonOptions
+from rsnas.errors import RsnasError
 from rsnas.imagery.grid import Grid, Window
 from rsnas.polygonize.components import Borders, SeamTracker
 from rsnas.polygonize.contours import Corners, build_polygons, find_corners, link_rings
+from rsnas.polygonize.edits import Edits, EditSink, ignore_edits, true_pixels
 from rsnas.polygonize.labeling import OUTSIDE, areas_and_sums
 from rsnas.polygonize.ragged import Bools, Floats, Ints, to_offsets
-from rsnas.polygonize.sieve import HaloBuffer, label_regions, sieve, sieve_halo
+from rsnas.polygonize.sieve import MAX_MIN_PIXELS, HaloBuffer, label_regions, sieve, sieve_halo
 from rsnas.polygonize.simplify import simplify_coverage
 from rsnas.vector.features import Footprints, measure_footprints
 
@@ -38,13 +42,33 @@ class LandCoverPolygonizer:
         grid: The grid that the windows divide.
         options: Any shape but `raw` is simplified. The tolerance is not used.
         background: A class that gets no polygons.
+        on_edits: Gets the pixels that the sieve gave to another class.
+
+    Attributes:
+        dropped_pixels: The number of those pixels, under "min_area".
+        settled_rows: How many of the grid's first rows will get no more edits.
     """
 
-    def __init__(self, grid: Grid, options: PolygonOptions, background: int | None = None) -> None:
+    def __init__(
+        self,
+        grid: Grid,
+        options: PolygonOptions,
+        background: int | None = None,
+        on_edits: EditSink = ignore_edits,
+    ) -> None:
+        self.dropped_pixels = Counter(min_area=0)
+        self.settled_rows = 0
         self._grid = grid
         self._is_raw = options.shape == "raw"
         self._background = background
-        self._min_pixels = options.min_area / abs(grid.metric_transform.determinant)
+        self._on_edits = on_edits
+        pixel_area = abs(grid.metric_transform.determinant)
+        self._min_pixels = options.min_area / pixel_area
+        if self._min_pixels > MAX_MIN_PIXELS:
+            raise RsnasError(
+                f"--min-area {options.min_area:.10g}: land cover is sieved up to {MAX_MIN_PIXELS} "
+                f"pixels; give at most {math.floor(MAX_MIN_PIXELS * pixel_area)} for this scene"
+            )
         # The extra pixel is for the overlap between windows.
         self._halo = sieve_halo(self._min_pixels) + 1
         self._buffer = HaloBuffer(grid.window, self._halo, bands=2)
@@ -69,7 +93,7 @@ class LandCoverPolygonizer:
         core, (classes, confidence) = self._buffer.add(window, np.stack([classes, confidence]))
         if 0 in core.shape:
             return Footprints.empty()
-        labels, regions = self._trace(core, classes, confidence)
+        labels, regions = self._trace(core, self._sieve(core, classes), confidence)
         is_interior = self._open_border_regions(core, labels, regions)
         return self._polygonize(_gather(regions, is_interior, self._seams.pop_complete()))
 
@@ -77,10 +101,23 @@ class LandCoverPolygonizer:
         """Return no polygons, because the last window completes every region."""
         return Footprints.empty()
 
+    def _sieve(self, core: Window, classes: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        """Sieve a window that has a halo, and report what changed within the window."""
+        with_halo = core.pad(self._halo)
+        sieved = sieve(classes, self._min_pixels, origin=(with_halo.left, with_halo.top))
+        inner = core.slices_in(with_halo)
+        is_changed = sieved[inner] != classes[inner]
+        edits = Edits.of(true_pixels(is_changed, core), sieved[inner][is_changed])
+        self._on_edits(edits)
+        self.dropped_pixels["min_area"] += len(edits)
+        if core.right == self._grid.width:
+            self.settled_rows = core.bottom
+        return sieved
+
     def _trace(
-        self, core: Window, classes: NDArray[np.uint8], confidence: NDArray[np.uint8]
+        self, core: Window, sieved: NDArray[np.uint8], confidence: NDArray[np.uint8]
     ) -> tuple[NDArray[np.int32], "_Regions"]:
-        """Sieve a window that has a halo, and return its label image and its regions."""
+        """Return the label image and the regions of a window that has a halo."""
         with_halo = core.pad(self._halo)
         # A window owns the pixel corners on its top and left. At the scene's bottom and right
         # edges it owns those too.
@@ -90,7 +127,6 @@ class LandCoverPolygonizer:
             right=core.right + (1 if core.right == self._grid.width else 0),
             bottom=core.bottom + (1 if core.bottom == self._grid.height else 0),
         )
-        sieved = sieve(classes, self._min_pixels)
         sieved = np.ascontiguousarray(sieved[with_overlap.slices_in(with_halo)])
         count, labels = label_regions(sieved, self._background)
         corners = find_corners(sieved, self._label_of_class)

@@ -340,11 +340,3 @@ def test_a_shapefile_does_not_replace_a_sidecar_unasked(segment, tmp_path):
     Path("out/a.prj").write_text("mine")
     assert "a.prj" in segment(scene, "--format", "shp").error
     assert Path("out/a.prj").read_text() == "mine"
-
-
-def test_a_low_confidence_building_stays_in_the_mask_but_gets_no_polygon(segment, tmp_path):
-    pixels = draw_houses(64, 64, [(5, 5, 25, 25)])
-    pixels[0, 40:60, 40:60] = 121  # a probability of 0.73
-    model = stub_model(tmp_path / "m.onnx", thresholds={"confidence": 0.75})
-    record = segment(write_raster(tmp_path / "a.tif", pixels), model=model).record
-    assert (record["area_m2"]["building"], record["polygons"]) == (200, 1)
