@@ -199,7 +199,8 @@ def segment(
 
     Args:
         inputs: One or more images, GF-2 packages, folders or URLs.
-        output: The folder to write `<stem>.mask.tif` and the polygons into.
+        output: The folder to write `<stem>.mask.tif` and the polygons into or, for one scene, the
+            polygons' file.
         model: An ONNX model from `export`, or a bundled model's name.
         progress: Called with the name of the current activity and the fraction finished.
         **options: The flags of `rsnas segment`, such as `aoi`, `format` and `preview`.

@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
@@ -14,11 +14,12 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 from rsnas.batch.cache import OutputCache
 from rsnas.batch.dask import connect
 from rsnas.batch.fingerprint import content_digest
+from rsnas.batch.names import output_stems, own_stem
 from rsnas.config.groups import BatchOptions
 from rsnas.config.values import Shard
 from rsnas.errors import RsnasError
 from rsnas.records import Failure, Progress, Record, attempt
-from rsnas.utils.paths import Source, absolute, stem
+from rsnas.utils.paths import Source, absolute
 from rsnas.utils.threads import in_batches
 from rsnas.vector.writer import layer_files
 
@@ -66,9 +67,14 @@ class SceneJob(Job[ConfigT, ResultT]):
 
     A subclass gives `outputs` and `write`. This class stages the files, skips results that are up
     to date, and times the work.
+
+    Attributes:
+        cache: The output folder.
+        stems: The stem of each scene's outputs, by the scene's absolute path.
     """
 
     cache: OutputCache
+    stems: dict[Source, str] = field(default_factory=dict, kw_only=True)
 
     RESULT: ClassVar[type[Any]]
 
@@ -87,7 +93,7 @@ class SceneJob(Job[ConfigT, ResultT]):
     def process(self, source: Source, progress: Progress) -> ResultT:
         """Write a scene's files, unless they are up to date."""
         started = time.monotonic()
-        outputs = self.outputs(stem(source))
+        outputs = self.outputs(self.stems[absolute(source)])
         parts = self.parts(source)
 
         def write(staging: Path) -> list[Record]:
@@ -138,20 +144,31 @@ def _as_given(record: Record, source: Source) -> Record:
 
 
 def run_scenes(
-    job: SceneJob[Any, ResultT], sources: Sequence[Source], progress: Progress
+    job: SceneJob[Any, ResultT],
+    sources: Sequence[Source],
+    progress: Progress,
+    stems: Sequence[str] | None = None,
 ) -> Iterator[ResultT | Failure]:
-    """Yield a record for each scene of the job's shard, in order, as its files appear."""
+    """Yield a record for each scene of the job's shard, in order, as its files appear.
+
+    `stems` names the outputs of each scene, in place of `output_stems`.
+    """
     scheduler = job.config.scheduler
+    if stems is None:
+        stems = output_stems(sources)
     if job.config.shard:
-        sources = shard_by_stem(sources, job.config.shard)
+        own = _shard_by_stem(stems, job.config.shard)
+        sources = [sources[index] for index in own]
+        stems = [stems[index] for index in own]
+    job.stems = dict(zip(map(absolute, sources), stems, strict=True))
     with open_executor(scheduler, progress) as execute:
-        records = refuse_name_clashes(sources, partial(execute, job))
+        records = refuse_name_clashes(sources, partial(execute, job), stems)
         for done, source in enumerate(sources):
             if scheduler:
                 progress(f"waiting for {source.name}", done / len(sources))
             record = next(records)
             if not isinstance(record, Failure):
-                outputs = job.outputs(stem(source))
+                outputs = job.outputs(stems[done])
                 paths = {field: str(job.cache.folder / name) for field, name in outputs.items()}
                 record = replace(record, **paths)
             yield record
@@ -160,10 +177,15 @@ def run_scenes(
 
 
 def refuse_name_clashes(
-    sources: Sequence[Source], run: Callable[[list[Source]], Iterator[ResultT | Failure]]
+    sources: Sequence[Source],
+    run: Callable[[list[Source]], Iterator[ResultT | Failure]],
+    stems: Sequence[str] | None = None,
 ) -> Iterator[ResultT | Failure]:
-    """Yield a record for each input. Of those whose outputs share a name, only the first is run."""
-    names = list(map(_output_name, sources))
+    """Yield a record for each input. Of those whose outputs share a stem, only the first is run.
+
+    `stems` are those of the outputs, if they are not the inputs' own.
+    """
+    names = [name.casefold() for name in stems or map(own_stem, sources)]
     first_index: dict[str, int] = {}
     for index, name in enumerate(names):
         first_index.setdefault(name, index)
@@ -179,14 +201,14 @@ def refuse_name_clashes(
         yield Failure.of(source, clash)
 
 
-def shard_by_stem(sources: Sequence[Source], shard: Shard) -> list[Source]:
-    """Return a shard's inputs, dealt out in turn by name, whatever their order.
+def _shard_by_stem(stems: Sequence[str], shard: Shard) -> list[int]:
+    """Return the indices of a shard's inputs, dealt out in turn by name, whatever their order.
 
-    Inputs with one stem fall in one shard, where their clash is seen.
+    Inputs whose outputs share a stem fall in one shard, where their clash is seen.
     """
-    names = list(map(_output_name, sources))
+    names = [name.casefold() for name in stems]
     own = set(sorted(set(names))[shard.number - 1 :: shard.total])
-    return [source for source, name in zip(sources, names, strict=True) if name in own]
+    return [index for index, name in enumerate(names) if name in own]
 
 
 def shard_by_hash(sources: Iterable[Source], shard: Shard) -> Iterator[Source]:
@@ -195,10 +217,3 @@ def shard_by_hash(sources: Iterable[Source], shard: Shard) -> Iterator[Source]:
         digest = hashlib.sha256(os.fsencode(str(source))).digest()
         if int.from_bytes(digest) % shard.total == shard.number - 1:
             yield source
-
-
-def _output_name(source: Source) -> str:
-    try:
-        return stem(source).casefold()  # some file systems ignore case
-    except OSError:  # an impossible name, which fails in its turn
-        return source.name

@@ -2,7 +2,9 @@
 
 import json
 import logging
+import math
 import os
+import re
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager, redirect_stdout, suppress
@@ -23,8 +25,26 @@ Work = Callable[[Progress], Iterable[Record]]
 
 _EXIT_FAILED = 1
 _EXIT_WRONG_USAGE = 2
+# Control characters, line separators and bidirectional overrides, which a file's name can hold,
+# and the surrogates that stand for its bytes that are not UTF-8.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 _log = logging.getLogger("rsnas")
+
+
+def _printable(text: str) -> str:
+    """Spell out, as Python would, the characters that break a line or command a terminal."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+class _LineFormatter(logging.Formatter):
+    """Keeps each message to one printable line. A traceback keeps its lines."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        lines = [record.getMessage()]
+        if record.exc_info:
+            lines += self.formatException(record.exc_info).split("\n")
+        return "\n".join(map(_printable, lines))
 
 
 class _StderrHandler(logging.Handler):
@@ -39,7 +59,9 @@ class _StderrHandler(logging.Handler):
 
 def reset_logging() -> None:
     """Send the package's warnings and errors to stderr."""
-    _log.handlers = [_StderrHandler()]
+    handler = _StderrHandler()
+    handler.setFormatter(_LineFormatter())
+    _log.handlers = [handler]
     _log.propagate = False
     _log.setLevel(logging.WARNING)
 
@@ -136,7 +158,7 @@ def _progress_bar() -> Iterator[tuple[Progress, Callable[[], None]]]:
     def show(activity: str, fraction: float) -> None:
         raise_if_interrupted()
         # The bar stays just short of complete, at which its clock would stop.
-        bar.update(task, description=activity, completed=min(fraction, 0.999))
+        bar.update(task, description=_printable(activity), completed=min(fraction, 0.999))
         bar.start()
 
     def hide() -> None:
@@ -160,16 +182,20 @@ def _print(record: Record, stdout: TextIO, shown_warnings: set[str]) -> None:
         if warning not in shown_warnings:
             _log.warning("%s: %s", record.input, warning)
             shown_warnings.add(warning)
-    stdout.write(json.dumps(_round_floats(record)) + "\n")
+    fields = _round_floats(record)
+    # Paths stay exact, for other programs to open. Messages are for people to read.
+    for message in fields.keys() & {"error", "warning"}:
+        fields[message] = _printable(fields[message])
+    stdout.write(json.dumps(fields, allow_nan=False) + "\n")
     stdout.flush()
 
 
 def _table(record: Record) -> Table:
-    title = Text(record.input, "bold")
+    title = Text(_printable(record.input), "bold")
     table = Table("", "", show_header=False, box=None, title=title, title_justify="left")
     for name, value in _flatten(_round_floats(record)):
         if name != "input":
-            table.add_row(Text(name, "dim"), Text(value, overflow="fold"))
+            table.add_row(Text(_printable(name), "dim"), Text(_printable(value), overflow="fold"))
     return table
 
 
@@ -184,11 +210,18 @@ def _flatten(fields: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, st
 
 
 def _round_floats(value: Any, key: str = "") -> Any:
-    """Keep six significant digits of small numbers, two decimals of large, and all of bounds."""
+    """Keep six significant digits of small numbers, two decimals of large, and all of bounds.
+
+    NaN and the infinities, which JSON does not have, become None.
+    """
     if isinstance(value, dict):
         return {name: _round_floats(item, name) for name, item in value.items()}
-    if isinstance(value, list | tuple) and key != "bounds":
-        return [_round_floats(item) for item in value]
-    if isinstance(value, float):
-        return round(value, 2) if abs(value) >= 1e4 else float(f"{value:.6g}")
-    return value
+    if isinstance(value, list | tuple):
+        return [_round_floats(item, key) for item in value]
+    if not isinstance(value, float):
+        return value
+    if not math.isfinite(value):
+        return None
+    if key == "bounds":
+        return value
+    return round(value, 2) if abs(value) >= 1e4 else float(f"{value:.6g}")

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
+
 from rsnas.batch.runner import Job, open_executor, shard_by_hash
 from rsnas.config.commands import ClassifyConfig
 from rsnas.errors import RsnasError, as_write_error
@@ -62,7 +64,12 @@ class ClassifyJob(Job[ClassifyConfig, ClassifyResult]):
         for prediction in predictions:
             yield prediction if isinstance(prediction, Failure) else self._result(prediction)
 
-    def _result(self, prediction: ImagePrediction) -> ClassifyResult:
+    def _result(self, prediction: ImagePrediction) -> ClassifyResult | Failure:
+        if not np.isfinite(prediction.probs).all():
+            cause = (
+                "its probabilities are not numbers; check its values and the model"
+            )
+            return Failure(input=str(prediction.source), error=f"{prediction.source}: {cause}")
         names = self.classifier.card.outputs
         probs = prediction.probs.tolist()
         ranked = sorted(range(len(names)), key=probs.__getitem__, reverse=True)

@@ -16,7 +16,7 @@ from rsnas.batch.runner import SceneJob, run_scenes
 from rsnas.config.commands import SegmentConfig
 from rsnas.config.groups import PolygonOptions
 from rsnas.config.values import VECTOR_FORMAT_SUFFIXES
-from rsnas.errors import RsnasError
+from rsnas.errors import RsnasError, UsageError
 from rsnas.imagery.mosaic import MosaicScene
 from rsnas.imagery.open import (
     MASK_ENDING,
@@ -47,15 +47,25 @@ def segment(
 ) -> Iterator[SegmentResult | Failure]:
     """Segment each scene, and yield its record as its files appear in `config.output`."""
     model_path = resolve_model(config.model) if config.model else BUNDLED_MODEL
+    layer = config.named_layer
     config = config.model_copy(update={"model": model_path})
+    if layer:
+        implied = {"output": layer.parent, "format": layer.suffix[1:], "polygons": True}
+        config = config.model_copy(update=implied)
     sources = list(iter_scenes(inputs, config.output))
+    if layer and len(sources) > 1 and not config.mosaic:
+        raise UsageError(
+            f"-o {layer}: names one layer, but there are {len(sources)} scenes; give -o a folder, "
+            "or pass --mosaic"
+        )
     job = SegmentJob(
         config,
         OutputCache.for_config(config, sources),
         mosaic_tiles=sources if config.mosaic else [],
     )
     job.check_model()
-    return run_scenes(job, [_MOSAIC] if job.mosaic_tiles else sources, progress)
+    scenes = [_MOSAIC] if job.mosaic_tiles else sources
+    return run_scenes(job, scenes, progress, stems=[layer.stem] * len(scenes) if layer else None)
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """The config of each command: its own options, its shared groups, and the rules between them."""
 
+import os
 from pathlib import Path
 from typing import Literal, Self
 
@@ -38,6 +39,18 @@ from rsnas.errors import MAX_BANDS, UsageError
 
 DENSEASPP_OPTIONS = ("attention", "attention_in_blocks", "grouping", "permutation")
 _MAP_SUFFIXES = (".png", *VECTOR_FORMAT_SUFFIXES.values())
+# Whoever ends -o in one of these expects a file.
+_FILE_SUFFIXES = (*_MAP_SUFFIXES, ".tif", ".tiff", ".jpg", ".json", ".csv", ".kml", ".onnx", ".zip")
+
+
+def _names_a_file(output: Path) -> bool:
+    # Path.is_dir raises for a name that is too long.
+    return output.suffix.lower() in _FILE_SUFFIXES and not os.path.isdir(output)  # noqa: PTH112
+
+
+def _require_folder(output: Path, remedy: str = "give -o FOLDER") -> None:
+    if _names_a_file(output):
+        raise UsageError(f"-o {output}: names a file, but this command writes a folder; {remedy}")
 
 
 class PrepareConfig(OutputFolderOptions, BandOptions, AoiOptions, OrthoOptions, BatchOptions):
@@ -54,6 +67,11 @@ class PrepareConfig(OutputFolderOptions, BandOptions, AoiOptions, OrthoOptions, 
         gt=0,
     )
     rgb8: bool = option(False, "Convert to 8-bit RGB, with one contrast stretch for each scene.")
+
+    @model_validator(mode="after")
+    def _check_output(self) -> Self:
+        _require_folder(self.output)
+        return self
 
 
 class TileConfig(LabelOptions, SeedOptions, PrepareConfig):
@@ -127,6 +145,7 @@ class SearchConfig(RunOptions, ResolutionOptions):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        _require_folder(self.output)
         if self.space == "fast" and self.method == "pruning-only":
             raise UsageError("in the fast space, pruning-only is rbpc itself; add --space paper")
         has_resource_loss = self.space == "paper" and self.method in ("rbpc", "pruning-only")
@@ -211,6 +230,7 @@ class TrainConfig(RunOptions, DatasetOptions):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        _require_folder(self.output, "give -o FOLDER, and then run rsnas export")
         if self.init:
             self.refuse(
                 ["arch", "backbone", *DENSEASPP_OPTIONS],
@@ -266,6 +286,12 @@ class SegmentConfig(
 
     HEADING = "Options"
 
+    output: Path = option(
+        ...,
+        "The folder to write into or, for one scene, the polygons' file, such as buildings.gpkg.",
+        metavar="PATH",
+        aliases=("-o",),
+    )
     model: Path | None = option(
         None,
         "An ONNX model from rsnas export, or the name of a bundled model.",
@@ -300,8 +326,21 @@ class SegmentConfig(
         False, "Use test-time augmentation: average 8 flips and rotations, at 8 times the work."
     )
 
+    @property
+    def named_layer(self) -> Path | None:
+        """`output` if it names the polygons' file, and not a folder."""
+        is_layer = self.output.suffix in VECTOR_FORMAT_SUFFIXES.values()
+        return self.output if is_layer and _names_a_file(self.output) else None
+
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if self.named_layer is None:
+            suffixes = ", ".join(VECTOR_FORMAT_SUFFIXES.values())
+            _require_folder(self.output, f"give -o FOLDER, or a name that ends in {suffixes}")
+        elif self.polygons is False:
+            self.refuse(["polygons"], f"with -o {self.output}")
+        elif "format" in self.model_fields_set and f".{self.format}" != self.output.suffix:
+            raise UsageError(f"--format {self.format} contradicts -o {self.output}; drop it")
         if self.mosaic:
             self.refuse(["shard"], "to --mosaic, which makes one result")
         if self.shape == "raw":
@@ -356,7 +395,7 @@ class GridConfig(OutputFolderOptions, ClassifierOptions, ResolutionOptions, Form
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.output.suffix.lower() == ".csv":
+        if _names_a_file(self.output):
             raise UsageError("--grid writes a raster and polygons; give -o FOLDER")
         return self
 

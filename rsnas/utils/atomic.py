@@ -10,10 +10,11 @@ import hashlib
 import json
 import logging
 import os
+import secrets
+import shutil
 import sys
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from rsnas.errors import RsnasError
@@ -48,26 +49,19 @@ def staged_files(
     marker = names[0]
     recover(folder, marker)
     check()
-    folder.mkdir(parents=True, exist_ok=True)
-    scratch = tempfile.TemporaryDirectory(
-        prefix=SCRATCH_PREFIX + tag, dir=folder, ignore_cleanup_errors=True
-    )
-    try:
-        transaction = Path(scratch.name, "set")
+    with _hidden_folder(folder, tag) as scratch:
+        transaction = scratch / "set"
         (transaction / _NEW).mkdir(parents=True)
         yield transaction / _NEW
         with _locked(folder), uninterrupted():
             _roll_back(folder, marker)
             check()
             _commit(transaction, folder, names)
-    finally:
-        with uninterrupted():
-            scratch.cleanup()
 
 
 @contextmanager
 def atomic_file(path: Path) -> Iterator[Path]:
-    """Yield a staging path. On success that file, and any sidecars, take their final names."""
+    """Yield a staging path. On success that file takes its final name."""
     with staged_files(path.parent, [path.name]) as staging:
         yield staging / path.name
 
@@ -151,14 +145,9 @@ def require_own_folder(path: Path, marker: Path) -> None:
         raise RsnasError(f"{path}: was not written by this command; change -o")
 
 
-@contextmanager
-def scratch_folder(beside: Path) -> Iterator[Path]:
-    """Yield a hidden directory on the same disk as `beside`, and remove it afterwards."""
-    beside.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(
-        prefix=SCRATCH_PREFIX, dir=beside.parent, ignore_cleanup_errors=True
-    ) as folder:
-        yield Path(folder)
+def scratch_folder(beside: Path) -> AbstractContextManager[Path]:
+    """Return a context with a hidden directory on the same disk as `beside`."""
+    return _hidden_folder(beside.parent)
 
 
 @contextmanager
@@ -181,6 +170,22 @@ def nearest_folder(path: Path) -> Path:
     return next(filter(Path.is_dir, (path, *path.resolve().parents)))
 
 
+@contextmanager
+def _hidden_folder(parent: Path, tag: str = "") -> Iterator[Path]:
+    """Yield a new directory in `parent`, and remove it afterwards.
+
+    Those of `tempfile` are for their owner only. On Windows their files inherit that, and keep it
+    when they are renamed, so nobody else could read the results in a shared folder.
+    """
+    folder = parent / f"{SCRATCH_PREFIX}{tag}{secrets.token_hex(6)}"
+    try:
+        folder.mkdir(parents=True)
+        yield folder
+    finally:
+        with uninterrupted():
+            shutil.rmtree(folder, ignore_errors=True)
+
+
 def _commit(transaction: Path, folder: Path, names: Sequence[str]) -> None:
     """Replace `names` in `folder` with the staged files of a transaction."""
     marker = names[0]
@@ -190,6 +195,9 @@ def _commit(transaction: Path, folder: Path, names: Sequence[str]) -> None:
         name for name in dict.fromkeys([*names, *incoming]) if os.path.lexists(folder / name)
     ]
     for name in outgoing:
+        if name not in names:
+            # No check has allowed this, so a writer that misnames a file must not get through.
+            raise RsnasError(f"{folder / name}: already exists; move it away, or change -o")
         if (folder / name).is_dir() and (staging / name).is_file():
             raise RsnasError(f"{folder / name}: is a folder, but a file goes here; change -o")
 
@@ -231,8 +239,8 @@ def _roll_back(folder: Path, marker: str) -> None:
             if not os.path.lexists(folder / name):
                 (opened / _OLD / name).rename(folder / name)
     # The transaction ends by one rename, so that a kill cannot leave it half deleted.
-    with tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX, dir=folder) as trash:
-        opened.rename(Path(trash, "set"))
+    with _hidden_folder(folder) as trash:
+        opened.rename(trash / "set")
 
 
 def _open_transaction(folder: Path, marker: str) -> Path:

@@ -139,10 +139,10 @@ def raster_name(path: Path) -> str:
 def vector_name(path: Path) -> str:
     """Return the name to give pyogrio for reading.
 
-    A name that pyogrio would truncate is wrapped in a GDAL virtual path, which it leaves alone.
+    A name that pyogrio would change is wrapped in a GDAL virtual path, which it leaves alone.
     """
     name = raster_name(path)
-    if not _pyogrio_truncates(name):
+    if not _pyogrio_changes(name):
         return name
     if path.suffix.lower() == ".zip":
         return f"/vsizip/{name}"
@@ -154,22 +154,23 @@ def vector_name(path: Path) -> str:
 def new_vector_name(path: Path) -> Iterator[str]:
     """Yield the name to give pyogrio for writing.
 
-    No virtual path can create a file. So if pyogrio would truncate the name, the layer is written
-    in a temporary folder, and moved to `path` with its sidecars afterwards.
+    No virtual path can create a file. So if pyogrio would change the name, the layer is written
+    in a temporary folder, and copied to `path` with its sidecars afterwards. Moving it would keep
+    that folder's owner-only permissions on Windows.
     """
     name = raster_name(path)
-    if not _pyogrio_truncates(name):
+    if not _pyogrio_changes(name):
         yield name
         return
     with tempfile.TemporaryDirectory() as folder:
         yield str(Path(folder, f"layer{path.suffix}"))
         for file in Path(folder).iterdir():
-            shutil.move(file, path.with_suffix(file.suffix))
+            shutil.copyfile(file, path.with_suffix(file.suffix))
 
 
-def _pyogrio_truncates(name: str) -> bool:
-    """Whether pyogrio, which parses every path as a URI, would keep only a part of this one."""
-    return "!" in name or ";" in name
+def _pyogrio_changes(name: str) -> bool:
+    """Whether pyogrio, which parses every path as a URI, would take this one for another."""
+    return re.search(r"[!;\t\r\n]|\?$", name) is not None
 
 
 def _is_cyclic_link(path: Path) -> bool:

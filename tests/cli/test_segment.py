@@ -280,7 +280,8 @@ def test_land_cover_gives_areas_and_polygons_on_request(segment, tmp_path):
 def test_outputs_are_never_replaced_unasked(segment, tmp_path):
     write_raster(tmp_path / "a.tif", PIXELS)
     write_raster(tmp_path / "b/a.tif", draw_houses(64, 64, []))
-    assert "same name" in segment("a.tif", "b/a.tif", "--overwrite").error
+    write_raster(tmp_path / "a.tiff", draw_houses(64, 64, []))
+    assert "same name" in segment("a.tif", "a.tiff", "--overwrite").error
     assert "--overwrite" in segment("b/a.tif").error
     assert (read_band("out/a.mask.tif") == TRUTH).all()
 

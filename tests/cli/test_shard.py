@@ -17,7 +17,7 @@ def write_scene(name):
 
 def test_shards_are_disjoint_and_complete_whatever_the_order(rsnas, stub):
     names = [str(write_scene(name)) for name in ("x/a.tif", "b.tif", "c.tif", "d.tif", "e.tif")]
-    clash = str(write_scene("y/A.tif"))
+    clash = str(write_scene("x/A.tiff"))
     shards = [
         rsnas("segment", *order, clash, "-m", stub, "-o", "out", "--shard", f"{index}/3").records
         for index, order in enumerate([names, names[::-1], sorted(names)], 1)
