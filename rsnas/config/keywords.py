@@ -134,6 +134,7 @@ class SegmentKeywords(TypedDict, total=False):
     geoid: float | Literal["egm96"] | PathLike | str | None
     height: float | None
     min_area: float
+    min_confidence: float
     mosaic: bool
     overwrite: bool
     pansharpen: bool
@@ -147,6 +148,7 @@ class SegmentKeywords(TypedDict, total=False):
     shard: tuple[int, int] | str | None
     skip_existing: bool
     threads: int | None
+    threshold: float | None
     tolerance: float | None
     tta: bool
 

@@ -325,8 +325,10 @@ def test_the_prediction_within_an_aoi_is_that_of_the_whole_scene(rsnas, tmp_path
     area = write_polygons(
         tmp_path / "aoi.gpkg", [ground_box(50, 50, 150, 150, pixel).centroid.buffer(50 * pixel)]
     )
-    assert rsnas("segment", scene, "-m", model, "-o", "whole").record
-    assert rsnas("segment", scene, "-m", model, "--aoi", area, "-o", "part").record
+    # Without this minimum, the slivers that the area cuts from buildings would be dropped.
+    command = ("segment", scene, "-m", model, "--min-area", 0)
+    assert rsnas(*command, "-o", "whole").record
+    assert rsnas(*command, "--aoi", area, "-o", "part").record
     whole = read_band("whole/a.mask.tif")[50:150, 50:150]
     part = read_band("part/a.mask.tif")
     assert (part != 255).mean() == pytest.approx(np.pi / 4, abs=0.01)

@@ -78,6 +78,16 @@ def test_land_cover_does_not_depend_on_window_size(seed, scale, window_size, min
     assert whole.area.sum() == pytest.approx((classes != 255).sum() / 16)
 
 
+@pytest.mark.parametrize("min_area", [0.3, 4, 30])
+def test_sieved_speckle_does_not_depend_on_window_size(min_area):
+    classes = np.random.default_rng(0).integers(0, 3, (300, 340), np.uint8)
+    classes[100:140, 50:200] = 1
+    classes[noise(0, classes.shape, 8) < 30] = 255
+    whole = polygonize_cover(classes, min_area=min_area, shape="raw")
+    assert_same_footprints(polygonize_cover(classes, 97, min_area=min_area, shape="raw"), whole)
+    assert whole.area[~whole.cut].min(initial=min_area) >= min_area
+
+
 def test_a_wide_region_comes_out_once_with_its_holes():
     classes = np.zeros((40, 2000), np.uint8)
     classes[10:30, np.arange(2000) % 100 // 20 == 1] = 3
