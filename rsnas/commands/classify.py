@@ -66,9 +66,7 @@ class ClassifyJob(Job[ClassifyConfig, ClassifyResult]):
 
     def _result(self, prediction: ImagePrediction) -> ClassifyResult | Failure:
         if not np.isfinite(prediction.probs).all():
-            cause = (
-                "its probabilities are not numbers; check its values and the model"
-            )
+            cause = "its probabilities are not numbers; check its values and the model"
             return Failure(input=str(prediction.source), error=f"{prediction.source}: {cause}")
         names = self.classifier.card.outputs
         probs = prediction.probs.tolist()

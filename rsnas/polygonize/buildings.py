@@ -27,7 +27,7 @@ from rsnas.config.groups import PolygonOptions
 from rsnas.imagery.grid import Grid, Window
 from rsnas.polygonize.components import Component, ComponentCollector
 from rsnas.polygonize.contours import BuildingContours, build_polygons, find_corners, link_rings
-from rsnas.polygonize.edits import Edits, EditSink, ignore_edits, pixels_inside, true_pixels
+from rsnas.polygonize.edits import Edits, EditSink, box_pixels, ignore_edits, pixels_inside
 from rsnas.polygonize.instances import apply_threshold, separate_instances
 from rsnas.polygonize.labeling import OUTSIDE, areas_and_sums, fill_enclosed_gaps, labelled_pixels
 from rsnas.polygonize.packing import PackedImage, pack_components, split_into_batches
@@ -180,8 +180,9 @@ class BuildingPolygonizer:
         """Drop components whose very boxes are too small, without the cost of tracing them."""
         if not components:
             return
-        parts = (part for component in components for part in component.parts)
-        pixels = np.concatenate([true_pixels(part.building, part.box) for part in parts])
+        parts = [part for component in components for part in component.parts]
+        is_own = np.concatenate([part.building.ravel() for part in parts]) > 0
+        pixels = box_pixels(np.array([part.box for part in parts]))[is_own]
         self.dropped["min_area"] += len(components)
         self.dropped_pixels["min_area"] += len(pixels)
         self._on_edits(Edits.of(pixels, _BACKGROUND))

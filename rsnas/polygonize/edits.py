@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import shapely
@@ -52,18 +52,23 @@ def ignore_edits(edits: Edits) -> None:
     """Take edits where there is no mask to change."""
 
 
-def true_pixels(mask: NDArray[Any], box: Window) -> Ints:
-    """Return the x and y of the nonzero pixels of an array that covers `box`, (N, 2)."""
-    y, x = np.divmod(np.flatnonzero(mask), box.width)
-    return np.column_stack([x + box.left, y + box.top])
+def box_pixels(boxes: Ints) -> Ints:
+    """Return the x and y of every pixel of some boxes, box by box and row by row, (N, 2).
+
+    Args:
+        boxes: The left, top, width and height of each box, (boxes, 4).
+    """
+    left, top, width, height = boxes.T
+    sizes = width * height
+    box = to_list_ids(sizes)
+    y, x = np.divmod(concat_ranges(np.zeros_like(sizes), sizes), width[box])
+    return np.column_stack([x + left[box], y + top[box]])
 
 
 def pixels_inside(polygons: NDArray[np.object_]) -> Ints:
     """Return the x and y of the pixels within polygons that follow pixel edges, (N, 2)."""
-    left, top, right, bottom = shapely.bounds(polygons).astype(np.intp).T
-    sizes = (right - left) * (bottom - top)
-    owner = to_list_ids(sizes)
-    y, x = np.divmod(concat_ranges(np.zeros_like(sizes), sizes), (right - left)[owner])
-    pixels = np.column_stack([x + left[owner], y + top[owner]])
+    boxes = shapely.bounds(polygons).astype(np.intp)
+    boxes[:, 2:] -= boxes[:, :2]
+    pixels = box_pixels(boxes)
     shapely.prepare(polygons)
-    return pixels[shapely.contains_xy(polygons[owner], pixels + 0.5)]
+    return pixels[shapely.contains_xy(np.repeat(polygons, boxes[:, 2] * boxes[:, 3]), pixels + 0.5)]

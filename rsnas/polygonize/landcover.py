@@ -23,7 +23,7 @@ from rsnas.errors import RsnasError
 from rsnas.imagery.grid import Grid, Window
 from rsnas.polygonize.components import Borders, SeamTracker
 from rsnas.polygonize.contours import Corners, build_polygons, find_corners, link_rings
-from rsnas.polygonize.edits import Edits, EditSink, ignore_edits, true_pixels
+from rsnas.polygonize.edits import Edits, EditSink, ignore_edits
 from rsnas.polygonize.labeling import OUTSIDE, areas_and_sums
 from rsnas.polygonize.ragged import Bools, Floats, Ints, to_offsets
 from rsnas.polygonize.sieve import MAX_MIN_PIXELS, HaloBuffer, label_regions, sieve, sieve_halo
@@ -107,7 +107,8 @@ class LandCoverPolygonizer:
         sieved = sieve(classes, self._min_pixels, origin=(with_halo.left, with_halo.top))
         inner = core.slices_in(with_halo)
         is_changed = sieved[inner] != classes[inner]
-        edits = Edits.of(true_pixels(is_changed, core), sieved[inner][is_changed])
+        y, x = np.divmod(np.flatnonzero(is_changed), core.width)
+        edits = Edits.of(np.column_stack([x + core.left, y + core.top]), sieved[inner][y, x])
         self._on_edits(edits)
         self.dropped_pixels["min_area"] += len(edits)
         if core.right == self._grid.width:
