@@ -32,7 +32,7 @@ def evaluate(
     inputs: Iterable[Source], config: EvaluateConfig, progress: Progress
 ) -> Iterator[Scores | Failure]:
     """Compare masks and polygons with labels, and run ONNX models over a dataset."""
-    label_spec = LabelSpec.parse(config.kind, config.classes, config.label_field)
+    label_spec = LabelSpec.parse(config.kind, config.classes, config.label_field, config.encoding)
     require_file(config.truth)
     sources = [prediction for source in inputs for prediction in _predictions_in(source)]
     _check_options(sources, config)
@@ -70,7 +70,9 @@ def _is_model(source: Source) -> bool:
 
 def _check_options(sources: list[Source], config: EvaluateConfig) -> None:
     if any(map(_is_model, sources)):
-        config.refuse(["labelled_area", "label_field"], "to a model, which takes a dataset")
+        config.refuse(
+            ["labelled_area", "label_field", "encoding"], "to a model, which takes a dataset"
+        )
     if not all(map(_is_model, sources)):
         config.refuse(["split", "resolution", "device"], "to masks or polygons, only to models")
     if config.map is None:

@@ -14,7 +14,8 @@ from rsnas.batch.runner import Executor, Job, open_executor, refuse_name_clashes
 from rsnas.card import ImagerySpec
 from rsnas.config.commands import TileConfig
 from rsnas.datasets.classes import LabelSpec
-from rsnas.datasets.labels import AlignedLabels, LabelSource, open_labels
+from rsnas.datasets.label_files import open_labels
+from rsnas.datasets.labels import AlignedLabels, LabelSource
 from rsnas.datasets.pairing import exclude_label_images
 from rsnas.datasets.segmentation import MANIFEST_NAME, Manifest
 from rsnas.datasets.splits import choose_tile_size
@@ -49,7 +50,7 @@ def tile(
     inputs: Iterable[Source], config: TileConfig, progress: Progress
 ) -> Iterator[TileResult | Failure]:
     """Write one dataset from all the scenes that can be used, then yield a record for each."""
-    label_spec = LabelSpec.parse(config.kind, config.classes, config.label_field)
+    label_spec = LabelSpec.parse(config.kind, config.classes, config.label_field, config.encoding)
     sources = list(iter_scenes(inputs, config.output))
     if config.labels and config.labels.is_dir():
         sources = exclude_label_images(sources)
@@ -65,7 +66,7 @@ def tile(
             records = cache.produce(
                 write, TileResult, names=_DATASET_ENTRIES, source=None, content=content
             )
-    except _NothingTiledError as error:
+    except _NoDatasetError as error:
         records = error.args[0]
     for source, record in zip(sources, records, strict=True):
         if isinstance(record, TileResult):
@@ -73,7 +74,7 @@ def tile(
         yield record
 
 
-class _NothingTiledError(Exception):
+class _NoDatasetError(Exception):
     """Abandons the staging folder, so that an earlier dataset stays. It holds the failures."""
 
 
@@ -213,7 +214,9 @@ def _write_dataset(
         records = list(refuse_name_clashes(sources, partial(_cut_scenes, job, execute)))
         scenes = [record for record in records if isinstance(record, _TiledScene)]
         if not scenes:
-            raise _NothingTiledError(records)
+            raise _NoDatasetError(records)
+        if len(scenes) < len(records) and _would_lose_work(scenes, config):
+            raise _NoDatasetError([_withheld(record, config.output) for record in records])
         for scene in scenes:
             _move_tiles(scene.folder, folder)
 
@@ -222,6 +225,29 @@ def _write_dataset(
         _result(record, manifest) if isinstance(record, _TiledScene) else record
         for record in records
     ]
+
+
+def _would_lose_work(scenes: Sequence[_TiledScene], config: TileConfig) -> bool:
+    """Return whether the dataset of a run in which some scene failed must not be committed.
+
+    Only `--skip-existing` may replace a dataset then, and only by one that has all its scenes.
+    """
+    path = config.output / MANIFEST_NAME
+    if not path.exists():
+        return False
+    if not config.skip_existing:
+        return True
+    return not set(Manifest.load(path).scenes) <= {scene.tiles[0].scene.name for scene in scenes}
+
+
+def _withheld(record: _TiledScene | Failure, output: Path) -> Failure:
+    if isinstance(record, Failure):
+        return record
+    return Failure(
+        input=record.input,
+        error=f"{record.input}: was not written, since another scene failed, and the dataset in "
+        f"{output} is kept; repair or leave out that scene, or change -o",
+    )
 
 
 def _cut_scenes(

@@ -136,12 +136,28 @@ class LabelOptions(ClassOptions):
     label_field: str | None = option(
         None, "The field of vector labels that holds the class.", metavar="NAME"
     )
+    encoding: str | None = option(
+        None,
+        "The text encoding of the labels' class names, such as gbk or cp1252.",
+        metavar="NAME",
+        auto="the declared one, else UTF-8",
+    )
     labelled_area: Path | None = option(
         None,
         "A vector file of the area that is fully labelled. The rest is ignored.",
         metavar="FILE",
         auto="the hull of vector labels",
     )
+
+    @model_validator(mode="after")
+    def _check_encoding(self) -> Self:
+        try:
+            "".encode(self.encoding or "UTF-8")
+        except (LookupError, ValueError):
+            raise UsageError(
+                f"--encoding {self.encoding} is not known; give one such as gbk or cp1252"
+            ) from None
+        return self
 
 
 class FormatOptions(Config):

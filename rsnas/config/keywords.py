@@ -18,6 +18,7 @@ class TileKeywords(TypedDict, total=False):
     classes: str | None
     crs: str | None
     dem: PathLike | None
+    encoding: str | None
     gains: Sequence[float] | str | None
     geoid: float | Literal["egm96"] | PathLike | str | None
     height: float | None
@@ -186,6 +187,7 @@ class EvaluateKeywords(TypedDict, total=False):
 
     classes: str | None
     device: Literal["auto", "cpu", "cuda"]
+    encoding: str | None
     kind: Literal["buildings", "cover"] | None
     label_field: str | None
     labelled_area: PathLike | None

@@ -1,8 +1,10 @@
-"""Parse `--kind`, `--classes` and `--label-field`, and give classes their default colours."""
+"""Parse the options that describe labels, and match, name and colour their classes."""
 
 import colorsys
 import re
-from collections.abc import Sequence
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -22,6 +24,8 @@ _PRESETS = {
     ),
 }
 _CLASS_FILE_SUFFIXES = (".csv", ".tsv", ".txt")
+# What databases and spreadsheets write for no value, and Labelme's name for ground to ignore.
+_NO_CLASS = ("", "null", "<null>", "nan", "ignore")
 # The golden angle, as a fraction of the colour wheel.
 _HUE_STEP = 0.381966
 _SATURATION = 0.75
@@ -36,17 +40,25 @@ class LabelSpec:
         kind: Whether they show buildings or land cover.
         classes: The classes, in the order of their indices.
         field: The field of a vector file that holds each polygon's class.
+        encoding: The text encoding of the class names.
+        are_classes_assumed: Whether `classes` are a prediction's, and were not given by the user.
     """
 
     kind: Kind | None = None
     classes: tuple[LabelClass, ...] | None = None
     field: str | None = None
+    encoding: str | None = None
+    are_classes_assumed: bool = False
 
     @classmethod
     def parse(
-        cls, kind: Kind | None = None, classes: str | None = None, field: str | None = None
+        cls,
+        kind: Kind | None = None,
+        classes: str | None = None,
+        field: str | None = None,
+        encoding: str | None = None,
     ) -> Self:
-        """Make a spec from the values of `--kind`, `--classes` and `--label-field`.
+        """Make a spec from the values of `--kind`, `--classes`, `--label-field` and `--encoding`.
 
         `classes` is `gid5`, `gid15`, the path of a CSV file, or a comma-separated list of `NAME`,
         `NAME=VALUE` or `NAME=#RRGGBB`.
@@ -54,11 +66,52 @@ class LabelSpec:
         if kind == "buildings" and (classes or field):
             raise UsageError("--kind buildings has one class; drop --classes and --label-field")
         if not classes:
-            return cls(kind, field=field)
+            return cls(kind, field=field, encoding=encoding)
         looks_like_path = "/" in classes and "," not in classes
         if looks_like_path or classes.lower().endswith(_CLASS_FILE_SUFFIXES):
-            return cls("cover", _classes_from_file(Path(classes)), field)
-        return cls("cover", _classes_from_list(_PRESETS.get(classes, classes)), field)
+            return cls("cover", _classes_from_file(Path(classes)), field, encoding=encoding)
+        return cls(
+            "cover", _classes_from_list(_PRESETS.get(classes, classes)), field, encoding=encoding
+        )
+
+
+def class_key(name: str) -> str:
+    """Return what the spellings of one class share, or "" for a text that names no class.
+
+    Case, Unicode normalisation, and the choice of spaces or underscores do not matter.
+    """
+    key = " ".join(unicodedata.normalize("NFC", name).casefold().replace("_", " ").split())
+    return "" if key in _NO_CLASS else key
+
+
+def find_class(text: str, classes: Sequence[LabelClass]) -> int | None:
+    """Return the index of the class with this name, in any spelling, or else with this value."""
+    names = [label.name for label in classes]
+    if text in names:
+        return names.index(text)
+    keys = [class_key(name) for name in names]
+    values = [str(label.value) if label.value is not None else "" for label in classes]
+    key = class_key(text)
+    return next((known.index(key) for known in (keys, values) if key and key in known), None)
+
+
+def distinct_names(texts: Iterable[str]) -> list[str]:
+    """Return the commonest spelling of each class, in order of name, with "2" before "10"."""
+    counts = Counter(texts)
+    spelling_of = {class_key(text): text for text in sorted(counts, key=lambda t: (counts[t], t))}
+    keys = sorted(spelling_of.keys() - {""}, key=lambda key: (len(key) * key.isdigit(), key))
+    return [spelling_of[key] for key in keys]
+
+
+def background_index(classes: Sequence[LabelClass]) -> int:
+    """Return the index of the class that is called background, or else `IGNORE_INDEX`."""
+    index = find_class(BUILDING_CLASSES[0].name, classes)
+    return IGNORE_INDEX if index is None else index
+
+
+def unnamed_class(value: int) -> str:
+    """Return the name of a class of which only its value in the labels is known."""
+    return f"class {value}"
 
 
 def classes_from_names(names: Sequence[str], values: Sequence[int] = ()) -> tuple[LabelClass, ...]:

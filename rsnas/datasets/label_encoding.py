@@ -1,7 +1,7 @@
 """Infer which class each value or colour of a set of label images stands for.
 
-Every image is scanned once for its histogram of codes (see `label_raster`). Then the first of these
-that applies gives the encoding:
+Every image is scanned once for its histogram of codes (see `label_histogram`). The first of these
+that applies then gives the encoding:
 
 1. The classes that the files name in their tags, as those written by rsnas do.
 2. The classes of `--classes`, by colour, by value or by index.
@@ -14,7 +14,7 @@ import logging
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -23,23 +23,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rsnas.card import BUILDING_CLASSES, IGNORE_INDEX, Kind, LabelClass
-from rsnas.datasets.classes import LabelSpec, classes_from_names
-from rsnas.datasets.label_raster import (
-    COLOR_FLAG,
-    NAN_CODE,
-    Codes,
-    LabelRaster,
-    color_code,
-    describe_code,
-)
+from rsnas.datasets.classes import LabelSpec, classes_from_names, find_class, unnamed_class
+from rsnas.datasets.label_histogram import Histogram, binary_mask_table
+from rsnas.datasets.label_raster import COLOR_FLAG, Codes, LabelRaster, color_code, describe_code
 from rsnas.errors import RsnasError
 
 # Up to this fraction of the pixels of colour labels may match no class. They are ignored.
 _MAX_STRAY_FRACTION = 0.02
-# A mask that was saved as JPEG, or resized, has many greys, but nearly all are near 0 or 255.
-_LOSSY_MASK_MIN_GRAYS = 9
-_LOSSY_MASK_MARGIN = 32
-_LOSSY_MASK_MAX_MIDTONE_FRACTION = 0.1
+# Blends along smoothed edges are ignored too, up to this fraction.
+_MAX_BLEND_FRACTION = 0.3
 _MAX_CODES_IN_MESSAGE = 8
 
 _log = logging.getLogger(__name__)
@@ -90,28 +82,6 @@ class LabelEncoding:
         return np.where(is_known, indices[positions], IGNORE_INDEX).astype(np.uint8)
 
 
-@dataclass
-class _Histogram:
-    """The codes of all the label images that do not name their own classes."""
-
-    counts: Counter[int] = field(default_factory=Counter)
-    nodata: set[int] = field(default_factory=lambda: {NAN_CODE})
-    # Whether some one image holds both.
-    has_1_with_255: bool = False
-
-    def add(self, raster: LabelRaster) -> None:
-        counts = raster.count_codes()
-        self.counts += counts
-        if 1 in counts and 255 in counts:
-            self.has_1_with_255 = True
-        if raster.nodata is not None:
-            self.nodata.add(raster.nodata)
-
-    @property
-    def has_colors(self) -> bool:
-        return any(code >= COLOR_FLAG for code in self.counts)
-
-
 def scan_labels(
     paths: Iterable[Path], spec: LabelSpec, source: Path, *, skip_broken: bool = False
 ) -> LabelEncoding:
@@ -123,7 +93,7 @@ def scan_labels(
         source: The file or folder that stands for them all in messages.
         skip_broken: Leave out the images that cannot be read.
     """
-    histogram = _Histogram()
+    histogram = Histogram()
     # An example of each list of tagged classes. Files without tags are under the empty list.
     file_by_classes: dict[tuple[LabelClass, ...], Path] = {}
     for path in paths:
@@ -157,37 +127,35 @@ def _tagged_encoding(classes: tuple[LabelClass, ...], spec: LabelSpec, path: Pat
     if not spec.classes:
         kind: Kind = "buildings" if classes == BUILDING_CLASSES else "cover"
         return LabelEncoding.of_indices(kind, classes).with_kind(spec.kind, path)
-    wanted = [label.name for label in spec.classes]
-    names = [label.name for label in classes]
-    if not set(names) <= set(wanted):
-        raise RsnasError(
-            f"{path}: holds the classes {', '.join(names)}, not {', '.join(wanted)}; check the path"
-        )
-    table = {code: wanted.index(name) for code, name in enumerate(names)}
+    indices = [find_class(label.name, spec.classes) for label in classes]
+    table = {code: index for code, index in enumerate(indices) if index is not None}
+    if len(table) < len(classes):
+        names = ", ".join(label.name for label in classes)
+        wanted = ", ".join(label.name for label in spec.classes)
+        raise RsnasError(f"{path}: holds the classes {names}, not {wanted}; check the path")
     return LabelEncoding("cover", spec.classes, table)
 
 
-def _infer_encoding(histogram: _Histogram, spec: LabelSpec, source: Path) -> LabelEncoding:
+def _infer_encoding(histogram: Histogram, spec: LabelSpec, source: Path) -> LabelEncoding:
     if spec.classes:
-        encoding = _named_encoding(histogram, spec.classes, source)
+        encoding = _named_encoding(histogram, spec, source)
         return replace(encoding, expected_classes=spec.classes)
-    if mask_table := _binary_mask_table(histogram):
+    if mask_table := binary_mask_table(histogram):
         return LabelEncoding(spec.kind or "buildings", BUILDING_CLASSES, mask_table)
     if spec.kind == "buildings":
         return _instance_encoding(histogram, source)
     return _unnamed_encoding(histogram, source)
 
 
-def _named_encoding(
-    histogram: _Histogram, classes: tuple[LabelClass, ...], source: Path
-) -> LabelEncoding:
+def _named_encoding(histogram: Histogram, spec: LabelSpec, source: Path) -> LabelEncoding:
     """Match colours by colour, and numbers by the classes' values or else by their indices."""
+    classes = spec.classes or ()
     counts = histogram.counts
     colors = [int(color_code(*label.rgb)) for label in classes]
     values = [label.value for label in classes if label.value is not None]
     if len(classes) == 2 and not values:
         shows_class_color = any(color != 0 and color in counts for color in colors)
-        mask_table = _binary_mask_table(histogram)
+        mask_table = binary_mask_table(histogram)
         if mask_table and not shows_class_color:
             return LabelEncoding("cover", classes, mask_table)
 
@@ -202,9 +170,14 @@ def _named_encoding(
     else:
         codes = values
 
-    stray_codes = counts.keys() - histogram.nodata - {0, IGNORE_INDEX, *codes}
+    stray_codes = counts.keys() - histogram.ignored - {0, IGNORE_INDEX, *codes}
     stray = Counter({code: counts[code] for code in stray_codes})
-    if is_by_color and stray.total() > _MAX_STRAY_FRACTION * counts.total():
+    solid_stray = sum(histogram.solid_counts[code] for code in stray_codes)
+    has_unlisted_color = (
+        solid_stray > _MAX_STRAY_FRACTION * counts.total()
+        or stray.total() > _MAX_BLEND_FRACTION * counts.total()
+    )
+    if is_by_color and has_unlisted_color:
         raise RsnasError(
             f"{source}: {stray.total() / counts.total():.0%} of the label pixels match no class "
             f"({_commonest(stray)}); give every class its colour in --classes, as water=#0000ff"
@@ -214,46 +187,16 @@ def _named_encoding(
             f"{source}: its values ({_commonest(counts)}) do not count {len(classes)} classes "
             "from 0; give every class its value in --classes, as water=1,forest=2"
         )
+    if not is_by_color and spec.are_classes_assumed and stray_codes - histogram.blends:
+        raise RsnasError(
+            f"{source}: holds values ({_commonest(stray)}) that no predicted class has; list the "
+            "classes to evaluate in --classes, as water=1,forest=2"
+        )
     table = {code: index for index, code in enumerate(codes)}
     return LabelEncoding("cover", classes, table, stray_pixels=stray.total())
 
 
-def _binary_mask_table(histogram: _Histogram) -> dict[int, int] | None:
-    """Return the table of labels that show one class on a background, and None for any others."""
-    codes = set(histogram.counts)
-    nodata = histogram.nodata
-    if len(codes) < 2 or (len(codes) == 2 and 0 in codes):
-        # Here 255 is the class, even if it is tagged as nodata.
-        foreground = codes - {0} - (nodata - {255})
-        return {0: 0} | dict.fromkeys(foreground, 1)
-    if len(codes) == 2 and codes & nodata:
-        # Nodata is the background.
-        return {code: int(code not in nodata) for code in codes}
-    foreground = codes - {0} - nodata
-    if len(codes) == 3 and 0 in codes and len(foreground) == 1:
-        return {0: 0, foreground.pop(): 1}
-    if codes == {0, 1, 255}:
-        # If no one image holds both 1 and 255, the masks were simply saved in two ways.
-        return {0: 0, 1: 1} if histogram.has_1_with_255 else {0: 0, 1: 1, 255: 1}
-    if _is_lossy_mask(histogram.counts):
-        return {code: int(code > 127) for code in range(256)}
-    return None
-
-
-def _is_lossy_mask(counts: Counter[int]) -> bool:
-    """Return whether a histogram is that of a 0/255 mask after JPEG compression or resizing."""
-    if len(counts) < _LOSSY_MASK_MIN_GRAYS or min(counts) < 0 or max(counts) != 255:
-        return False
-    if 1 not in counts or 254 not in counts:
-        return False
-    dark = sum(count for code, count in counts.items() if code < _LOSSY_MASK_MARGIN)
-    bright = sum(count for code, count in counts.items() if code > 255 - _LOSSY_MASK_MARGIN)
-    midtones = counts.total() - dark - bright
-    # Instance IDs on a wide background are also mostly dark, but have few bright pixels.
-    return midtones < min(_LOSSY_MASK_MAX_MIDTONE_FRACTION * counts.total(), bright)
-
-
-def _instance_encoding(histogram: _Histogram, source: Path) -> LabelEncoding:
+def _instance_encoding(histogram: Histogram, source: Path) -> LabelEncoding:
     """Take each value other than 0 and nodata for one building."""
     codes = histogram.counts.keys()
     if histogram.has_colors or not codes & {0, *histogram.nodata}:
@@ -261,26 +204,33 @@ def _instance_encoding(histogram: _Histogram, source: Path) -> LabelEncoding:
             f"{source}: holds {_commonest(histogram.counts)}, which is not buildings on a "
             "background; save it with 0 for background"
         )
-    ignored = histogram.nodata - {0}
+    ignored = histogram.ignored - {0}
+    # After IDs that count up from 1 and stop well short of it, 255 is no ID.
+    ids = codes - ignored - {0, IGNORE_INDEX}
+    if max(ids, default=0) == len(ids) < IGNORE_INDEX - 1:
+        ignored.add(IGNORE_INDEX)
     table = {code: int(code != 0) for code in codes - ignored}
     return LabelEncoding("buildings", BUILDING_CLASSES, table, has_instances=True)
 
 
-def _unnamed_encoding(histogram: _Histogram, source: Path) -> LabelEncoding:
+def _unnamed_encoding(histogram: Histogram, source: Path) -> LabelEncoding:
     """Take each value for a land-cover class, named after that value."""
     if histogram.has_colors:
         raise RsnasError(
             f"{source}: the labels are colours ({_commonest(histogram.counts)}); name them with "
             "--classes, as gid5, gid15 or water=#0000ff,forest=#00ff00"
         )
-    values = sorted(histogram.counts.keys() - histogram.nodata - {IGNORE_INDEX})
+    blends = histogram.blends
+    values = sorted(histogram.counts.keys() - histogram.ignored - blends - {IGNORE_INDEX})
     if not 2 <= len(values) < IGNORE_INDEX:
         raise RsnasError(
             f"{source}: the labels hold {len(values)} different values, not 2 to 254 classes; "
             "if each value is one building, pass --kind buildings"
         )
-    classes = classes_from_names([f"class {value}" for value in values], values)
-    return LabelEncoding("cover", classes, {value: index for index, value in enumerate(values)})
+    classes = classes_from_names([unnamed_class(value) for value in values], values)
+    table = {value: index for index, value in enumerate(values)}
+    stray_pixels = sum(histogram.counts[code] for code in blends)
+    return LabelEncoding("cover", classes, table, stray_pixels=stray_pixels)
 
 
 def _commonest(counts: Counter[int]) -> str:

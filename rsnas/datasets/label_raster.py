@@ -102,19 +102,27 @@ class LabelRaster:
             )
         return image_grid
 
-    def count_codes(self) -> Counter[int]:
-        """Return the number of pixels with each code, without masked pixels."""
+    def count_codes(self) -> tuple[Counter[int], Counter[int]]:
+        """Count the pixels with each code, without masked pixels.
+
+        Returns:
+            The counts of all pixels, and of the solid ones: those that share their code with a
+            block of 2 x 2. The blends along a smoothed edge are hardly ever solid.
+        """
         counts: Counter[int] = Counter()
+        solid_counts: Counter[int] = Counter()
         for window in self.grid.window.blocks(_SCAN_BLOCK_SIZE):
-            codes = self._read_window(window).ravel()
-            # Labels come in long runs, which are far faster to count than pixels.
-            run_starts = np.flatnonzero(np.r_[True, codes[1:] != codes[:-1]])
-            run_lengths = np.diff(run_starts, append=codes.size)
-            distinct, inverse = np.unique(codes[run_starts], return_inverse=True)
-            totals = np.bincount(inverse, run_lengths).astype(int)
-            counts.update(dict(zip(distinct.tolist(), totals.tolist(), strict=True)))
-        del counts[OUTSIDE_CODE]
-        return counts
+            codes = self._read_window(window)
+            window_counts = _count(codes.ravel())
+            counts.update(window_counts)
+            # Two codes have no blend, which saves the work for binary masks.
+            solid_counts.update(_count(_solid(codes)) if len(window_counts) > 2 else window_counts)
+        del counts[OUTSIDE_CODE], solid_counts[OUTSIDE_CODE]
+        return counts, solid_counts
+
+    def is_intact_cog(self) -> bool:
+        """Return whether the file has the layout of a COG, which editing its pixels breaks."""
+        return self._dataset.tags(ns="IMAGE_STRUCTURE").get("LAYOUT") == "COG"
 
     def looks_like_imagery(self) -> bool:
         """Return whether over a quarter of the central pixels differ from their neighbour.
@@ -188,9 +196,32 @@ def color_code(red: Any, green: Any, blue: Any) -> Any:
     return np.where(is_gray, red, COLOR_FLAG | red << 16 | green << 8 | blue)
 
 
+def brightness(code: int) -> int:
+    """Return the highest channel of a colour's code, and any other code as it is."""
+    return max((code - COLOR_FLAG).to_bytes(3)) if code >= COLOR_FLAG else code
+
+
 def describe_code(code: int) -> str:
     """Return a code as a message shows it: a number, or `#rrggbb`."""
     return f"#{code - COLOR_FLAG:06x}" if code >= COLOR_FLAG else str(code)
+
+
+def _count(codes: Codes) -> dict[int, int]:
+    """Count the codes of a flat array by its runs, which are far fewer than its pixels."""
+    if not codes.size:
+        return {}
+    run_starts = np.flatnonzero(np.r_[True, codes[1:] != codes[:-1]])
+    run_lengths = np.diff(run_starts, append=codes.size)
+    distinct, inverse = np.unique(codes[run_starts], return_inverse=True)
+    totals = np.bincount(inverse, run_lengths).astype(int)
+    return dict(zip(distinct.tolist(), totals.tolist(), strict=True))
+
+
+def _solid(codes: Codes) -> Codes:
+    """Return the code of each block of 2 x 2 pixels that has only one, as a flat array."""
+    corner = codes[:-1, :-1]
+    is_solid = (corner == codes[1:, :-1]) & (corner == codes[:-1, 1:]) & (corner == codes[1:, 1:])
+    return corner[is_solid]
 
 
 def _is_read_by_color(palette: _Palette, expected_classes: Sequence[LabelClass]) -> bool:

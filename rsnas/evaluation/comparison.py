@@ -45,8 +45,8 @@ def compare_with_truth(
     with open_prediction(path, truth) as prediction:
         if map_path and prediction.kind != "buildings":
             raise RsnasError(f"{path}: holds land cover, and --map shows buildings; drop --map")
-        with truth.align(prediction) as labels:
-            comparison = _Comparison(prediction, labels)
+        with truth.align(prediction) as (labels, lookup):
+            comparison = _Comparison(prediction, labels, lookup)
             windows = list(prediction.grid.window.blocks(_WINDOW_SIZE))
             _log.info("%s: comparing with %s over %s", path, truth.path, prediction.extent)
             for done, window in enumerate(windows):
@@ -81,6 +81,11 @@ def compare_with_truth(
 class _Comparison:
     """What one pass over the prediction and the ground truth accumulates.
 
+    Args:
+        prediction: The prediction.
+        truth: The ground truth, on the prediction's grid.
+        lookup: The prediction's class index for each of the ground truth's.
+
     Attributes:
         grid: The grid of both.
         confusion: The confusion matrix of the pixels that both have data for.
@@ -88,7 +93,10 @@ class _Comparison:
         predicted_pixels: The number of pixels that have a prediction, labelled or not.
     """
 
-    def __init__(self, prediction: Prediction, truth: AlignedLabels) -> None:
+    def __init__(
+        self, prediction: Prediction, truth: AlignedLabels, lookup: NDArray[np.uint8]
+    ) -> None:
+        self._lookup = lookup
         self._prediction = prediction
         self._truth = truth
         self.grid = prediction.grid
@@ -106,10 +114,10 @@ class _Comparison:
         """Count one window. The windows must come row by row."""
         padded = window.pad(self._band_px + 1).intersection(self.grid.window)
         core = window.slices_in(padded)
-        predicted = self._read_prediction(padded)
+        predicted = self._prediction.labels.read(padded)
         true = self._truth.read(padded)
         self.predicted_pixels += int(np.count_nonzero(predicted.classes[core] != IGNORE_INDEX))
-        self.confusion.add(true.classes[core], predicted.classes[core])
+        self.confusion.add(self._lookup[true.classes[core]], predicted.classes[core])
         if self._prediction.kind != "buildings":
             return
         valid = (predicted.classes != IGNORE_INDEX) & (true.classes != IGNORE_INDEX)
@@ -127,13 +135,6 @@ class _Comparison:
             self._clip(self._true_buildings.finish(), ignored),
             self._clip(self._predicted_buildings.finish(), ignored),
         )
-
-    def _read_prediction(self, window: Window) -> Labels:
-        labels = self._prediction.labels.read(window)
-        if self._prediction.nodata_mask:
-            is_nodata = self._prediction.nodata_mask.read(window).classes == IGNORE_INDEX
-            labels.classes[is_nodata] = IGNORE_INDEX
-        return labels
 
     def _clip(self, polygons: PolygonArray, ignored: shapely.STRtree) -> PolygonArray:
         """Clip polygons in pixels, turn them into metres, and drop those that are too small."""

@@ -130,7 +130,7 @@ def evaluate_segmenter(
     chosen_split, split_name = evaluation_split(truth.path, split_folders(truth.path), split)
     spec = truth.spec_for(model.path, card)
     dataset = open_dataset(truth.path, spec, [chosen_split], resolution=resolution)
-    truth.check_classes(dataset.encoding, model.path, card)
+    lookup = truth.match_classes(dataset.encoding, model.path, card)
     pairs = dataset.splits[chosen_split]
     _log.info(
         "%s: evaluating on %d images (%s) of %s", model.path, len(pairs), split_name, truth.path
@@ -141,7 +141,7 @@ def evaluate_segmenter(
     for done, pair in enumerate(pairs):
         progress(f"evaluating {model.path.name}", done / len(pairs))
         for example in dataset.read(pair, card.imagery):
-            target = example.instance_ids() if has_objects else example.labels
+            target = example.instance_ids() if has_objects else lookup[example.labels]
             (probs,) = model.predict([example.patch])
             metrics.add(target, example.labels != IGNORE_INDEX, probs)
 

@@ -1,7 +1,7 @@
 """Open the two sides of an evaluation, a prediction and its ground truth, on one grid."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
@@ -10,15 +10,19 @@ from typing import Protocol
 import numpy as np
 import shapely
 from affine import Affine
+from numpy.typing import NDArray
 from rasterio.crs import CRS
 
 from rsnas.card import BUILDING_CLASSES, IGNORE_INDEX, Kind, LabelClass
-from rsnas.datasets.classes import LabelSpec
+from rsnas.datasets.classes import LabelSpec, find_class, unnamed_class
+from rsnas.datasets.label_files import open_labels
 from rsnas.datasets.label_raster import LabelRaster
-from rsnas.datasets.labels import AlignedLabels, AlignedPolygons, open_labels
+from rsnas.datasets.labels import AlignedLabels
+from rsnas.datasets.vector_labels import align_segment_layer
 from rsnas.errors import RsnasError
 from rsnas.imagery.grid import Grid
 from rsnas.imagery.open import MASK_ENDING
+from rsnas.vector.annotations import is_annotation_file
 from rsnas.vector.reader import Polygons, is_vector, read_polygons
 
 # Polygons that come without a mask have no grid. They are rasterized at this pixel size.
@@ -49,7 +53,6 @@ class Prediction:
         kind: `buildings` or `cover`.
         classes: Its classes.
         labels: Its content, on `grid`.
-        nodata_mask: For polygons, the mask beside them, which shows where there was no imagery.
         extent: What defined the area that is evaluated, in words.
     """
 
@@ -58,7 +61,6 @@ class Prediction:
     kind: Kind
     classes: tuple[LabelClass, ...]
     labels: AlignedLabels
-    nodata_mask: AlignedLabels | None
     extent: str
 
 
@@ -101,26 +103,50 @@ class GroundTruth:
             raise RsnasError(
                 f"{path}: is of land cover, so --kind buildings does not apply; drop it"
             )
-        return replace(self.spec, kind="cover", classes=self.spec.classes or predicted.classes)
+        if self.spec.classes:
+            return self.spec
+        return replace(self.spec, kind="cover", classes=predicted.classes, are_classes_assumed=True)
 
-    def check_classes(self, labels: HasClasses, path: Path, predicted: HasClasses) -> None:
-        """Refuse labels of another kind or number of classes than the prediction at `path`."""
-        if labels.kind == predicted.kind and len(labels.classes) == len(predicted.classes):
-            return
-        remedy = "check the paths and --classes"
-        if predicted.kind == "buildings":
-            remedy = "check the paths, or pass --kind buildings if each value is one building"
-        raise RsnasError(
-            f"{self.path}: holds {_list_classes(labels)}, but {path} has "
-            f"{_list_classes(predicted)}; {remedy}"
-        )
+    def match_classes(
+        self, labels: HasClasses, path: Path, predicted: HasClasses
+    ) -> NDArray[np.uint8]:
+        """Pair the classes of the labels with those of the prediction at `path`, by name.
 
-    def align(self, prediction: Prediction) -> AbstractContextManager[AlignedLabels]:
-        """Open the labels of a prediction's scene, on the prediction's grid."""
+        Returns:
+            A lookup table of shape (256,), from the labels' class indices to the prediction's.
+        """
+        if labels.kind != predicted.kind:
+            remedy = "check the paths and --classes"
+            if predicted.kind == "buildings":
+                remedy = "check the paths, or pass --kind buildings if the labels show buildings"
+            raise RsnasError(
+                f"{self.path}: holds {_list_classes(labels)}, but {path} has "
+                f"{_list_classes(predicted)}; {remedy}"
+            )
+        lookup = np.full(256, IGNORE_INDEX, np.uint8)
+        for index, label in enumerate(labels.classes):
+            match = find_class(label.name, predicted.classes)
+            if match is None:
+                # A model that was trained without --classes knows only the values.
+                value = index if label.value is None else label.value
+                match = find_class(unnamed_class(value), predicted.classes)
+            if match is None:
+                raise RsnasError(
+                    f"{self.path}: has the class '{label.name}', which {path} lacks; in --classes, "
+                    f"name the classes as its own: {_list_classes(predicted)}"
+                )
+            lookup[index] = match
+        return lookup
+
+    @contextmanager
+    def align(self, prediction: Prediction) -> Iterator[tuple[AlignedLabels, NDArray[np.uint8]]]:
+        """Open the labels of a prediction's scene on its grid, with their `match_classes` table."""
         labels = self._open(self.spec_for(prediction.path, prediction))
-        self.check_classes(labels, prediction.path, prediction)
-        name = _scene_name(prediction.path) if self.path.is_dir() else prediction.path
-        return labels.align(name, prediction.grid, prediction.grid, area=self._labelled_area)
+        lookup = self.match_classes(labels, prediction.path, prediction)
+        is_by_name = self.path.is_dir() or is_annotation_file(self.path)
+        name = _scene_name(prediction.path) if is_by_name else prediction.path
+        with labels.align(name, prediction.grid, prediction.grid, self._labelled_area) as aligned:
+            yield aligned, lookup
 
 
 @contextmanager
@@ -137,19 +163,19 @@ def open_prediction(path: Path, truth: GroundTruth) -> Iterator[Prediction]:
     with LabelRaster(mask_path) as raster:
         grid = raster.grid
         # A mask that rsnas wrote names its own classes. Any other is read as the labels are.
-        spec = LabelSpec() if raster.classes else replace(truth.spec, field=None)
+        spec = LabelSpec() if raster.classes else replace(truth.spec, field=None, encoding=None)
     source = open_labels(mask_path, spec)
     with source.align(mask_path, grid, grid) as mask:
         labels = mask
         if has_polygons:
-            labels = _align_polygons(path, grid, kind=source.kind, classes=source.classes)
+            labels = align_segment_layer(path, grid, kind=source.kind, classes=source.classes)
+            labels.mask = mask
         yield Prediction(
             path=path,
             grid=grid,
             kind=source.kind,
             classes=source.classes,
             labels=labels,
-            nodata_mask=mask if has_polygons else None,
             extent=mask_path.name,
         )
 
@@ -157,7 +183,8 @@ def open_prediction(path: Path, truth: GroundTruth) -> Iterator[Prediction]:
 def _polygons_without_mask(path: Path, truth: GroundTruth) -> Prediction:
     """Take polygons for buildings, on the grid of a ground-truth raster or else on a new one."""
     polygons = read_polygons(path, may_be_empty=True)
-    if truth.spec.classes or truth.spec.field or not len(polygons.geometry):
+    needs_mask = truth.spec.classes or truth.spec.field or is_annotation_file(truth.path)
+    if needs_mask or not len(polygons.geometry):
         raise RsnasError(
             f"{path}: without {path.stem}{MASK_ENDING} beside it, its extent and classes are "
             "unknown; put back the mask that rsnas segment wrote"
@@ -166,7 +193,7 @@ def _polygons_without_mask(path: Path, truth: GroundTruth) -> Prediction:
     if not is_vector(truth.path) and not truth.path.is_dir():
         with LabelRaster(truth.path) as raster:
             grid = raster.grid
-    labels = _align_polygons(path, grid, kind="buildings", classes=BUILDING_CLASSES)
+    labels = align_segment_layer(path, grid, kind="buildings", classes=BUILDING_CLASSES)
     if len(labels.polygons):
         labels.area = shapely.box(*shapely.total_bounds(labels.polygons))
     else:
@@ -177,32 +204,19 @@ def _polygons_without_mask(path: Path, truth: GroundTruth) -> Prediction:
         kind="buildings",
         classes=BUILDING_CLASSES,
         labels=labels,
-        nodata_mask=None,
         extent="the polygons' bounding box",
     )
 
 
-def _align_polygons(
-    path: Path, grid: Grid, *, kind: Kind, classes: tuple[LabelClass, ...]
-) -> AlignedPolygons:
-    class_field = "class" if kind == "cover" else None
-    features = read_polygons(path, class_field, may_be_empty=True)
-    polygons, feature_indices = features.on_grid(grid)
-    class_indices = np.ones(len(polygons), np.uint8)
-    if features.values is not None:
-        names = [label.name for label in classes]
-        if unknown := set(features.values) - set(names):
-            raise RsnasError(f"{path}: its class '{min(unknown)}' is not in its mask; rename it")
-        class_indices[:] = [names.index(name) for name in features.values[feature_indices]]
-    outside = 0 if classes[0].name == "background" else IGNORE_INDEX
-    return AlignedPolygons(polygons, class_indices, outside, kind=kind)
-
-
 def _grid_around(polygons: Polygons) -> Grid:
-    """Return a north-up grid over the polygons' bounding box. Without a CRS, a unit is a pixel."""
+    """Return a grid over the polygons' bounding box. Without a CRS, a unit is a pixel."""
     left, bottom, right, top = shapely.total_bounds(polygons.geometry)
     crs = CRS.from_user_input(polygons.crs) if polygons.crs else None
     transform = Affine(right - left, 0, left, 0, bottom - top, top)
+    if crs is None:
+        # The rows count up with y, so that pixel coordinates of either sign fall on them.
+        first_row = -top if polygons.has_negative_rows and top <= 0 else bottom
+        transform = Affine(right - left, 0, left, 0, top - bottom, first_row)
     one_pixel = Grid(1, 1, transform, crs=crs)
     if one_pixel.pixel_size:
         size = np.divide(one_pixel.pixel_size, _RASTERIZED_PIXEL_METERS)

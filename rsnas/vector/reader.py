@@ -1,38 +1,28 @@
 """Read the polygons of any vector file, and reproject them onto a raster's pixel grid."""
 
 import logging
-import warnings
-import zipfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self
 
 import numpy as np
 import shapely
+from affine import Affine
 from numpy.typing import NDArray
 from pyproj import CRS
 
-from rsnas.errors import (
-    MAX_MEMBERS,
-    MAX_TEXT_VECTOR_BYTES,
-    MAX_UNPACKED_BYTES,
-    RsnasError,
-    describe_bytes,
-    first_line,
-    require_size,
-)
+from rsnas.errors import RsnasError
 from rsnas.imagery.grid import Grid, crs_transformer, wrap_longitude
 from rsnas.imagery.scene import Scene
-from rsnas.utils.paths import Source, require_file, unique_paths, vector_name, visible_entries
+from rsnas.utils.paths import Source, unique_paths, visible_entries
+from rsnas.vector.layer import TEXT_SUFFIXES, Layer, read_layer
 
-if TYPE_CHECKING:
-    import geopandas
-
-_TEXT_SUFFIXES = (".geojson", ".geojsonl", ".json", ".kml", ".gml")
-VECTOR_SUFFIXES = (*_TEXT_SUFFIXES, ".gdb", ".gpkg", ".shp", ".fgb", ".parquet", ".zip")
+VECTOR_SUFFIXES = (*TEXT_SUFFIXES, ".gdb", ".gpkg", ".shp", ".fgb", ".parquet", ".zip")
 # If every polygon is smaller than this many pixels, the coordinates cannot be pixels.
 _MIN_PIXEL_AREA = 0.01
+# Shapes in an image's pixels reach past its top by at most this fraction of their height.
+_MAX_OVERHANG = 0.25
 _MAX_LATITUDE = 90
 _MAX_LONGITUDE = 180
 
@@ -47,8 +37,9 @@ class Polygons:
         path: The file.
         geometry: The polygons, in the file's coordinates.
         crs: The file's CRS; None if it is unknown.
-        values: Each polygon's value, as text, in the field that was asked for.
-        repaired: The number of features whose geometry was invalid.
+        values: Each polygon's value, as text, in the field that was asked for; "" for none.
+        traces: The features that have a place but no area: points, open lines, flat polygons.
+        repaired: The number of features whose geometry was invalid, or was a closed line.
         skipped: The number of features without a polygon, or without a value.
     """
 
@@ -56,19 +47,50 @@ class Polygons:
     geometry: NDArray[Any]
     crs: CRS | None
     values: NDArray[Any] | None
+    traces: NDArray[Any]
     repaired: int
     skipped: int
+
+    @classmethod
+    def of(cls, layer: Layer, path: Path) -> Self:
+        """Repair the features of a layer that was read from `path`."""
+        geometries = shapely.force_2d(layer.geometry)
+        is_present = ~shapely.is_missing(geometries) & ~shapely.is_empty(geometries)
+        parts, rows = _explode(_make_valid(geometries))
+        # CAD drawings and OpenStreetMap give an outline as a closed line.
+        is_outline = shapely.is_closed(parts) & (shapely.get_num_points(parts) > 3)
+        parts[is_outline] = [shapely.Polygon(line) for line in parts[is_outline]]
+        is_repaired = is_present & ~shapely.is_valid(geometries)
+        is_repaired[rows[is_outline]] = True
+        parts, parents = _explode(_make_valid(parts))
+        has_area = shapely.area(parts) > 0
+        rows = rows[parents][has_area]
+        has_polygon = np.isin(np.arange(len(geometries)), rows)
+        is_used = has_polygon if layer.values is None else has_polygon & (layer.values != "")
+        return cls(
+            path=path,
+            geometry=parts[has_area],
+            crs=_plausible_crs(layer.crs, parts[has_area]),
+            values=None if layer.values is None else layer.values[rows],
+            traces=_as_traces(geometries[is_present & ~has_polygon]),
+            repaired=int(is_repaired.sum()),
+            skipped=int(np.count_nonzero(~is_used)),
+        )
 
     def on_grid(self, grid: Grid) -> tuple[NDArray[Any], NDArray[np.intp]]:
         """Select the polygons on and around a grid, and convert them to its pixel coordinates.
 
-        If either side lacks a CRS, both are taken to use the same map coordinates.
+        If either side lacks a CRS, both are taken to use the same map coordinates. On an
+        image without georeferencing, rows may also count down from 0, as QGIS shows them.
 
         Returns:
             The polygons, and their indices in `geometry`.
         """
         if not len(self.geometry):
             return self.geometry, np.zeros(0, np.intp)
+        counts_rows = grid.crs is None and grid.transform.e > 0 and grid.transform.f >= 0
+        if counts_rows and self.has_negative_rows:
+            grid = replace(grid, transform=Affine.scale(1, -1) @ grid.transform)
         reprojected, indices = self._select_near(grid)
         is_finite = np.isfinite(shapely.bounds(reprojected)).all(axis=1)
         polygons = _make_valid(grid.to_pixels(reprojected[is_finite]))
@@ -79,6 +101,17 @@ class Polygons:
                 "image, or give the polygons in its pixels"
             )
         return polygons, indices[is_finite]
+
+    def traces_on(self, grid: Grid) -> NDArray[Any]:
+        """Return the `traces` on and around a grid, in its pixel coordinates."""
+        traces, _ = self._traces.on_grid(grid)
+        return traces
+
+    @cached_property
+    def has_negative_rows(self) -> bool:
+        """Whether the polygons lie below y = 0."""
+        _, bottom, _, top = shapely.total_bounds(self.geometry)
+        return bool(top < _MAX_OVERHANG * (top - bottom) and bottom < 0)
 
     def area_on(self, grid: Grid, image: Source) -> shapely.Geometry:
         """Return the part of an image's grid that the polygons cover, in pixel coordinates.
@@ -103,6 +136,10 @@ class Polygons:
             f"{self.path}: no polygon ({polygons_at}) lies on {image} ({image_at}); check that "
             "both show the same place and that each has the right CRS"
         )
+
+    @cached_property
+    def _traces(self) -> Self:
+        return replace(self, geometry=self.traces, values=None)
 
     @cached_property
     def _tree(self) -> shapely.STRtree:
@@ -163,35 +200,23 @@ class AreaOfInterest:
         return read_polygons(self._path)
 
 
-def read_polygons(path: Path, field: str | None = None, *, may_be_empty: bool = False) -> Polygons:
-    """Read the polygons of a vector file with one layer. Points and lines are skipped.
+def read_polygons(
+    path: Path, field: str | None = None, *, encoding: str | None = None, may_be_empty: bool = False
+) -> Polygons:
+    """Read the polygons of a vector file with one layer.
 
     Args:
         path: A file with one of `VECTOR_SUFFIXES`.
-        field: An attribute to read with them. Features without a value in it are skipped.
+        field: An attribute to read with them.
+        encoding: That of the file's text. The default is the declared one, or else UTF-8.
         may_be_empty: Whether to accept a file without polygons.
     """
-    frame = _read_frame(path)
-    feature_count = len(frame)
-    if field is not None:
-        frame = _rows_with_value(frame, field, path)
-    geometries = shapely.force_2d(frame.geometry.to_numpy())
-    is_invalid = ~shapely.is_valid(geometries) & ~shapely.is_missing(geometries)
-    polygons, rows = _explode(_make_valid(geometries))
-    if not len(polygons) and not may_be_empty:
+    layer = read_layer(path, field, encoding)
+    polygons = Polygons.of(layer, path)
+    if not len(polygons.geometry) and not may_be_empty:
         raise _no_polygons_error(path)
-    values = None
-    if field is not None:
-        values = frame[field].convert_dtypes().astype(str).str.strip().to_numpy()[rows]
-    _log.debug("%s: read %d polygons from %d features", path, len(polygons), feature_count)
-    return Polygons(
-        path=path,
-        geometry=polygons,
-        crs=_plausible_crs(frame.crs, polygons),
-        values=values,
-        repaired=int(is_invalid.sum()),
-        skipped=feature_count - len(np.unique(rows)),
-    )
+    _log.debug("%s: %d polygons in %d features", path, len(polygons.geometry), len(layer.geometry))
+    return polygons
 
 
 def is_vector(path: Path) -> bool:
@@ -210,66 +235,18 @@ def vectors_in(folder: Path) -> list[Path]:
     return unique_paths(found)
 
 
-def _read_frame(path: Path) -> "geopandas.GeoDataFrame":
-    # These take half a second to import, and most runs of segment read no vector file.
-    import geopandas
-    import pyogrio
-    from pyogrio.errors import DataLayerError, DataSourceError
-
-    require_file(path)
-    suffix = path.suffix.lower()
-    if suffix in _TEXT_SUFFIXES:
-        require_size(path, MAX_TEXT_VECTOR_BYTES, "cut out your area with ogr2ogr -spat")
-    try:
-        if suffix == ".zip":
-            _check_zip_size(path)
-        if suffix == ".parquet":
-            return geopandas.read_parquet(path)
-        # GDAL warns of each geometry that it fixes.
-        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-            all_layers = pyogrio.list_layers(vector_name(path))
-            layers = [name for name, geometry_type in all_layers if geometry_type]
-            if len(layers) != 1:
-                raise RsnasError(
-                    f"{path}: has {len(layers)} layers with shapes ({', '.join(layers)}); "
-                    "save the one that is meant as a file of its own"
-                )
-            return pyogrio.read_dataframe(vector_name(path), layer=layers[0], on_invalid="fix")
-    except (DataSourceError, DataLayerError, ValueError, zipfile.BadZipFile) as error:
-        cause = first_line(error).partition(";")[0]
-        raise RsnasError(
-            f"{path}: cannot be read as a vector file ({cause}); check that it is complete"
-        ) from error
-
-
-def _check_zip_size(path: Path) -> None:
-    with zipfile.ZipFile(path) as archive:
-        sizes = [member.file_size for member in archive.infolist()]
-    if len(sizes) > MAX_MEMBERS or sum(sizes) > MAX_UNPACKED_BYTES:
-        raise RsnasError(
-            f"{path}: passes the limit of {describe_bytes(MAX_UNPACKED_BYTES)} unpacked or "
-            f"{MAX_MEMBERS} members; if you trust it, unpack it and name the file"
-        )
-
-
-def _rows_with_value(
-    frame: "geopandas.GeoDataFrame", field: str, path: Path
-) -> "geopandas.GeoDataFrame":
-    if frame.empty:
-        frame[field] = None  # an empty GeoJSON file has no fields
-    if field not in frame.columns:
-        fields = ", ".join(map(str, frame.columns.drop(frame.geometry.name)))
-        raise RsnasError(f"{path}: has no field '{field}'; its fields are: {fields or 'none'}")
-    return frame[frame[field].notna()]
-
-
 def _explode(geometries: NDArray[Any]) -> tuple[NDArray[Any], NDArray[np.intp]]:
-    """Return the single polygons in some geometries, and the index of the geometry of each."""
+    """Return the single parts of some geometries, and the index of the geometry of each."""
     parts, rows = shapely.get_parts(geometries, return_index=True)
     # A geometry collection may hold multipolygons.
     parts, parents = shapely.get_parts(parts, return_index=True)
-    is_polygon = shapely.area(parts) > 0
-    return parts[is_polygon], rows[parents][is_polygon]
+    return parts, rows[parents]
+
+
+def _as_traces(geometries: NDArray[Any]) -> NDArray[Any]:
+    """Return valid points and lines for geometries that have no area."""
+    parts, _ = _explode(shapely.make_valid(geometries, method="structure", keep_collapsed=True))
+    return parts[~shapely.is_empty(parts)]
 
 
 def _make_valid(geometries: NDArray[Any]) -> NDArray[Any]:
@@ -290,7 +267,7 @@ def _plausible_crs(crs: CRS | None, polygons: NDArray[Any]) -> CRS | None:
 
 
 def _are_subpixel(polygons: NDArray[Any]) -> bool:
-    return len(polygons) > 0 and shapely.area(polygons).max() < _MIN_PIXEL_AREA
+    return bool(0 < shapely.area(polygons).max(initial=0) < _MIN_PIXEL_AREA)
 
 
 def _crosses_antimeridian(grid: Grid) -> bool:

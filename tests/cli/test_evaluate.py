@@ -245,3 +245,41 @@ def test_resolution_is_refused_for_a_model_without_a_pixel_size(rsnas, stub, few
     error = rsnas("evaluate", stub_model(Path("m.onnx"), pixel_size=None), *options).error
     assert error.startswith("m.onnx: ")
     assert "--resolution does not apply" in error
+
+
+def segment_cover(rsnas, names):
+    """Segment the set's one image, in which values 10 and 20 are the first and second class."""
+    classes = tuple(
+        LabelClass(name=name, color="#00ff00", value=value)
+        for name, value in zip(names, (10, 20), strict=True)
+    )
+    model = stub_model(Path("cover.onnx"), kind="cover", classes=classes)
+    values = np.repeat(np.uint8([10, 20, 20, 20]), 16)[:, None].repeat(64, axis=1)
+    pixels = np.stack([values == 10, values == 20, values == 0]) * np.uint8(255)
+    write_raster(Path("set/labels/a.tif"), values)
+    scene = write_raster(Path("set/images/a.tif"), pixels)
+    assert rsnas("segment", scene, "-m", model, "--polygons", "-o", "out").record
+    return values
+
+
+@pytest.mark.parametrize("names", [("water", "forest"), ("class 10", "class 20")])
+@pytest.mark.parametrize(
+    ("prediction", "truth"),
+    [("out/a.mask.tif", "set/labels"), ("out/a.gpkg", "set/labels"), ("cover.onnx", "set")],
+)
+def test_land_cover_classes_are_paired_by_name(rsnas, names, prediction, truth):
+    segment_cover(rsnas, names)
+    command = ("evaluate", prediction, "--truth", truth, "--classes")
+    for classes in ("water=10,forest=20", "Forest=20,water=10"):
+        assert rsnas(*command, classes).record["iou"] == dict.fromkeys(names, 1)
+    assert "'sand', which" in rsnas(*command, "water=10,sand=30").error
+
+
+def test_ground_truth_whose_classes_cannot_be_told_is_refused(rsnas):
+    values = segment_cover(rsnas, ("water", "forest"))
+    values[-9:] = 30
+    command = ("evaluate", "out", "--truth", write_raster(Path("truth.tif"), values))
+    assert "(30) that no predicted class has" in rsnas(*command).error
+    assert rsnas(*command, "--classes", "water=10,forest=20").record["mean_iou"] == 1
+    polygons = write_polygons(Path("water.gpkg"), [ground_box(0, 0, 64, 16)])
+    assert "--label-field" in rsnas("evaluate", "out", "--truth", polygons).stderr

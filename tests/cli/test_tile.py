@@ -161,3 +161,15 @@ def test_the_banepa_split_has_enough_validation_buildings_and_no_overlap(rsnas, 
     record = rsnas("tile", site / "train.tif", *labels, "--resolution", 0.25, "-o", "tiles").record
     assert record["val"]["buildings"] > 150
     assert split_area("train").intersection(split_area("val")).area < 1e-6 * split_area("val").area
+
+
+@pytest.mark.parametrize("flag", ["--overwrite", "--skip-existing"])
+def test_a_failed_scene_keeps_the_earlier_dataset(rsnas, scene, flag):
+    other = write_raster(Path("b.tif"), draw_houses(64, 64, []))
+    assert rsnas("tile", scene, other, "-o", "tiles").code == 0
+    before = {path: path.read_bytes() for path in Path("tiles").rglob("*.*")}
+    other.write_text("junk")
+    outcome = rsnas("tile", scene, other, "-o", "tiles", flag)
+    assert [record["status"] for record in outcome.records] == ["failed", "failed"]
+    assert "the dataset in tiles is kept" in outcome.stderr
+    assert {path: path.read_bytes() for path in Path("tiles").rglob("*.*")} == before
