@@ -18,7 +18,7 @@ def output_stems(sources: Sequence[Source]) -> list[str]:
     It is the input's own, unless that is also the stem of an input in another folder. Then it
     starts with the folders that tell them apart, so `2023/ortho.tif` gives `2023_ortho`.
     """
-    stems = list(map(own_stem, sources))
+    stems = list(map(_own_stem, sources))
     groups = defaultdict(list)
     for index, name in enumerate(stems):
         groups[name.casefold()].append(index)  # some file systems ignore case
@@ -31,8 +31,7 @@ def output_stems(sources: Sequence[Source]) -> list[str]:
     return stems
 
 
-def own_stem(source: Source) -> str:
-    """Return an input's stem or, if the file system rejects its name, that name."""
+def _own_stem(source: Source) -> str:
     try:
         return stem(source)
     except OSError:  # an impossible name, which fails in its turn

@@ -14,7 +14,7 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 from rsnas.batch.cache import OutputCache
 from rsnas.batch.dask import connect
 from rsnas.batch.fingerprint import content_digest
-from rsnas.batch.names import output_stems, own_stem
+from rsnas.batch.names import output_stems
 from rsnas.config.groups import BatchOptions
 from rsnas.config.values import Shard
 from rsnas.errors import RsnasError
@@ -179,13 +179,10 @@ def run_scenes(
 def refuse_name_clashes(
     sources: Sequence[Source],
     run: Callable[[list[Source]], Iterator[ResultT | Failure]],
-    stems: Sequence[str] | None = None,
+    stems: Sequence[str],
 ) -> Iterator[ResultT | Failure]:
-    """Yield a record for each input. Of those whose outputs share a stem, only the first is run.
-
-    `stems` are those of the outputs, if they are not the inputs' own.
-    """
-    names = [name.casefold() for name in stems or map(own_stem, sources)]
+    """Yield a record for each input. Of those whose outputs share a stem, only the first is run."""
+    names = [name.casefold() for name in stems]
     first_index: dict[str, int] = {}
     for index, name in enumerate(names):
         first_index.setdefault(name, index)

@@ -1,7 +1,8 @@
 """`rsnas tile`: scenes, with or without labels, to a dataset of tiles."""
 
 import shutil
-import tempfile
+import uuid
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ from pathlib import Path
 
 from rsnas.batch.cache import OutputCache
 from rsnas.batch.fingerprint import content_digest
+from rsnas.batch.names import output_stems
 from rsnas.batch.runner import Executor, Job, open_executor, refuse_name_clashes
 from rsnas.card import ImagerySpec
 from rsnas.config.commands import TileConfig
@@ -36,7 +38,7 @@ from rsnas.imagery.scene import Scene
 from rsnas.records import Failure, Notes, Progress, Record, attempt
 from rsnas.results import PixelSize, TileResult
 from rsnas.utils.atomic import removed_if_unused, scratch_folder
-from rsnas.utils.paths import Source
+from rsnas.utils.paths import Source, absolute
 from rsnas.vector.reader import AreaOfInterest, Polygons, read_polygons
 
 _CONTACT_SHEET_NAME = "contact-sheet.png"
@@ -55,7 +57,9 @@ def tile(
     if config.labels and config.labels.is_dir():
         sources = exclude_label_images(sources)
     names = [source.name for source in sources]
-    cache = OutputCache.for_config(config, sources, extra=(label_spec, names))
+    cache = OutputCache.for_config(
+        config, sources, extra=(label_spec, names, output_stems(sources))
+    )
     content = None
     with suppress(RsnasError, OSError):  # the scene at fault fails in its turn
         content = content_digest(sources)
@@ -94,13 +98,15 @@ class _TiledScene(Record):
 class TileJob(Job[TileConfig, _TiledScene]):
     """Cuts a scene into tiles, in a new folder below `scratch`.
 
-    The first scene that can be used sets `tile_size` and `bands` for the rest.
+    The first scene that can be used sets `tile_size` and `bands` for the rest. `stems` has
+    the start of each scene's tile names, by the scene's absolute path.
     """
 
     scratch: Path
     labels: LabelSource | None
     labelled_area: Polygons | None
     scene_count: int
+    stems: dict[Source, str]
     tile_size: int | None
     bands: tuple[str | None, ...] | None = None
 
@@ -126,7 +132,9 @@ class TileJob(Job[TileConfig, _TiledScene]):
         """Cut one scene. If it fails half-way, none of its tiles is left."""
         try:
             with ExitStack() as on_failure:
-                folder = Path(tempfile.mkdtemp(dir=self.scratch))
+                # On Windows, the tiles would keep the owner-only permissions of tempfile's folders.
+                folder = self.scratch / uuid.uuid4().hex[:12]
+                folder.mkdir()
                 on_failure.callback(shutil.rmtree, folder)
                 tiled = self._cut(source, folder, progress)
                 on_failure.pop_all()
@@ -148,8 +156,9 @@ class TileJob(Job[TileConfig, _TiledScene]):
                 aligned = stack.enter_context(alignment)
             size = self.tile_size or self._choose_tile_size(scene, aligned)
             classes = self.labels.classes if self.labels else ()
+            stem = self.stems[absolute(source)]
             tiles, unlabelled_share = cut_tiles(
-                scene, aligned, classes, size=size, folder=folder, progress=progress
+                scene, aligned, classes, size=size, stem=stem, folder=folder, progress=progress
             )
             if not tiles:
                 raise self._no_tiles_error(source)
@@ -199,6 +208,7 @@ def _write_dataset(
     if config.scheduler:
         config = config.with_absolute_paths()  # the opened labels travel to the workers too
     labels = open_labels(config.labels, label_spec, sources) if config.labels else None
+    stems = output_stems(sources)
     with (
         scratch_folder(folder / "scenes") as scratch,
         open_executor(config.scheduler, progress) as execute,
@@ -209,9 +219,10 @@ def _write_dataset(
             labels=labels,
             labelled_area=read_polygons(config.labelled_area) if config.labelled_area else None,
             scene_count=len(sources),
+            stems=dict(zip(map(absolute, sources), stems, strict=True)),
             tile_size=config.size,
         )
-        records = list(refuse_name_clashes(sources, partial(_cut_scenes, job, execute)))
+        records = list(refuse_name_clashes(sources, partial(_cut_scenes, job, execute), stems))
         scenes = [record for record in records if isinstance(record, _TiledScene)]
         if not scenes:
             raise _NoDatasetError(records)
@@ -237,7 +248,8 @@ def _would_lose_work(scenes: Sequence[_TiledScene], config: TileConfig) -> bool:
         return False
     if not config.skip_existing:
         return True
-    return not set(Manifest.load(path).scenes) <= {scene.tiles[0].scene.name for scene in scenes}
+    names = Counter(scene.tiles[0].scene.name for scene in scenes)
+    return not Counter(Manifest.load(path).scenes) <= names
 
 
 def _withheld(record: _TiledScene | Failure, output: Path) -> Failure:

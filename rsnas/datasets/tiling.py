@@ -27,7 +27,7 @@ from rsnas.imagery.raster import RasterScene
 from rsnas.imagery.render import draw_labels, true_color
 from rsnas.imagery.scene import Scene
 from rsnas.records import Progress
-from rsnas.utils.paths import Source, stem
+from rsnas.utils.paths import Source
 
 TILE_FOLDERS = ("images", "labels", "instances")
 
@@ -49,6 +49,7 @@ class Tile:
 
     Attributes:
         scene: The scene that it was cut from.
+        stem: What its name starts with, which is unique to the scene.
         window: Its window in the scene. At the right and bottom, it may reach past the edge.
         extent: The area that it shows.
         class_pixels: The number of labelled pixels of each class; empty without labels.
@@ -57,6 +58,7 @@ class Tile:
     """
 
     scene: Source
+    stem: str
     window: Window
     extent: TileExtent
     class_pixels: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, np.int64))
@@ -66,7 +68,7 @@ class Tile:
     @property
     def name(self) -> str:
         """The file name: the scene's stem, and the row and column of the top left pixel."""
-        return f"{stem(self.scene)}_{self.window.top:06}_{self.window.left:06}.tif"
+        return f"{self.stem}_{self.window.top:06}_{self.window.left:06}.tif"
 
 
 def cut_tiles(
@@ -75,6 +77,7 @@ def cut_tiles(
     classes: Sequence[LabelClass],
     *,
     size: int,
+    stem: str,
     folder: Path,
     progress: Progress,
 ) -> tuple[list[Tile], float]:
@@ -85,6 +88,7 @@ def cut_tiles(
         labels: Its labels, on its grid.
         classes: The classes of the labels.
         size: The side of a tile, in pixels. Tiles at the edges are padded with nodata.
+        stem: What the tiles' names start with.
         folder: Where to make the `TILE_FOLDERS`.
         progress: Is called for each tile.
 
@@ -106,7 +110,7 @@ def cut_tiles(
         if not patch.valid.any():
             continue
         grid = scene.grid.cropped(window)
-        tile = Tile(scene.path, window, tile_extent(scene.grid, block, scene.path))
+        tile = Tile(scene.path, stem, window, tile_extent(scene.grid, block, scene.path))
         if labels:
             tile_labels = labels.read(window)
             tile_labels.classes[~patch.valid] = IGNORE_INDEX

@@ -101,9 +101,9 @@ def test_two_scenes_with_one_stem_do_not_share_tiles(rsnas):
     pixels = draw_houses(128, 128, street_plan(128, 128))
     write_raster(Path("in/2020/a.tif"), pixels)
     write_raster(Path("in/2021/A.TIF"), pixels // 2)
-    assert "same name" in rsnas("tile", "in", "-o", "tiles").error
-    (tile,) = Path("tiles/images").iterdir()
-    assert read_band(tile).max() == 220
+    assert rsnas("tile", "in", "-o", "tiles").code == 0
+    brightest = {tile.name: read_band(tile).max() for tile in Path("tiles/images").iterdir()}
+    assert brightest == {"2020_a_000000_000000.tif": 220, "2021_A_000000_000000.tif": 110}
 
 
 def test_replacing_a_dataset_needs_overwrite_and_spares_other_files(rsnas, scene, houses):
