@@ -28,7 +28,8 @@ class Facts(TypedDict, total=False):
     Attributes:
         bands_used: The bands that the model got, counted from 1, or how grey and colour were
             converted.
-        stretched: The value range that the imagery was stretched from and to.
+        stretched: The value range that the imagery was stretched from and to, or the gain that
+            corrected dark or hazy imagery.
         resampled: The pixel size that the imagery was resampled from and to.
         not_resampled: Why the pixel size could not be checked against the model's.
         sheets: The number of files in a mosaic.

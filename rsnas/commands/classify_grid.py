@@ -20,7 +20,7 @@ from rsnas.errors import RsnasError
 from rsnas.imagery.chips import match_colors
 from rsnas.imagery.geotiff import cog_writer
 from rsnas.imagery.open import CLASSES_ENDING, iter_scenes, open_scene
-from rsnas.imagery.preprocess import MAX_UPSAMPLING, declared_pixel_size, match_value_range
+from rsnas.imagery.preprocess import declared_pixel_size, match_value_range, require_fine_enough
 from rsnas.imagery.raster import limit_gdal_cache
 from rsnas.imagery.scene import Scene
 from rsnas.inference.classifier import Classifier
@@ -36,6 +36,10 @@ from rsnas.vector.features import Footprints, measure_footprints
 from rsnas.vector.writer import layer_writer
 
 _MAX_CACHED_ROWS = 4096
+# Imagery that is this many times finer than a model's comes from another kind of sensor.
+_MAX_DOWNSAMPLING = 16
+# A model of unknown pixel size is taken to suit the scene, unless a cell would hardly hold a house.
+_MIN_ASSUMED_CELL_METERS = 25
 
 
 def classify_grid(
@@ -109,15 +113,24 @@ class ClassifyGridJob(SceneJob[GridConfig, GridResult]):
                     "--resolution"
                 )
             return CellGrid(scene.grid, image_size, image_size), None
+        if trained:
+            require_fine_enough(scene, pixel_size, trained)
         if meters is None and trained is None:
             meters = image_size * float(np.mean(pixel_size))
+            if meters < _MIN_ASSUMED_CELL_METERS:
+                raise RsnasError(
+                    f"{scene.path}: a cell of {image_size} pixels would be only {meters:.3g} m "
+                    "wide, and the model's pixel size is unknown; give the width of its training "
+                    "images on the ground as --cell"
+                )
             return CellGrid(scene.grid, image_size, image_size), meters
         if meters is None:
             assert trained
-            if min(pixel_size) > MAX_UPSAMPLING * trained[1]:
+            if max(pixel_size) * _MAX_DOWNSAMPLING < trained[0]:
                 raise RsnasError(
-                    f"{scene.path}: its pixels of {min(pixel_size):.3g} m are far too coarse for "
-                    f"a model of {trained[1]:.3g} m; use finer imagery, or give --cell"
+                    f"{scene.path}: its pixels of {max(pixel_size):.3g} m are far too fine for a "
+                    f"model of {trained[0]:.3g} m; train on imagery like it, or give --cell to "
+                    "reduce it all the same"
                 )
             meters = image_size * float(np.clip(np.mean(pixel_size), *trained))
         width, height = (round(meters / side, 6) for side in pixel_size)
@@ -125,6 +138,7 @@ class ClassifyGridJob(SceneJob[GridConfig, GridResult]):
             raise RsnasError(
                 f"{scene.path}: a cell is smaller than one of its pixels; raise --cell"
             )
+        self.classifier.require_extent(scene.path, meters, remedy="change or drop --cell")
         return CellGrid(scene.grid, width, height), meters
 
     def _classify_cells(

@@ -46,7 +46,7 @@ _log = logging.getLogger(__name__)
 
 def read_image(
     path: Source, spec: ImagerySpec, size: int, bands: BandChoice | None = None
-) -> tuple[Patch, tuple[int, int], Notes]:
+) -> tuple[Patch, Grid, Notes]:
     """Read a whole image as the input of a classifier.
 
     Args:
@@ -56,7 +56,7 @@ def read_image(
         bands: The value of `--bands`.
 
     Returns:
-        The chip, the image's original height and width, and notes on what was done to it.
+        The chip, the image's own grid, and notes on what was done to it.
     """
     with open_image(path) as source, ExitStack() as settings:
         window = source.grid.window
@@ -73,7 +73,7 @@ def read_image(
         patch = read_resized(scene, window, spec.values, height=size, width=size)
         notes = source.notes.merge(scene.notes)
         _log.debug("%s: resized from %s to %d pixels; %s", path, window.shape, size, notes.facts)
-        return patch, window.shape, notes
+        return patch, source.grid, notes
 
 
 def read_resized(
@@ -109,13 +109,15 @@ def open_image(path: Source) -> Scene:
     Most of the time of `open_scene` goes into looking for sidecars, masks and georeferencing,
     which such files seldom have: 300 EuroSAT JPEGs take 260 ms with it, and 72 ms here. GDAL
     still decodes them, because other JPEG libraries round and upsample the chroma differently.
+
+    No collar is looked for, because an image of snow or of deep water may be all white or black.
     """
     if isinstance(path, Path) and (driver := _FAST_PATH_DRIVERS.get(path.suffix.lower())):
         with suppress(*_DECODE_ERRORS):  # `open_scene` will say what is wrong
             pixels = _decode_plain_image(path.absolute(), driver)
             if pixels is not None:
                 return DecodedScene(path, pixels)
-    return open_scene(path)
+    return open_scene(path, trust_tags=True)
 
 
 def shared_gdal_env() -> AbstractContextManager[object]:
@@ -165,7 +167,7 @@ def _match_chip_values(scene: Scene, wanted: ValueRange, *, has_scene_range: boo
     if _is_in_model_units(scene, wanted):
         return scene  # a dark image stays dark
     stretched = match_value_range(scene, wanted)
-    if stretched is scene or has_scene_range:
+    if "stretched" not in stretched.notes.facts or has_scene_range:
         return stretched
     # Stretching each band would make a calm sea look like a town. One gain for all bands keeps
     # the colours and the contrast.

@@ -10,6 +10,7 @@ from rsnas.config.groups import OrthoOptions
 from rsnas.errors import RsnasError
 from rsnas.imagery import gdal
 from rsnas.imagery.gaofen import members
+from rsnas.imagery.nodata import CleanRaster
 from rsnas.imagery.raster import RasterScene, grid_of, open_raster
 from rsnas.imagery.scene import Scene
 from rsnas.utils.paths import Source, Url, require_file, stem, visible_entries
@@ -29,7 +30,11 @@ _log = logging.getLogger(__name__)
 
 
 def open_scene(
-    path: Source, options: OrthoOptions | None = None, scratch: Path | None = None
+    path: Source,
+    options: OrthoOptions | None = None,
+    scratch: Path | None = None,
+    *,
+    trust_tags: bool = False,
 ) -> Scene:
     """Open a raster on its own grid, or a raw image or Gaofen package orthorectified.
 
@@ -38,8 +43,10 @@ def open_scene(
         options: A command's options for raw imagery. The many small images of a dataset or of
             `classify` come without, and are logged only at debug level.
         scratch: Where an archive is unpacked; by default, in the system's temporary folder.
+        trust_tags: Take nodata only from the file's tags, and look for no collar or fill.
     """
-    scene = _open(path, options or _DEFAULT_OPTIONS, scratch)
+    raster_type = RasterScene if trust_tags else CleanRaster
+    scene = _open(path, options or _DEFAULT_OPTIONS, scratch, raster_type=raster_type)
     level = logging.DEBUG if options is None else logging.INFO
     _log.log(level, "%s: opened as %s", path, scene)
     return scene
@@ -80,7 +87,9 @@ def is_scene(path: Path) -> bool:
     return _is_package_folder(path, entries, members.packages_among(entries))
 
 
-def _open(path: Source, options: OrthoOptions, scratch: Path | None) -> Scene:
+def _open(
+    path: Source, options: OrthoOptions, scratch: Path | None, raster_type: type[RasterScene]
+) -> Scene:
     if isinstance(path, Path) and path.is_dir() and not _holds_scenes(path):
         raise RsnasError(f"{path}: the folder holds no images; check the path")
     if isinstance(path, Path) and _is_package(path):
@@ -89,7 +98,7 @@ def _open(path: Source, options: OrthoOptions, scratch: Path | None) -> Scene:
 
         return open_package(path, options, scratch)
     with gdal.find_sidecars(), ExitStack() as on_failure:
-        raster = on_failure.enter_context(RasterScene(path))
+        raster = on_failure.enter_context(raster_type(path))
         scene = _georeference(raster, options)
         on_failure.pop_all()
     return scene

@@ -10,12 +10,13 @@ from rsnas.card import ImagerySpec, ValueRange
 from rsnas.config.commands import PrepareConfig
 from rsnas.errors import RsnasError
 from rsnas.imagery.bands import BandChoice, choose_bands, match_bands, match_model_bands
+from rsnas.imagery.exposure import match_exposure
 from rsnas.imagery.raster import RGB
 from rsnas.imagery.scene import Scene
 from rsnas.imagery.views import AreaView, StretchedScene, with_pixel_size
 
 # Upsampling adds no detail: beyond this factor, the objects that a model knows are not resolved.
-MAX_UPSAMPLING = 4
+_MAX_UPSAMPLING = 2.5
 _MAX_REQUESTED_UPSAMPLING = 16
 # Imagery of high bit depth is not stretched while its 98th percentile is within these factors of
 # the model's. The lower bound is the wider, because a scene of water or forest is simply dark.
@@ -31,6 +32,8 @@ def preprocess_scene(
     spec: ImagerySpec,
     bands: BandChoice | None = None,
     resolution: float | None = None,
+    *,
+    correct_exposure: bool = True,
 ) -> Scene:
     """Return a scene as the input of a model. Its notes say what was done.
 
@@ -39,9 +42,13 @@ def preprocess_scene(
         spec: The imagery that the model was trained on.
         bands: The value of `--bands`.
         resolution: The pixel size in metres, for a scene that has none of its own.
+        correct_exposure: Whether to stretch 8-bit imagery that is dark or hazy. That would mislead
+            a model to which the brightness of the ground tells its class.
     """
     scene = match_model_bands(scene, spec, bands)
     scene = match_value_range(scene, spec.values)
+    if correct_exposure and spec.values.bits == 8 and "stretched" not in scene.notes.facts:
+        scene = match_exposure(scene, spec.values)
     scene = match_pixel_size(scene, spec.pixel_size, resolution)
     _log.info("%s: the model's input is %s", scene.path, scene)
     for step in ("bands_used", "stretched", "resampled", "not_resampled"):
@@ -79,7 +86,8 @@ def match_value_range(scene: Scene, wanted: ValueRange) -> Scene:
         return scene
     current = scene.values()
     if not needs_stretch(current, wanted):
-        return scene
+        # Over ground of 8 bits, cloud in a deeper file may be far brighter than white.
+        return StretchedScene(scene, current) if wanted.bits == 8 else scene
     view = StretchedScene(scene, wanted)
     view.notes.add(stretched=f"{_describe_type(current)} to the model's {_describe_type(wanted)}")
     return view
@@ -114,17 +122,24 @@ def match_pixel_size(
         unknown = "model" if current else "image"
         scene.notes.add(not_resampled=f"the {unknown}'s pixel size is unknown")
         return scene
-    finest, coarsest = wanted
-    if min(current) > MAX_UPSAMPLING * coarsest:
-        raise RsnasError(
-            f"{scene.path}: its pixels of {min(current):.3g} m are far too coarse for a model of "
-            f"{finest:.3g} to {coarsest:.3g} m; use finer imagery, or train on imagery like it"
-        )
-    width, height = np.clip(current, finest, coarsest).tolist()
+    require_fine_enough(scene, current, wanted)
+    width, height = np.clip(current, *wanted).tolist()
     resampled = with_pixel_size(scene, current, (width, height))
     if resampled is not scene:
         resampled.notes.add(resampled=f"{np.mean(current):.3g} m to {(width + height) / 2:.3g} m")
     return resampled
+
+
+def require_fine_enough(
+    scene: Scene, current: tuple[float, float], wanted: tuple[float, float]
+) -> None:
+    """Refuse a pixel width and height far above the `wanted` range of sizes, all in metres."""
+    finest, coarsest = wanted
+    if min(current) > _MAX_UPSAMPLING * coarsest:
+        raise RsnasError(
+            f"{scene.path}: its pixels of {min(current):.3g} m are far too coarse for a model of "
+            f"{finest:.3g} to {coarsest:.3g} m; use finer imagery, or train on imagery like it"
+        )
 
 
 def declared_pixel_size(scene: Scene, resolution: float | None) -> tuple[float, float] | None:

@@ -1,6 +1,7 @@
 """`Scene`: the interface through which tiling, training and inference all read imagery."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -8,14 +9,16 @@ from numpy.typing import NDArray
 
 from rsnas.card import ValueRange
 from rsnas.imagery.grid import Grid, Window
+from rsnas.imagery.ground import find_ground
 from rsnas.records import Notes
 from rsnas.utils.paths import Source
 
 # A sample has enough pixels for stable percentiles. It is read as patches, so that no large scene
 # is decoded whole.
 _PATCHES_PER_SIDE = 8
-_PATCH_SIZE = 256
-_SCAN_BLOCK_SIZE = 4 * _PATCH_SIZE
+PATCH_SIZE = 256
+_SCAN_BLOCK_SIZE = 4 * PATCH_SIZE
+_MIN_STRIP_PIXELS = PATCH_SIZE**2 // 8
 _MAX_SAMPLE_PIXELS = 2**21
 _RANGE_PERCENTILES = (2, 98)
 
@@ -33,6 +36,9 @@ class Patch(NamedTuple):
 
     pixels: NDArray[Any]
     valid: NDArray[np.bool_]
+
+
+Read = Callable[[Window], Patch]
 
 
 class Scene(ABC):
@@ -102,32 +108,17 @@ class Scene(ABC):
         return self._values is not None
 
     def values(self) -> ValueRange:
-        """Return the value range of the valid pixels: from the file's tags, or else measured."""
+        """Return the value range of the ground: from the file's tags, or else measured."""
         if self._values is None:
-            sample = self.sample()
-            if not sample.size:
+            pixels, valid = read_sample(self.read, self.grid.window)
+            if not valid.any():
                 self.notes.warn("every pixel is nodata")
-            self._values = measure_values(sample)
+            self._values = measure_values(select_pixels(pixels, find_ground(pixels, valid)))
         return self._values
 
     def sample(self) -> NDArray[Any]:
         """Return valid pixels from all over the scene, in the shape (bands, pixels)."""
-        windows = [
-            Window(left, top, _PATCH_SIZE, _PATCH_SIZE).intersection(self.grid.window)
-            for top in _patch_offsets(self.grid.height)
-            for left in _patch_offsets(self.grid.width)
-        ]
-        parts = [pixels[:, valid] for pixels, valid in map(self.read, windows)]
-        if not any(part.size for part in parts):
-            # The imagery may be a narrow strip that runs between the patches.
-            for pixels, valid in map(self.read, self.grid.window.blocks(_SCAN_BLOCK_SIZE)):
-                parts.append(pixels[:, valid])
-                recent_pixels = sum(part.shape[1] for part in parts[-_PATCHES_PER_SIDE:])
-                if recent_pixels > _PATCH_SIZE**2:
-                    break
-        sample = np.concatenate(parts, axis=1)
-        stride = 1 + sample.shape[1] // _MAX_SAMPLE_PIXELS
-        return sample[:, ::stride]
+        return select_pixels(*read_sample(self.read, self.grid.window))
 
 
 class SceneView(Scene):
@@ -148,6 +139,40 @@ class SceneView(Scene):
         self.source.close()
 
 
+def read_sample(read: Read, extent: Window) -> Patch:
+    """Read patches from all over a scene, and join them as one image. A small scene is read whole.
+
+    Args:
+        read: Reads a window of the scene.
+        extent: The window of the whole scene.
+    """
+    rows = [
+        [read(Window(left, top, width, height)) for left, width in _patch_spans(extent.width)]
+        for top, height in _patch_spans(extent.height)
+    ]
+    sample = Patch(
+        np.block([[patch.pixels for patch in row] for row in rows]),
+        np.block([[patch.valid for patch in row] for row in rows]),
+    )
+    if sample.valid.any():
+        return sample
+    # The imagery may be a narrow strip that runs between the patches.
+    for patch in map(read, extent.blocks(_SCAN_BLOCK_SIZE)):
+        sample = max(sample, patch, key=lambda each: np.count_nonzero(each.valid))
+        if np.count_nonzero(sample.valid) > _MIN_STRIP_PIXELS:
+            break
+    return sample
+
+
+def select_pixels(pixels: NDArray[Any], mask: NDArray[np.bool_]) -> NDArray[Any]:
+    """Return a bounded number of the pixels under a mask, patch by patch, as (bands, pixels)."""
+    extent = Window(0, 0, *mask.shape[::-1])
+    patches = (patch.slices_in(extent) for patch in extent.blocks(PATCH_SIZE))
+    selected = np.concatenate([pixels[:, *part][:, mask[part]] for part in patches], axis=1)
+    stride = 1 + selected.shape[1] // _MAX_SAMPLE_PIXELS
+    return np.ascontiguousarray(selected[:, ::stride])
+
+
 def measure_values(sample: NDArray[Any]) -> ValueRange:
     """Return the bit depth and each band's 2nd and 98th percentile, of (bands, pixels)."""
     if not sample.size:
@@ -159,7 +184,9 @@ def measure_values(sample: NDArray[Any]) -> ValueRange:
     return ValueRange(bits=bits, low=tuple(low.tolist()), high=tuple(high.tolist()))
 
 
-def _patch_offsets(length: int) -> list[int]:
-    if length <= _PATCHES_PER_SIDE * _PATCH_SIZE:
-        return list(range(0, length, _PATCH_SIZE))
-    return np.linspace(0, length - _PATCH_SIZE, _PATCHES_PER_SIDE).astype(int).tolist()
+def _patch_spans(length: int) -> list[tuple[int, int]]:
+    """Return the offset and the length of each patch along one side."""
+    if length <= _PATCHES_PER_SIDE * PATCH_SIZE:
+        return [(0, length)]
+    offsets = np.linspace(0, length - PATCH_SIZE, _PATCHES_PER_SIDE)
+    return [(int(offset), PATCH_SIZE) for offset in offsets]

@@ -58,17 +58,26 @@ class StretchedScene(SceneView):
     """A linear stretch of each band, which takes the scene's percentiles to those of `target`.
 
     The pixels are float32 or, for an 8-bit target, uint8 clipped to the range from `floor` to 255.
+    `current` is the source's range, if the caller has measured it already.
     """
 
-    def __init__(self, source: Scene, target: ValueRange, floor: int = 0) -> None:
+    def __init__(
+        self,
+        source: Scene,
+        target: ValueRange,
+        floor: int = 0,
+        *,
+        current: ValueRange | None = None,
+    ) -> None:
         super().__init__(source)
         self.dtype = np.dtype(np.uint8 if target.bits == 8 else np.float32)
         self.scaling = None
         self._values = target
         self._floor = floor
-        current = source.values()
+        current = current or source.values()
         span = np.subtract(current.high, current.low)
-        gain = np.subtract(target.high, target.low) / np.where(span > 0, span, 1)
+        wanted_span = np.subtract(target.high, target.low)
+        gain = np.where(span == wanted_span, 1, wanted_span / np.where(span > 0, span, 1))
         offset = target.low - gain * current.low
         self._gain = gain.astype(np.float32)[:, None, None]
         self._offset = offset.astype(np.float32)[:, None, None]

@@ -1,6 +1,7 @@
 """Image classification: one class for each whole image, in batches and on several threads."""
 
 import logging
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
@@ -26,6 +27,8 @@ _MAX_BATCH_SIZE = 256
 _MAX_CHUNK_PIXELS = 3 * 2**19
 # An image that is this many times wider than the training images is probably a whole scene.
 _MAX_DOWNSCALING = 8
+# Beyond this factor from the training images' side on the ground, an image shows other things.
+_MAX_EXTENT_FACTOR = 4
 
 _log = logging.getLogger(__name__)
 
@@ -60,6 +63,17 @@ class Classifier:
         images_in_cache = _BATCH_PIXELS[model.device] // self.input_size**2
         self.batch_size = min(max(images_in_cache, 1), _MAX_BATCH_SIZE)
         _log.debug("%s: batches of %d images of %d px", self.path, self.batch_size, self.input_size)
+
+    def require_extent(self, source: Source, meters: float, remedy: str) -> None:
+        """Refuse an image or a cell whose side on the ground is far from the training images'."""
+        if self.card.imagery.pixel_size is None:
+            return
+        least, most = (self.image_size * side for side in self.card.imagery.pixel_size)
+        if not least / _MAX_EXTENT_FACTOR <= meters <= most * _MAX_EXTENT_FACTOR:
+            raise RsnasError(
+                f"{source}: the model learned from images {np.clip(meters, least, most):.4g} m "
+                f"wide, and cannot classify {meters:.4g} m as one; {remedy}"
+            )
 
     def classify(self, chips: Sequence[Patch]) -> NDArray[np.float32]:
         """Return the probabilities, of shape (N, classes), for chips of `input_size` a side."""
@@ -144,13 +158,17 @@ def _predict_chunk(
 
 
 def _read(classifier: Classifier, bands: BandChoice | None, source: Source) -> _Image:
-    chip, original_shape, notes = read_image(
+    chip, grid, notes = read_image(
         source, classifier.card.imagery, classifier.input_size, bands=bands
     )
     valid_pixels = int(np.count_nonzero(chip.valid))
     if not valid_pixels:
         raise RsnasError(f"{source}: is all nodata; check the file and its nodata value")
-    if min(original_shape) > _MAX_DOWNSCALING * classifier.image_size:
+    if classifier.card.imagery.pixel_size and grid.pixel_size:
+        meters = math.sqrt(grid.width * grid.height * math.prod(grid.pixel_size))
+        remedy = "use --grid for a larger scene, or train on images like it"
+        classifier.require_extent(source, meters, remedy=remedy)
+    elif min(grid.window.shape) > _MAX_DOWNSCALING * classifier.image_size:
         notes.warn("far larger than the training images; --grid classifies it cell by cell")
     if "stretched" in notes.facts:
         notes.warn("not of the model's type, so its brightness is guessed; convert the images")

@@ -86,8 +86,17 @@ def test_a_12_bit_model_leaves_a_dark_image_dark_and_warns_of_an_8_bit_one(rsnas
     assert other["label"] == "red"
 
 
-def test_a_whole_scene_is_downscaled_with_a_warning_that_suggests_grid(rsnas, colors):
-    write_raster(Path("big.tif"), painted([["green"]], 2100), compress="zstd")
+def test_an_image_of_another_extent_than_the_training_images_is_refused(rsnas, colors):
+    write_raster(Path("wide.tif"), painted([["green"]], 200))
+    write_raster(Path("close.tif"), painted([["green"]]), transform=north_up(0.05))
+    assert (
+        "16 m wide, and cannot classify 100 m" in rsnas("classify", "wide.tif", "-m", colors).error
+    )
+    assert "cannot classify 1.6 m" in rsnas("classify", "close.tif", "-m", colors).error
+
+
+def test_a_large_image_of_unknown_extent_gets_a_warning_that_suggests_grid(rsnas, colors):
+    write_raster(Path("big.tif"), painted([["green"]], 2100), crs=None, compress="zstd")
     record = rsnas("classify", "big.tif", "-m", colors).record
     assert record["label"] == "green"
     assert "--grid" in record["warning"]
@@ -162,11 +171,12 @@ def test_a_grid_becomes_a_raster_and_polygons(rsnas, colors):
     assert again.record["status"] == "skipped"
 
 
-def test_cells_join_across_blocks_and_may_have_a_fractional_size(rsnas, colors):
+def test_cells_join_across_blocks_and_may_have_a_fractional_size(rsnas):
+    model = stub_classifier(Path("m.onnx"), pixel_size=(2, 2))
     layout = np.random.default_rng(0).choice(["red", "blue", "green"], (70, 90))
     pixels = painted(layout, 25)[:, ::2, ::2]  # cells of 12.5 pixels
     write_raster(Path("a.tif"), pixels, transform=north_up(2))
-    record = rsnas("classify", "a.tif", "-m", colors, "--grid", "--cell", 25, "-o", ".").record
+    record = rsnas("classify", "a.tif", "-m", model, "--grid", "--cell", 25, "-o", ".").record
     assert read_band(record["raster"]).tolist() == indices(layout)
     layer = geopandas.read_file(record["vectors"])
     assert layer.is_valid.all()
@@ -196,7 +206,20 @@ def test_cells_that_cannot_be_laid_out_are_refused(rsnas, colors):
     command = ("-m", colors, "--grid", "-o", "out")
     assert "--resolution" in rsnas("classify", "a.png", "--cell", 9, *command).error
     assert "too coarse" in rsnas("classify", "b.tif", *command).error
-    assert "raise --cell" in rsnas("classify", "b.tif", "--cell", 9, *command).error
+    assert "too coarse" in rsnas("classify", "b.tif", "--cell", 60, *command).error
+    write_raster(Path("c.tif"), painted(LAYOUT))
+    assert "raise --cell" in rsnas("classify", "c.tif", "--cell", 0.4, *command).error
+
+
+def test_cells_at_another_scale_than_the_models_are_refused(rsnas):
+    write_raster(Path("a.tif"), painted(LAYOUT), transform=north_up(0.15))
+    known = ("-m", stub_classifier(Path("10m.onnx"), pixel_size=(10, 10)), "--grid", "-o", "out")
+    unknown = ("-m", stub_classifier(Path("m.onnx"), pixel_size=None), "--grid", "-o", "out")
+    assert "0.15 m are far too fine for a model of 10 m" in rsnas("classify", "a.tif", *known).error
+    assert "320 m wide" in rsnas("classify", "a.tif", *known, "--cell", 4.8).error
+    assert "as --cell" in rsnas("classify", "a.tif", *unknown).error
+    record = rsnas("classify", "a.tif", *unknown, "--cell", 4.8).record
+    assert read_band(record["raster"]).tolist() == indices(LAYOUT)
 
 
 @pytest.fixture

@@ -1,0 +1,120 @@
+"""Correct 8-bit imagery that is underexposed or hazy, and leave ground that is dark or flat.
+
+A narrow range of values does not tell the two apart, but the kind of contrast does. That of roofs
+and roads lies in objects with sharp edges and pale highlights. That of water, forest and sand lies
+in fine grain, slow gradients or one hue, and to amplify it would invent objects.
+"""
+
+from collections.abc import Iterator
+from itertools import product
+from typing import Any
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from rsnas.card import ValueRange
+from rsnas.imagery.grid import Window
+from rsnas.imagery.ground import BLOCK_SIZE, block_means, find_ground
+from rsnas.imagery.scene import PATCH_SIZE, Patch, Scene, measure_values, read_sample, select_pixels
+from rsnas.imagery.views import StretchedScene
+
+# Most scenes are well exposed, which the first of a few small probes shows: it has this fraction
+# both of highlights and of shadows. The positions are fractions of the scene's sides.
+_PROBE_POSITIONS = (0.05, 0.25, 0.5, 0.75)
+_PROBE_SIZE = 128
+_MIN_PROBE_FRACTION = 0.01
+# As fractions of the model's range: a dark scene stays below the one, a hazy one above the other.
+_MAX_DARK_LEVEL = 0.58
+_MIN_HAZE_LEVEL = 0.3
+# In a sample of the whole scene, even this fraction of each is enough.
+_MIN_SAMPLE_FRACTION = 0.0005
+# Fractions of a scene's contrast: what objects keep in block means, and the step at their edges.
+_MIN_COARSE_CONTRAST = 0.8
+_MIN_EDGE_STEP = 0.45
+# The highlights of the darkest band, as a fraction of those of the brightest.
+_MIN_PALENESS = 0.78
+# With fewer pixels a side, or fewer grey levels, nothing can be told or recovered.
+_MIN_SIDE = 64
+_MIN_LEVELS = 12
+
+
+def match_exposure(scene: Scene, wanted: ValueRange) -> Scene:
+    """Stretch an 8-bit scene that is dark or hazy towards the `wanted` range of 8 bits."""
+    extent = scene.grid.window
+    if min(extent.shape) < _MIN_SIDE:
+        return scene
+    if any(_is_well_exposed(scene.read(window), wanted) for window in _probes(extent)):
+        return scene
+
+    sample = _ground_of(read_sample(scene.read, extent))
+    ground = select_pixels(*sample)
+    fault = _find_fault(ground, wanted, _MIN_SAMPLE_FRACTION)
+    current = measure_values(ground)
+    low, high = np.array([current.low, current.high])
+    if fault is None or high.min() < _MIN_PALENESS * high.max() or not _shows_objects(sample):
+        return scene
+    # One gain for all bands keeps the colours. Haze adds light of its own colour to each band.
+    if fault == "dark":
+        gain = np.mean(wanted.high) / high.mean()
+        target_low = low * gain
+    else:
+        target_low = np.array(wanted.low)
+        gain = (np.mean(wanted.high) - target_low.mean()) / (high - low).mean()
+    if gain <= 1:
+        return scene
+    target_high = target_low + gain * (high - low)
+    target = ValueRange(bits=8, low=target_low.tolist(), high=target_high.tolist())
+    view = StretchedScene(scene, target, current=current)
+    view.notes.add(stretched=f"{fault} 8-bit values by a gain of {gain:.2g}")
+    return view
+
+
+def _probes(extent: Window) -> Iterator[Window]:
+    """Yield a few small windows, from the top down, as a JPEG or PNG file must be decoded."""
+    for y, x in product(_PROBE_POSITIONS, repeat=2):
+        probe = Window(int(x * extent.width), int(y * extent.height), _PROBE_SIZE, _PROBE_SIZE)
+        yield probe.intersection(extent)
+
+
+def _is_well_exposed(probe: Patch, wanted: ValueRange) -> bool:
+    pixels = select_pixels(*_ground_of(probe))
+    return bool(pixels.size) and _find_fault(pixels, wanted, _MIN_PROBE_FRACTION) is None
+
+
+def _ground_of(sample: Patch) -> Patch:
+    return Patch(sample.pixels, find_ground(*sample))
+
+
+def _find_fault(pixels: NDArray[Any], wanted: ValueRange, min_fraction: float) -> str | None:
+    """Return "dark" or "hazy" if (bands, pixels) lack the model's highlights or its shadows."""
+    low, high = np.mean(wanted.low), np.mean(wanted.high)
+    min_count = min_fraction * pixels.shape[1]
+    if np.count_nonzero(pixels.max(axis=0) > low + _MAX_DARK_LEVEL * (high - low)) < min_count:
+        return "dark"
+    if np.count_nonzero(pixels.min(axis=0) < low + _MIN_HAZE_LEVEL * (high - low)) < min_count:
+        return "hazy"
+    return None
+
+
+def _shows_objects(sample: Patch) -> bool:
+    """Return whether a sample's contrast survives averaging over blocks, and has sharp edges."""
+    brightness = sample.pixels.mean(axis=0, dtype=np.float32)
+    blocks = block_means(brightness)
+    # Neither the edge of nodata nor a seam between the sample's patches is the edge of an object.
+    is_whole = block_means(sample.valid) == 1
+    seams = slice(None, None, PATCH_SIZE // BLOCK_SIZE)
+    is_whole[seams] = is_whole[:, seams] = False
+    is_inner = cv2.erode(is_whole.view(np.uint8), np.ones((3, 3), np.uint8)) > 0
+    contrast = _spread(brightness[sample.valid])
+    if contrast < _MIN_LEVELS or not is_inner.any():
+        return False
+    # Sobel's kernel gives four times the height of a step.
+    steps = np.hypot(cv2.Sobel(blocks, -1, 1, 0), cv2.Sobel(blocks, -1, 0, 1)) / 4
+    has_edges = np.percentile(steps[is_inner], 99) >= _MIN_EDGE_STEP * contrast
+    return bool(has_edges and _spread(blocks[is_inner]) >= _MIN_COARSE_CONTRAST * contrast)
+
+
+def _spread(values: NDArray[Any]) -> float:
+    low, high = np.percentile(values, (2, 98))
+    return float(high - low)
