@@ -25,6 +25,8 @@ _MIN_LOG_ODDS = 0.25
 _MIN_CONTRARY_LOG_ODDS = 2
 # A percentile stretch clips at least this fraction of each band, at either end.
 _MIN_CLIPPED_FRACTION = 0.005
+# Cloud is above this fraction of the range in every band.
+_MIN_CLOUD_BRIGHTNESS = 0.85
 
 
 def infer_band_order(sample: NDArray[Any]) -> tuple[str, ...] | None:
@@ -36,12 +38,13 @@ def infer_band_order(sample: NDArray[Any]) -> tuple[str, ...] | None:
     pixels = sample[:, :: 1 + sample.shape[1] // _MAX_PIXELS].astype(np.float64)
     if pixels.shape[1] < _MIN_PIXELS:
         return None
-    is_lowest = pixels == pixels.min(axis=1, keepdims=True)
-    is_highest = pixels == pixels.max(axis=1, keepdims=True)
+    low, high = pixels.min(axis=1, keepdims=True), pixels.max(axis=1, keepdims=True)
     # Stretching each band on its own erases what tells red from blue.
-    is_stretched = np.mean([is_lowest, is_highest], axis=2).min() >= _MIN_CLIPPED_FRACTION
-    # Fill and saturated cloud would make all bands correlate.
-    pixels = pixels[:, ~(is_lowest[1:3].all(axis=0) | is_highest[1:3].all(axis=0))]
+    is_stretched = np.mean([pixels == low, pixels == high], axis=2).min() >= _MIN_CLIPPED_FRACTION
+    # Fill and cloud would make all bands correlate.
+    is_black = (pixels == low).all(axis=0)
+    is_white = (pixels >= low + _MIN_CLOUD_BRIGHTNESS * (high - low)).all(axis=0)
+    pixels = pixels[:, ~(is_black | is_white)]
     if pixels.shape[1] < _MIN_PIXELS or not np.ptp(pixels[:3], axis=1).all():
         return None
 

@@ -38,6 +38,13 @@ def test_default_tags_give_way_to_the_pixels(rsnas, stub, bands, order):
         assert ",".join(tile.descriptions) == order
 
 
+@pytest.mark.parametrize("order", ORDERS)
+def test_cloud_does_not_change_the_order(rsnas, bands, order):
+    cloud = np.random.default_rng(0).integers(240, 256, (4, 512, 512), np.uint8)
+    pixels = np.concatenate([stack(bands, order), cloud], axis=1)
+    assert rsnas("info", write_raster(Path("a.tif"), pixels)).record["bands"] == order.split(",")
+
+
 def test_bands_that_were_each_stretched_still_show_nir_but_not_red(rsnas, bands):
     for name, order in (("a.tif", ORDERS[2]), ("b.tif", ORDERS[1])):
         pixels = stack(bands, order)
