@@ -26,7 +26,7 @@ _PROBE_SIZE = 128
 _MIN_PROBE_FRACTION = 0.01
 # As fractions of the model's range: a dark scene stays below the one, a hazy one above the other.
 _MAX_DARK_LEVEL = 0.58
-_MIN_HAZE_LEVEL = 0.3
+_MIN_HAZE_LEVEL = 0.4
 # In a sample of the whole scene, even this fraction of each is enough.
 _MIN_SAMPLE_FRACTION = 0.0005
 # Fractions of a scene's contrast: what objects keep in block means, and the step at their edges.

@@ -20,8 +20,8 @@ BLOCK_SIZE = 4
 _MEDIAN_SIZE = 5
 # A block is textured if it has this fraction of the texture at the 90th percentile.
 _TEXTURED_FRACTION = 0.4
-# Water has less texture than this fraction of its brightness.
-_MIN_LAND_TEXTURE = 0.003
+# Where the land is blurred or hazy, it counts as having this much texture for its brightness.
+_MIN_LAND_TEXTURE = 0.004
 # Roughness is texture for brightness, relative to the land's. These bound that of a block of cloud,
 # and the median of all that is bright. A town among forests exceeds the second.
 _MAX_CLOUD_ROUGHNESS = 0.5
@@ -83,9 +83,7 @@ def _find_cloud(
     details = (_detail(blocks), block_means(_detail(brightness)))
     texture = np.minimum(*(cv2.medianBlur(detail, _MEDIAN_SIZE) for detail in details))
     land_level, land_texture = _measure_land(blocks[is_unclipped], texture[is_unclipped])
-    if land_texture < _MIN_LAND_TEXTURE:
-        return nothing  # all that is dark is water, so what is bright may be the land
-    roughness = texture / (land_texture * np.where(is_valid, blocks, 1))
+    roughness = texture / (max(land_texture, _MIN_LAND_TEXTURE) * np.where(is_valid, blocks, 1))
     is_smooth = is_valid & (roughness < _MAX_CLOUD_ROUGHNESS)
 
     # Bright fields are suspect at first too. They are cleared if the rest has highlights like them.
@@ -97,19 +95,21 @@ def _find_cloud(
     highlights = np.percentile(blocks[rest], 98)
     limit = _MIN_CLOUD_BRIGHTNESS * highlights
     is_bright = is_valid & (blocks > limit)
-    if not is_bright.any():
+    if not is_bright.any() or not _is_cloud(is_bright, blocks / highlights, roughness):
         return nothing
-    bright_roughness = np.median(roughness[is_bright])
-    if np.percentile(blocks[is_bright], 75) > _MAX_ROOF_BRIGHTNESS * highlights:
-        is_cloudy = bright_roughness < _MAX_CLOUD_ROUGHNESS
-    else:
-        has_large_cloud = _grow_regions(is_bright & is_smooth, _LARGE_CLOUD_AREA).any()
-        is_cloudy = has_large_cloud and bright_roughness < _MAX_MEDIAN_ROUGHNESS
-    if not is_cloudy:
-        return nothing
-    cloud = _grow_regions(is_bright & is_smooth, _SMALL_CLOUD_AREA).view(np.uint8)
+    # A cloud thins out until it is no brighter than the land.
+    cloud = _grow_regions(is_smooth & (blocks > highlights), _SMALL_CLOUD_AREA).view(np.uint8)
     in_pixels = cv2.resize(cloud, valid.shape[::-1], interpolation=cv2.INTER_NEAREST)
     return (in_pixels > 0) | (brightness > limit)
+
+
+def _is_cloud(is_bright: NDArray[np.bool_], levels: NDArray[Any], roughness: NDArray[Any]) -> bool:
+    """Return whether the bright blocks are cloud, and no town. Highlights have a level of 1."""
+    median_roughness = np.median(roughness[is_bright])
+    if np.percentile(levels[is_bright], 75) > _MAX_ROOF_BRIGHTNESS:
+        return bool(median_roughness < _MAX_CLOUD_ROUGHNESS)
+    large = _grow_regions(is_bright & (roughness < _MAX_CLOUD_ROUGHNESS), _LARGE_CLOUD_AREA)
+    return bool(large.any() and median_roughness < _MAX_MEDIAN_ROUGHNESS)
 
 
 def _measure_land(levels: NDArray[Any], textures: NDArray[Any]) -> tuple[float, float]:

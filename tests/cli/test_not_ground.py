@@ -77,6 +77,15 @@ def test_soft_cloud_over_half_a_scene_does_not_spoil_the_stretch(rsnas, segment,
     assert abs(read_band(record["output"]) - expected)[opacity == 0].mean() < 8
 
 
+def test_cloud_over_hazy_blurred_ground_does_not_spoil_the_value_range(rsnas):
+    ground = 300 + 20 * grain(12)
+    opacity = np.clip(grain(96, seed=1) * 4, 0, 1)
+    pixels = ground * (1 - opacity) + 950 * opacity
+    scene = write_raster(Path("a.tif"), pixels.astype(np.uint16))
+    (high,) = rsnas("info", scene).record["values"]["high"]
+    assert high == pytest.approx(np.percentile(ground, 98), abs=10)
+
+
 def test_a_town_beside_a_sea_is_not_taken_for_cloud(segment):
     is_land = COLUMNS > 0.7 * SIDE
     sea = np.random.default_rng(0).normal(240, 2, TOWN.shape)
