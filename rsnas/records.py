@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields
 from functools import cache
 from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack
 
-from rsnas.errors import RsnasError, UsageError
+from rsnas.errors import DISK_FULL_ERRNOS, RsnasError, UsageError
 from rsnas.utils.paths import Source, Url
 
 # Called with the name of the current activity, and the fraction of it that is finished.
@@ -193,7 +193,13 @@ class Failure(Record):
     def of(cls, source: Source | str, error: RsnasError | OSError) -> Self:
         """Describe the error that `source` raised."""
         message = str(error)
-        if isinstance(error, OSError):
+        if isinstance(error, OSError) and error.errno in DISK_FULL_ERRNOS:
+            # A failed write names no file, or a staged one, and the input is not at fault.
+            message = (
+                f"the output or a temporary file cannot be written ({error.strerror}); "
+                "free some space, or change -o"
+            )
+        elif isinstance(error, OSError):
             cause = error.strerror or message
             remedy = "check the path, permissions and free space"
             message = f"{error.filename or source}: {cause}; {remedy}"

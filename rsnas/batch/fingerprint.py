@@ -10,6 +10,7 @@ from rsnas.errors import RsnasError
 from rsnas.imagery import gdal
 from rsnas.imagery.gaofen import members
 from rsnas.imagery.open import is_scene
+from rsnas.imagery.prj import find_prj
 from rsnas.imagery.raster import open_raster, translate_read_errors
 from rsnas.utils.paths import Source, Url, visible_entries
 
@@ -83,6 +84,8 @@ def _layer_sidecars(path: Path) -> list[Path]:
 
 def _raster_files(path: Path, visited: set[str]) -> list[Path]:
     companions = {members.image_files(path).rpb, *_package_files(path), *_gdal_files(path)}
+    if prj := find_prj(path):
+        companions.add(prj)
     others = sorted(companions - {path})
     if path.suffix.lower() != ".vrt":
         return [path, *filter(Path.is_file, others)]

@@ -18,7 +18,8 @@ from rasterio.vrt import WarpedVRT
 from rsnas.card import LabelClass
 from rsnas.errors import RsnasError
 from rsnas.imagery.grid import Grid, Window
-from rsnas.imagery.raster import grid_of, open_raster, translate_read_errors
+from rsnas.imagery.orientation import UPRIGHT, turned
+from rsnas.imagery.raster import grid_of, open_raster, orientation_of, translate_read_errors
 from rsnas.utils.paths import Source
 
 # The code of a colour that is not a grey is this flag plus 0xRRGGBB.
@@ -91,9 +92,18 @@ class LabelRaster:
         return self._read_warped(source, target)
 
     def effective_grid(self, image_grid: Grid, image: Source) -> Grid:
-        """Return the raster's own grid if both it and its image have a CRS, else the image's."""
+        """Return the raster's own grid if both it and its image have a CRS, else the image's.
+
+        A raster that has the size of a photo's stored pixels is first turned as the photo is.
+        """
         if self.grid.crs and image_grid.crs:
             return self.grid
+        is_sideways = (
+            self.grid.window.shape[::-1] == image_grid.window.shape != self.grid.window.shape
+        )
+        if is_sideways and (orientation := orientation_of(image)) != UPRIGHT:
+            self._dataset = turned(self._dataset, orientation)
+            self.grid = grid_of(self._dataset)
         if self.grid.window != image_grid.window:
             raise RsnasError(
                 f"{self.path}: is {self.grid.width} x {self.grid.height} pixels, but {image} is "

@@ -21,6 +21,7 @@ from rsnas.imagery import gdal
 from rsnas.imagery.bands import BandChoice, choose_bands, gray_as_rgb, match_bands
 from rsnas.imagery.grid import Grid, Window
 from rsnas.imagery.open import IMAGE_SUFFIXES, open_scene
+from rsnas.imagery.orientation import UPRIGHT, read_orientation
 from rsnas.imagery.preprocess import match_value_range
 from rsnas.imagery.raster import RGB, limit_gdal_cache
 from rsnas.imagery.scene import Patch, Scene, SceneView
@@ -212,7 +213,7 @@ def _cast(pixels: NDArray[Any], values: ValueRange) -> NDArray[Any]:
 
 
 def _decode_plain_image(path: Path, driver: str) -> NDArray[Any] | None:
-    """Return the pixels of a small 8-bit image without a mask or sidecar; otherwise None."""
+    """Return the pixels of a small, upright 8-bit image without a mask or sidecar, or None."""
     if _may_have_sidecar(path):
         return None
     # `rasterio.open` enters an Env for each file: 500 JPEGs take 71 ms with it, 51 ms without.
@@ -226,6 +227,7 @@ def _decode_plain_image(path: Path, driver: str) -> NDArray[Any] | None:
             and dataset.dtypes[0] == "uint8"
             and dataset.width * dataset.height <= _MAX_IN_MEMORY_PIXELS
             and dataset.mask_flag_enums[0] == [MaskFlags.all_valid]
+            and read_orientation(dataset) == UPRIGHT
         )
         return dataset.read() if is_plain else None
 

@@ -231,7 +231,7 @@ def _is_package_folder(
     folder: Path, entries: Sequence[Path], packages: Sequence[members.Package]
 ) -> bool:
     """Return whether a folder holds one package, and no other scene."""
-    if len(packages) != 1:
+    if len({package.name for package in packages}) != 1:
         return False
     others = [entry for entry in entries if not packages[0].owns(entry)]
     if members.is_gaofen_name(stem(folder)):

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import numpy as np
@@ -136,6 +136,19 @@ def open_raster(path: Source) -> DatasetReader:
         with translate_read_errors(path):
             return turned(dataset, orientation)
     return dataset
+
+
+def orientation_of(image: Source) -> int:
+    """Return the EXIF orientation by which `open_raster` turns an input."""
+    if isinstance(image, Path):
+        # A Gaofen package is no raster.
+        with (
+            suppress(*gdal.GDAL_ERRORS),
+            gdal.allow_no_georeferencing(),
+            _open_local(image) as dataset,
+        ):
+            return read_orientation(dataset)
+    return UPRIGHT
 
 
 @contextmanager

@@ -66,6 +66,13 @@ def test_a_full_disk_does_not_replace_a_dataset_by_a_partial_one(rsnas):
     assert "cannot be written" in outcome.error and contents("out") == whole
 
 
+def test_a_full_disk_is_not_blamed_on_the_dataset_or_the_model(rsnas, tiles, stub):
+    for command in (("train", tiles, "--epochs", 1, "-o", "run"), ("export", stub, "-o", "a.onnx")):
+        with file_size_limit(90):
+            outcome = rsnas(*command)
+        assert "cannot be written" in outcome.error and str(command[1]) not in outcome.error
+
+
 def test_a_full_disk_keeps_the_earlier_csv(rsnas):
     model = stub_classifier(Path("m.onnx"))
     image = write_picture(Path("a.png"), "red")

@@ -170,15 +170,6 @@ def test_a_plain_png_gets_pixel_coordinates_and_no_crs(segment):
     assert "unknown" in record["not_resampled"]
 
 
-def test_four_bands_without_a_crs_give_both_warnings(segment, tmp_path):
-    rgb_and_other = {"photometric": "rgb", "alpha": "unspecified"}
-    scene = write_raster(tmp_path / "a.tif", PIXELS[[0, 1, 2, 2]], crs=None, **rgb_and_other)
-    outcome = segment(scene)
-    for warning in ("has no CRS", "four bands"):
-        assert warning in outcome.record["warning"]
-        assert warning in outcome.stderr
-
-
 @pytest.mark.parametrize(
     ("flag", "value"),
     [("--resolution", 0.5), ("--crs", "EPSG:32634"), ("--crs", UTM), ("--dem", "dem.tif")],

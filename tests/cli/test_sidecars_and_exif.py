@@ -8,6 +8,7 @@ import pytest
 from PIL import ExifTags, Image, ImageOps
 from rasterio.crs import CRS
 
+from rsnas.imagery.chips import open_image
 from tests.helpers.builders import LEFT, TOP, UTM, draw_houses, ground_box, read_band
 
 HOUSE = (8, 16, 32, 32)
@@ -87,3 +88,30 @@ def test_a_mask_may_be_upright_or_turned_like_its_photo(rsnas, stub, mode, is_up
         shown.save("truth.png")
     record = rsnas("segment", "a.jpg", "-m", stub, "--no-polygons", "-o", "out").record
     assert rsnas("evaluate", record["mask"], "--truth", "truth.png").record["mean_iou"] == 1
+
+
+def test_a_mask_of_the_stored_size_is_turned_with_its_photo(rsnas):
+    save_turned(PICTURE, "a.jpg", 6)
+    PICTURE.getchannel("R").point(lambda red: 255 * (red > 120)).save("truth.png")
+    assert rsnas("tile", "a.jpg", "--labels", "truth.png", "-o", "tiles").code == 0
+    images, labels = (
+        np.concatenate(
+            [read_band(tile).ravel() for tile in sorted(Path().glob(f"**/{part}/*.tif"))]
+        )
+        for part in ("images", "labels")
+    )
+    assert (labels == 1).any() and np.array_equal(labels == 1, images > 120)
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a.png"])
+def test_the_fast_path_of_classify_turns_a_photo_too(name):
+    shown = np.asarray(save_turned(PICTURE, name, 6))
+    with open_image(Path(name)) as scene:
+        assert np.array_equal(scene.read(scene.grid.window).pixels[0] > 120, shown[..., 0] > 120)
+
+
+def test_skip_existing_notices_a_changed_prj(rsnas, stub):
+    for code in (32633, 32634):
+        sheet = write_sheet(CRS.from_epsg(code).wkt)
+        record = rsnas("segment", sheet, "-m", stub, "-o", "out", "--skip-existing").record
+        assert geopandas.read_file(record["vectors"]).crs.to_epsg() == code

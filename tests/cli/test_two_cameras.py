@@ -53,5 +53,4 @@ def test_a_sidecar_gives_its_own_pair(rsnas, delivery, member, number):
 
 
 def test_a_folder_gives_the_ground_of_both(rsnas, delivery):
-    records = rsnas("info", delivery[0].parent, "--height", HEIGHT).records
-    assert sum(record.get("sheets", 1) for record in records) == 2
+    assert rsnas("info", delivery[0].parent, "--height", HEIGHT).record["sheets"] == 2
