@@ -162,7 +162,13 @@ class SegmentJob(SceneJob[SegmentConfig, SegmentResult]):
         threads = config.threads or available_cores()
         pixel_size = declared_pixel_size(scene, config.resolution)
         with limit_gdal_cache(scene, WINDOW_SIZE):
-            model_input = preprocess_scene(scene, card.imagery, config.bands, config.resolution)
+            model_input = preprocess_scene(
+                scene,
+                card.imagery,
+                config.bands,
+                config.resolution,
+                correct_exposure=card.kind == "buildings",
+            )
         region = Region(scene.grid, model_input.grid, self.aoi.on(scene) if self.aoi else None)
         window_size = region.native_window_size()
         windows = region.windows(card, window_size)

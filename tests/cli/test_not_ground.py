@@ -14,6 +14,7 @@ from tests.helpers.builders import (
     north_up,
     read_band,
     street_plan,
+    stub_model,
     write_raster,
 )
 
@@ -194,6 +195,12 @@ def test_ground_that_is_dark_or_flat_stays_as_it_is(segment, ground):
     mask, record = segment(ground[None].repeat(3, axis=0).astype(np.uint8))
     assert "stretched" not in record
     assert not mask.any()
+
+
+def test_a_land_cover_model_gets_dark_imagery_as_it_is(rsnas):
+    model = stub_model(Path("cover.onnx"), kind="cover")
+    scene = write_raster(Path("a.tif"), TOWN // 4)
+    assert "stretched" not in rsnas("segment", scene, "-m", model, "-o", "out").record
 
 
 def test_pixels_of_3_m_are_refused_by_the_bundled_model(rsnas):

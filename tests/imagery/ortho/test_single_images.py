@@ -98,6 +98,7 @@ def test_rpcs_in_the_tiff_orthorectify_any_dtype_and_band_count(tmp_path, dtype,
 
 def test_black_pixels_stay_valid_and_never_become_nodata(tmp_path):
     black = np.zeros((3, 100, 100), np.uint8)
+    black[:, ::99] = 9  # so that it is no collar
     with open_scene(
         write_image(tmp_path / "raw.tif", black, rpcs=Cameras.synthetic().pan)
     ) as scene:
