@@ -30,7 +30,7 @@ from rsnas.nets.spec import Architecture, ArchSpec
 from rsnas.records import Progress
 from rsnas.results import TrainResult
 from rsnas.training import distributed
-from rsnas.training.checkpoint import CHECKPOINT_NAME, Checkpoint, checkpoint_path
+from rsnas.training.checkpoint import CHECKPOINT_NAME, Checkpoint, checkpoint_path, load_checkpoint
 from rsnas.training.distillation import Teacher
 from rsnas.training.finetune import (
     load_trained,
@@ -45,7 +45,7 @@ from rsnas.training.recipes import (
     segmentation_recipe,
     with_overrides,
 )
-from rsnas.training.resume import ResumeState, open_run
+from rsnas.training.resume import RESUME_NAME, ResumeState, open_run
 from rsnas.training.run_folder import RUN_FILES, RunFolder
 from rsnas.training.tasks import Classification, Segmentation, Task
 from rsnas.training.trainer import FitState, Trainer
@@ -68,6 +68,8 @@ def train(datasets: Sequence[Path], config: TrainConfig, progress: Progress) -> 
         raise UsageError("give a dataset to train on")
     output = config.output
     dataset = datasets[0]
+    if config.resume and not config.overwrite and (stored := _run_without_state(dataset, output)):
+        return stored if distributed.get_local_rank() == 0 else None
     with open_run(config, RUN_FILES) as run:
         init_path = _find_model(config.init, output)
         teacher_path = _find_model(config.teacher, output)
@@ -134,6 +136,30 @@ class _StartingPoint:
     classifies: bool
     is_pretrained: bool
     checkpoint: Checkpoint | None
+
+
+def _run_without_state(dataset: Path, output: Path) -> TrainResult | None:
+    """Return the record of a run of release 0.1.0, which kept no state and so counts as ended."""
+    if (output / RESUME_NAME).exists() or not (output / CHECKPOINT_NAME).exists():
+        return None
+    _, architecture, card = load_checkpoint(output)
+    if card.provenance.get("rsnas") != "0.1.0":
+        return None
+    return TrainResult(
+        input=str(dataset),
+        status="skipped",
+        output=str(output),
+        task=card.task,
+        kind=card.kind,
+        architecture=architecture.origin,
+        parameters=card.parameters,
+        device=None,
+        processes=None,
+        steps=None,
+        best_step=card.provenance["steps"],
+        validation=card.scores,
+        seconds=None,
+    )
 
 
 def _find_model(model: Path | None, output: Path) -> Path | None:
@@ -247,8 +273,6 @@ def _fit(
     else:
         # The schedule gets a budget of its own, so that it starts at the first step.
         trainer.begin(resume.begin().less(_CLOSING_SECONDS).fraction_of_remaining(1))
-        if distributed.is_rank0():
-            folder.clear()
     first_step = trainer.steps
     device = trainer.device.type
     activity = f"training on {device}"
@@ -281,5 +305,6 @@ def _fit(
         seconds=round(resume.budget.elapsed(), 1),
         resumed_at_step=first_step if resume.state else None,
     )
+    folder.discard_earlier_run()
     resume.finish(result)
     return result

@@ -48,6 +48,9 @@ def _plugin_metadata(card: ModelCard, tile_size: int) -> dict[str, Any]:
         "tile_size": tile_size,
         "tiles_size": tile_size,
         "tiles_overlap": min(overlap_percent, _MAX_OVERLAP_PERCENT),
+        # By default the plugin zeroes unsure pixels, and blurs the mask over 9 pixels.
+        "seg_thresh": 0,
+        "seg_small_segment": 0,
         # The plugin divides by 255 first, and the graph wants raw values.
         "standardization_mean": [0] * bands,
         "standardization_std": [1 / 255] * bands,

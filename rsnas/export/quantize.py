@@ -38,8 +38,12 @@ def to_int8(
         card: Its model card.
         images: Raw images to calibrate on, of shape (images, bands, height, width).
     """
-    model = _with_normalization_folded(model)
-    overrides = {INPUT_NAME: _fixed_range(0, 255)} if card.imagery.values.bits == 8 else {}
+    model = onnx.load_from_string(model.SerializeToString())
+    overrides = {}
+    # Other raw values would overflow the first convolution, once a GPU runs it in fp16.
+    if card.imagery.values.bits == 8:
+        _fold_normalization(model.graph)
+        overrides[INPUT_NAME] = _fixed_range(0, 255)
     if any(node.op_type == "LayerNormalization" for node in model.graph.node):
         # In a ConvNeXt or a transformer, the residual stream has outliers that 8 bits cannot
         # hold, and nearly all of the arithmetic is in the linear layers.
@@ -88,24 +92,22 @@ def _fixed_range(low: float, high: float) -> list[dict[str, Any]]:
     return [{"rmin": np.array(low, np.float32), "rmax": np.array(high, np.float32)}]
 
 
-def _with_normalization_folded(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Return a copy whose first convolution takes raw values, if that convolution pads nothing.
+def _fold_normalization(graph: onnx.GraphProto) -> None:
+    """Make the first convolution take raw values, if it pads nothing.
 
     Normalizing in float32 would take a tenth of a small int8 net's time. With padding the fold is
     not exact, because a padded zero stands for the band's mean.
     """
-    model = onnx.load_from_string(model.SerializeToString())
-    graph = model.graph
     subtract = _only_reader(graph, INPUT_NAME)
     divide = _only_reader(graph, subtract.output[0]) if subtract else None
     conv = _only_reader(graph, divide.output[0]) if divide else None
     if not (subtract and divide and conv and conv.op_type == "Conv"):
-        return model
+        return
     tensors = {tensor.name: tensor for tensor in graph.initializer}
     operands = [subtract.input[1], divide.input[1], *conv.input[1:]]
     is_padded = any(entry.name == "pads" and any(entry.ints) for entry in conv.attribute)
     if is_padded or len(operands) != 4 or not tensors.keys() >= set(operands):
-        return model
+        return
 
     mean, std, kernel, bias = (numpy_helper.to_array(tensors[name]) for name in operands)
     kernel = kernel / std
@@ -116,7 +118,6 @@ def _with_normalization_folded(model: onnx.ModelProto) -> onnx.ModelProto:
     for node in (subtract, divide):
         graph.initializer.remove(tensors[node.input[1]])
         graph.node.remove(node)
-    return model
 
 
 def _read_shapes_from_quantized(graph: onnx.GraphProto) -> None:

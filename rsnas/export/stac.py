@@ -21,11 +21,13 @@ _ANY_SIZE = -1
 
 def stac_item(model: Path, card: ModelCard) -> dict[str, Any]:
     """Return the item of a model, to be saved in the model's folder."""
+    properties = _properties(model, card)
     asset = {
         "href": f"./{quote(model.name)}",
         "type": "application/octet-stream",
         "roles": ["mlm:model"],
         "mlm:artifact_type": "onnx",
+        "bands": properties["bands"],  # the core schema wants them on an asset too
     }
     return {
         "type": "Feature",
@@ -33,7 +35,7 @@ def stac_item(model: Path, card: ModelCard) -> dict[str, Any]:
         "stac_extensions": _EXTENSIONS,
         "id": model.stem,
         "geometry": None,  # the card does not say where the training imagery lay
-        "properties": _properties(model, card),
+        "properties": properties,
         "links": [],
         "assets": {"model": asset},
     }

@@ -55,6 +55,9 @@ class Model:
 
     def __init__(self, path: Path, device: str = "cpu", *, tta: bool = False) -> None:
         graph, card, session = open_model(path)
+        if card.precision == "fp16":
+            graph = _in_fp16(graph, card)
+            session = Session(graph)
         self.path = path
         self.card = card
         self.device = "cpu"
@@ -88,7 +91,7 @@ class Model:
     def run(self, images: Images) -> NDArray[np.float32]:
         """Return the probabilities for a batch that `fill_and_pad` made."""
         try:
-            return run_in_windows(self._session.run, self.card, images)
+            probs = run_in_windows(self._session.run, self.card, images)
         except Exception as error:  # such as that of a graph that is fixed to one size
             if self.device == "cuda":
                 cause = first_line(error)[-_MAX_CAUSE_LENGTH:]
@@ -97,12 +100,19 @@ class Model:
                     "--device cpu"
                 ) from error
             raise as_model_error(error, self.path) from error
+        may_overflow = self.device == "cuda" or self.card.precision == "fp16"
+        if may_overflow and np.isnan(probs).any():
+            raise RsnasError(
+                f"{self.path}: overflows in fp16 on this imagery; run an fp32 or int8 export with "
+                "--device cpu"
+            )
+        return probs
 
     def _move_to_cuda(self, graph: bytes, *, is_required: bool) -> None:
         try:
             if not has_nvidia_gpu():
                 raise RuntimeError("no NVIDIA GPU or driver was found")
-            session = Session(_for_gpu(graph, self.card), "cuda")
+            session = Session(_in_fp16(graph, self.card), "cuda")
             # Some CUDA libraries load only at the first run.
             smoke_test(self.path, session, self.card)
         except Exception as error:
@@ -206,15 +216,15 @@ def predict_classes(card: ModelCard, probs: NDArray[Any]) -> NDArray[np.uint8]:
     return probs.argmax(axis=0).astype(np.uint8)
 
 
-def _for_gpu(graph: bytes, card: ModelCard) -> bytes:
+def _in_fp16(graph: bytes, card: ModelCard) -> bytes:
     """Return the graph in fp16. A GPU gains nothing from the int8 graph of a CPU."""
-    if card.precision == "fp16":
-        return graph
     import onnx  # slow to import, and needed only here
 
-    from rsnas.inference.precision import to_fp16
+    from rsnas.inference.precision import to_fp16, without_fp16_round_trips
 
-    return to_fp16(onnx.load_from_string(graph)).SerializeToString()
+    # The fp16 exports of releases up to 0.4.0 still hold the round trips.
+    convert = without_fp16_round_trips if card.precision == "fp16" else to_fp16
+    return convert(onnx.load_from_string(graph)).SerializeToString()
 
 
 def _padded_side(side: int, card: ModelCard) -> int:

@@ -52,9 +52,25 @@ def to_fp16(model: onnx.ModelProto) -> onnx.ModelProto:
     with warnings.catch_warnings():
         # The converter warns of each weight that rounds to zero.
         warnings.simplefilter("ignore")
-        return convert_float_to_float16(
+        converted = convert_float_to_float16(
             to_fp32(model), keep_io_types=True, op_block_list=list(_OPS_KEPT_IN_FP32)
         )
+    return without_fp16_round_trips(converted)
+
+
+def without_fp16_round_trips(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Bypass each cast to fp16 that the next node undoes, in place.
+
+    The converter puts such a pair before every fp32 operator. Before the normalization, it would
+    turn a raw value of 65,535 into infinity.
+    """
+    graph = model.graph
+    casts = [node for node in graph.node if node.op_type == "Cast"]
+    narrowed = {n.output[0]: n.input[0] for n in casts if _target(n) == onnx.TensorProto.FLOAT16}
+    for node in casts:
+        if _target(node) == onnx.TensorProto.FLOAT:
+            node.input[0] = narrowed.get(node.input[0], node.input[0])
+    return model
 
 
 def to_fp32(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -91,6 +107,10 @@ def _dequantize(node: onnx.NodeProto, constants: dict[str, NDArray[Any]]) -> NDA
     axis = next((entry.i for entry in node.attribute if entry.name == "axis"), 1)
     shape = [-1 if each == axis else 1 for each in range(levels.ndim)]
     return (levels * scale.reshape(shape)).astype(np.float32)
+
+
+def _target(cast: onnx.NodeProto) -> int:
+    return helper.get_node_attr_value(cast, "to")
 
 
 def _is_packed(name: str) -> bool:

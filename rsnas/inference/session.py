@@ -65,15 +65,18 @@ class Session:
     def latency(self, bands: int, side: int = _LATENCY_SIDE) -> float:
         """Return the best time of a few runs, in milliseconds of one core per megapixel.
 
-        It is CPU time, which other work on the machine disturbs less than wall-clock time.
+        It is CPU time, which other work on the machine disturbs less than wall-clock time. Where
+        the CPU clock only ticks now and then, as every 15.6 ms on Windows, it is wall-clock time.
         """
+        is_fine_grained = time.thread_time() < time.thread_time()
+        clock = time.thread_time if is_fine_grained else time.perf_counter
         image = np.zeros((1, bands, side, side), np.float32)
         seconds: list[float] = []
         # The first run is a warm-up, and does not count towards the time limit.
         while len(seconds) < _LATENCY_MAX_RUNS and sum(seconds[1:]) < _LATENCY_MAX_SECONDS:
-            started = time.thread_time()
+            started = clock()
             self.run(image)
-            seconds.append(time.thread_time() - started)
+            seconds.append(clock() - started)
         return min(seconds) * 1e9 / side**2
 
 

@@ -1,6 +1,7 @@
 """The device to train on, its mixed precision, and the settings of the memory allocator."""
 
 import ctypes
+import logging
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +9,7 @@ from contextlib import contextmanager
 import torch
 
 from rsnas.card import Device
-from rsnas.errors import RsnasError
+from rsnas.errors import RsnasError, first_line
 from rsnas.nets.base import Net
 from rsnas.training import distributed
 
@@ -18,20 +19,22 @@ _M_MMAP_MAX = -4
 _RETAINING_SETTINGS = {_M_TRIM_THRESHOLD: 2**31 - 1, _M_MMAP_MAX: 0}
 _DEFAULT_SETTINGS = {_M_TRIM_THRESHOLD: 2**17, _M_MMAP_MAX: 2**16}
 
+_log = logging.getLogger(__name__)
+
 
 def choose_device(name: Device) -> torch.device:
     """Return this process's device. Under torchrun, each process on a machine gets its own GPU."""
-    if name != "cpu" and torch.cuda.is_available():
-        torch.backends.cudnn.benchmark = True
-        device = torch.device("cuda", distributed.get_local_rank())
-        count = torch.cuda.device_count()
-        if device.index >= count:
-            raise RsnasError(f"this machine has {count} GPUs; give --nproc-per-node {count}")
-        torch.cuda.set_device(device)
-        return device
-    if name == "cuda":
-        raise RsnasError("--device cuda: torch finds no usable GPU; check the driver, or use cpu")
-    return torch.device("cpu")
+    if name == "cpu":
+        return torch.device("cpu")
+    try:
+        return _claim_gpu()
+    except RuntimeError as error:
+        if name == "cuda":
+            raise RsnasError(
+                f"--device cuda: {first_line(error)}; check the driver and torch, or use cpu"
+            ) from error
+        _log.info("training on the CPU: %s", first_line(error))
+        return torch.device("cpu")
 
 
 def autocast_dtype(device: torch.device, net: Net) -> torch.dtype:
@@ -71,3 +74,17 @@ def retain_freed_memory() -> Iterator[None]:
         for parameter, value in _DEFAULT_SETTINGS.items():
             libc.mallopt(parameter, value)
         libc.malloc_trim(0)
+
+
+def _claim_gpu() -> torch.device:
+    if not torch.cuda.is_available():
+        raise RuntimeError("torch finds no usable GPU")
+    device = torch.device("cuda", distributed.get_local_rank())
+    count = torch.cuda.device_count()
+    if device.index >= count:
+        raise RsnasError(f"this machine has {count} GPUs; give --nproc-per-node {count}")
+    torch.cuda.set_device(device)
+    # A GPU counts as available even if this build of torch has no kernels for it.
+    torch.ones(1, device=device).sum().item()
+    torch.backends.cudnn.benchmark = True
+    return device

@@ -41,8 +41,13 @@ def load_onnx(path: Path) -> Checkpoint:
         f"{path}: the net cannot be rebuilt from this export; give --init its run folder"
     )
     architecture = _stored_architecture(path, session.metadata)
-    if architecture is None or card.precision == "fp16":
-        raise refusal
+    if architecture is None:
+        raise RsnasError(
+            f"{path}: does not record its architecture, as older exports do not; give --init its "
+            "run folder, or export that again"
+        )
+    if card.precision == "fp16":
+        raise RsnasError(f"{path}: is in fp16; give --init its run folder, or another export")
     with torch.device("meta"):  # so that a small file cannot ask for a huge net
         if count_parameters(build_for(architecture, card)) > _MAX_PARAMETERS_PER_BYTE * len(graph):
             raise refusal

@@ -9,12 +9,13 @@ import logging
 import pickle
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+from filelock import FileLock, Timeout
 
 from rsnas.card import check_version
 from rsnas.config.groups import RunOptions
@@ -26,10 +27,11 @@ from rsnas.training.device import choose_device, retain_freed_memory
 from rsnas.training.recipes import STORED_KEYS
 from rsnas.training.tasks import Task
 from rsnas.training.trainer import State
-from rsnas.utils.atomic import OutputGuard, atomic_file, require_no_file
+from rsnas.utils.atomic import OutputGuard, atomic_file, removed_if_unused, require_no_file
 
 RESUME_NAME = "resume.pt"
 
+_LOCK_NAME = ".rsnas.lock"
 _FORMAT = "rsnas resume state"
 _VERSION = 1
 # A kill loses this fraction of the time so far, and saving takes no more than the same fraction.
@@ -46,7 +48,7 @@ _log = logging.getLogger(__name__)
 
 @contextmanager
 def open_run(config: RunOptions, result_names: Iterable[str]) -> Iterator["Run"]:
-    """Guard the output folder, and set up the device, the process group and the allocator.
+    """Lock and guard the output folder, and set up the device, the process group and the allocator.
 
     Args:
         config: The command's options. Its budget runs from this call.
@@ -59,9 +61,14 @@ def open_run(config: RunOptions, result_names: Iterable[str]) -> Iterator["Run"]
         ...         return resume.skipped_result(SearchResult, dataset=dataset, output=best)
     """
     started = time.monotonic()
-    is_replacing = _guard_output(config, result_names)
     device = choose_device(config.device)
-    with retain_freed_memory(), distributed.process_group(device):
+    with retain_freed_memory(), distributed.process_group(device), ExitStack() as stack:
+
+        def claim_folder() -> bool:
+            stack.enter_context(_locked(config.output))
+            return _guard_output(config, result_names)
+
+        is_replacing = distributed.broadcast_from_rank0(claim_folder)
         yield Run(config, device, is_replacing=is_replacing, started=started)
 
 
@@ -211,10 +218,28 @@ class ResumeState:
         return stored
 
 
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Keep other runs out of a folder. The lock ends with its process, even if that is killed."""
+    require_no_file(folder)
+    with removed_if_unused(folder):
+        lock = FileLock(folder / _LOCK_NAME, blocking=False)
+        try:
+            lock.acquire()
+        except Timeout as error:
+            raise RsnasError(
+                f"{folder}: another run is writing to it; wait for that one, or change -o"
+            ) from error
+        try:
+            yield
+        finally:
+            lock.release()
+            (folder / _LOCK_NAME).unlink(missing_ok=True)
+
+
 def _guard_output(config: RunOptions, result_names: Iterable[str]) -> bool:
     """Refuse to start where results would be lost, and return whether they may be replaced."""
     output = config.output
-    require_no_file(output)
     holds_run = (output / RESUME_NAME).exists()
     # A resumed run replaces its own results.
     is_replacing = config.overwrite or (config.resume and holds_run)

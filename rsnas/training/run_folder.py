@@ -1,7 +1,9 @@
 """The files that a training writes: its checkpoint, check tiles, log and curves."""
 
 import csv
+import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,10 +21,11 @@ from rsnas.training.checkpoint import (
 )
 from rsnas.training.data.cache import CachedExample
 from rsnas.training.trainer import EvalResult, FitState
-from rsnas.utils.atomic import atomic_file
+from rsnas.utils.atomic import atomic_file, staged_files
 
 LOG_NAME = "log.csv"
 CURVES_NAME = "curves.png"
+REPLACED_RUN_NAME = "replaced-run"
 RUN_FILES = (CHECKPOINT_NAME, CHECK_TILES_NAME, LOG_NAME, CURVES_NAME)
 
 
@@ -44,14 +47,10 @@ class RunFolder:
     card: ModelCard
     val_examples: Sequence[CachedExample]
 
-    def clear(self) -> None:
-        """Remove an earlier run's files, which would pass for this run's until it validates."""
-        for name in RUN_FILES:
-            (self.path / name).unlink(missing_ok=True)
-
     def update(self, fit: FitState) -> None:
         """Bring the files up to date after a validation."""
         if len(fit.history) == 1:
+            self._set_aside_earlier_run()
             save_check_tiles(self.path / CHECK_TILES_NAME, self.val_examples, self.card)
         best = fit.best
         if best is fit.history[-1]:
@@ -86,6 +85,28 @@ class RunFolder:
         card = self.card.model_copy(update=fields)
         save_checkpoint(self.path / CHECKPOINT_NAME, Checkpoint(net, self.architecture, card))
         return card
+
+    def discard_earlier_run(self) -> None:
+        """Delete the run that this one replaces, if any. Call it once this one has finished."""
+        earlier = self.path / REPLACED_RUN_NAME
+        for name in RUN_FILES:
+            (earlier / name).unlink(missing_ok=True)
+        with suppress(OSError):
+            earlier.rmdir()
+
+    def _set_aside_earlier_run(self) -> None:
+        """Keep an earlier net until this run has finished, since it may yet diverge or be stopped.
+
+        A run that is already set aside stays, because the files beside it are of an unfinished one.
+        """
+        earlier = self.path / REPLACED_RUN_NAME
+        files = [self.path / name for name in RUN_FILES if (self.path / name).exists()]
+        if files and not (earlier / CHECKPOINT_NAME).exists():
+            with staged_files(earlier, RUN_FILES) as staging:
+                for file in files:
+                    shutil.copyfile(file, staging / file.name)
+        for file in files:
+            file.unlink()
 
 
 def _write_log(path: Path, history: Sequence[EvalResult]) -> None:

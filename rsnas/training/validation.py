@@ -16,11 +16,11 @@ from rsnas.training.data.cache import UNLABELLED, CachedExample
 
 # More pixels than this add time to each validation, but no certainty.
 _MAX_VALIDATION_PIXELS = 24_000_000
-# Each threshold, the metric that it is chosen by, and the values to try besides its default.
+# Each threshold, the metric that it is chosen by, and the values to try besides its default. The
+# confidence threshold stays at 0: in an unseen place a net is less sure, and would lose buildings.
 _THRESHOLD_GRID = (
     ("building", "building_iou", (0.3, 0.4, 0.6, 0.7)),
     ("outline", "object_f1", (0.3, 0.4, 0.6, 0.7)),
-    ("confidence", "object_f1", (0.7, 0.75, 0.8)),
 )
 
 

@@ -11,6 +11,8 @@ import onnxruntime
 import pytest
 import rasterio
 import torch
+from pystac import STACObjectType
+from pystac.validation import JsonSchemaSTACValidator
 
 from rsnas.training.checkpoint import load_checkpoint
 from tests.helpers.builders import read_band
@@ -70,6 +72,7 @@ def test_deepness_gets_the_mask_that_segment_does(rsnas, town, model):
     keys = {k: json.loads(v) for k, v in session.get_modelmeta().custom_metadata_map.items()}
     assert session.get_inputs()[0].shape[1:] == [3, keys["tile_size"], keys["tile_size"]]
     assert (keys["model_type"], keys["class_names"]["1"]) == ("Segmentor", "building")
+    assert (keys["seg_thresh"], keys["seg_small_segment"]) == (0, 0)
     assert keys["resolution"] == pytest.approx(50, abs=1)
     with rasterio.open(town / "town.tif") as raster:
         tile = np.pad(raster.read(), ((0, 0), (0, 128), (0, 128))) / 255
@@ -85,6 +88,7 @@ def test_deepness_gets_the_mask_that_segment_does(rsnas, town, model):
 def test_a_stac_item_describes_the_model_beside_it(rsnas):
     record = rsnas("export", "buildings", "--stac", "-o", "out/my model.onnx").record
     item = json.loads(Path(record["stac"]).read_text())
+    JsonSchemaSTACValidator().validate_core(item, STACObjectType.ITEM, "1.1.0")
     (taken,), (given,) = item["properties"]["mlm:input"], item["properties"]["mlm:output"]
     assert item["assets"]["model"]["href"] == "./my%20model.onnx"
     assert (taken["bands"], taken["input"]["shape"]) == (["red", "green", "blue"], [-1, 3, -1, -1])

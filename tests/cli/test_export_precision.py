@@ -1,10 +1,16 @@
 """The number type that rsnas export chooses, and what a lower one costs."""
 
 import re
+import time
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
+
+from rsnas.inference.precision import to_fp16
+from rsnas.inference.session import Session
+from tests.helpers.builders import draw_houses, street_plan, write_raster
 
 BRIEF = ("--epochs", 1, "--crop-size", 64)
 
@@ -78,3 +84,28 @@ def test_an_int8_export_is_fine_tuned_and_converted_for_deepness(rsnas, run, few
     assert tuned["validation"]["building_iou"] > 0.8
     assert rsnas("export", "m.onnx", "--for", "deepness", "-o", "qgis.onnx").record
     assert "QuantizeLinear" not in {node.op_type for node in onnx.load("qgis.onnx").graph.node}
+
+
+@pytest.mark.parametrize("precision", ["fp16", "int8"])
+def test_a_16_bit_model_in_fp16_takes_the_largest_16_bit_value(rsnas, precision):
+    """A GPU runs every model in fp16, whose largest number is 65,504."""
+    for index in range(4):
+        pixels = draw_houses(64, 64, street_plan(64, 64)).astype(np.uint16) * 250
+        pixels += np.random.default_rng(index).integers(0, 9000, pixels.shape, np.uint16)
+        write_raster(Path(f"set/images/{index}.tif"), pixels, None)
+        write_raster(Path(f"set/labels/{index}.png"), np.uint8(pixels[0] > 30_000), None)
+    assert rsnas("train", "set", *BRIEF, "-o", "run").record
+    assert rsnas("export", "run", "--precision", "fp32", "-o", "fp32.onnx").record
+    assert rsnas("export", "run", "--precision", precision, "-o", "m.onnx").record
+
+    model = onnx.load("m.onnx")
+    graph = model if precision == "fp16" else to_fp16(model)
+    saturated = np.full((1, 3, 32, 32), 65_535, np.float32)
+    expected = Session(Path("fp32.onnx").read_bytes()).run(saturated)
+    assert abs(Session(graph.SerializeToString()).run(saturated) - expected).mean() < 0.05
+
+
+def test_latency_is_measured_where_the_cpu_clock_ticks_as_on_windows(rsnas, run, monkeypatch):
+    cpu_time = time.thread_time
+    monkeypatch.setattr(time, "thread_time", lambda: cpu_time() // 0.0156 * 0.0156)
+    assert rsnas("export", run, "-o", "m.onnx").record["latency_ms_per_mpx"] > 0

@@ -52,3 +52,9 @@ def test_a_finished_search_of_0_4_0_is_skipped_with_its_record(rsnas):
     record = rsnas(*command, *SMALL_STEPS, "--resume", "-o", "search").record
     assert record["status"] == "skipped"
     assert record["parameters"] <= 20_000
+
+
+def test_a_run_of_0_1_0_is_skipped_although_it_has_no_resume_state(rsnas):
+    shutil.unpack_archive(STORED / "version-1.zip")
+    record = rsnas("train", "tiles", "--epochs", 1, "--resume", "-o", "run").record
+    assert (record["status"], record["best_step"]) == ("skipped", 150)

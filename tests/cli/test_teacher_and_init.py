@@ -81,6 +81,9 @@ def test_an_unsuitable_teacher_or_init_model_is_refused(rsnas, tiles, run, model
     assert "bands" in rsnas("train", folder, "--teacher", model, *BRIEF, "-o", "a").error
     cover = ("--classes", "a,b", "--teacher", run)
     assert "predicts building" in rsnas("train", folder, *cover, *BRIEF, "-o", "a").error
-    assert "run folder" in rsnas("train", tiles, "--init", stub, *BRIEF, "-o", "a").error
+    assert (
+        "does not record its architecture"
+        in rsnas("train", tiles, "--init", stub, *BRIEF, "-o", "a").error
+    )
     assert rsnas("train", tiles, "--init", run, "--arch", "starter", "-o", "a").code == 2
     assert rsnas("train", tiles, "--init", run, "-o", run, "--overwrite").code == 2
