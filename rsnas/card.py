@@ -187,12 +187,15 @@ class ImagerySpec(Frozen):
         pixel_size: The finest and the coarsest pixel size (GSD) in metres; None if unknown.
         accepts_gray: Whether an RGB model was also trained on grey imagery, so that one
             panchromatic band may stand for all three. It is stored only if true.
+        upsample_to: The pixel size in metres to which coarser imagery is upsampled, even within
+            the range. It is stored only if set.
     """
 
     bands: tuple[str | None, ...]
     values: ValueRange
     pixel_size: tuple[PositiveFloat, PositiveFloat] | None
     accepts_gray: bool = Field(default=False, exclude_if=lambda accepts: not accepts)
+    upsample_to: PositiveFloat | None = Field(default=None, exclude_if=lambda size: size is None)
 
 
 class Thresholds(Frozen):
@@ -201,7 +204,8 @@ class Thresholds(Frozen):
     Attributes:
         building: From this probability, a pixel belongs to a building.
         outline: From this probability, a pixel is an outline that separates two buildings.
-        confidence: A building whose mean probability is lower than this is dropped.
+        confidence: A building whose mean probability is lower than this is dropped. `segment`
+            takes it from `--min-confidence`, and does not apply a stored value.
     """
 
     building: float = Field(default=0.5, gt=0, lt=1)
@@ -260,8 +264,8 @@ class ModelCard(Document):
     provenance: dict[str, Any] = Field(default_factory=dict)
 
     def version(self) -> int:
-        """Return 3 for a model that accepts grey imagery, and else 2."""
-        return 3 if self.imagery.accepts_gray else 2
+        """Return 3 for a model that accepts grey imagery or upsamples, and else 2."""
+        return 3 if self.imagery.accepts_gray or self.imagery.upsample_to else 2
 
     @property
     def stride(self) -> int:

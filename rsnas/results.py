@@ -110,6 +110,8 @@ class SearchResult(Record):
 class TrainResult(Record):
     """The run that `rsnas train` finished.
 
+    A skipped run of release 0.1.0 has null for what it did not record.
+
     Attributes:
         output: The run folder.
         task: `segmentation` or `classification`.
@@ -130,12 +132,12 @@ class TrainResult(Record):
     kind: Kind
     architecture: str
     parameters: int
-    device: str
-    processes: int
-    steps: int
+    device: str | None
+    processes: int | None
+    steps: int | None
     best_step: int
     validation: dict[str, float]
-    seconds: float
+    seconds: float | None
     resumed_at_step: int | None = None
 
 

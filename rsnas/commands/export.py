@@ -29,7 +29,8 @@ def export(source: Path, config: ExportConfig) -> ExportResult:
     check()
     notes = Notes()
     if path.suffix.lower() == ".onnx":
-        config.refuse(["precision", "compact", "description"], "to a model, only to its run folder")
+        run_options = ["precision", "compact", "upsample_to", "halo", "description"]
+        config.refuse(run_options, "to a model, only to its run folder")
         graph, card, _ = open_model(path)
         measured = Measurements()
     else:

@@ -251,6 +251,21 @@ class ExportConfig(OverwriteOptions):
         "of IoU or accuracy on validation tiles, and else fp32.",
     )
     compact: bool = option(False, "Compute in fp32, but store 16-bit weights: half the file.")
+    upsample_to: float | None = option(
+        None,
+        "Have a segmenter enlarge coarser imagery to this pixel size. It finds more small "
+        "objects, and takes longer.",
+        metavar="METRES",
+        gt=0,
+    )
+    halo: int | None = option(
+        None,
+        "The overlap of a segmenter's windows. A smaller one is faster, and leaves more seams.",
+        metavar="PIXELS",
+        auto="measured",
+        ge=16,
+        le=512,
+    )
     description: str = option(
         "", "Text for the model card: the data, its credit, the model's limits.", metavar="TEXT"
     )

@@ -117,9 +117,11 @@ class ExportKeywords(TypedDict, total=False):
     compact: bool
     description: str
     for_: Literal["rsnas", "deepness"]
+    halo: int | None
     overwrite: bool
     precision: Literal["auto", "fp32", "fp16", "int8"]
     stac: bool
+    upsample_to: float | None
 
 
 class SegmentKeywords(TypedDict, total=False):

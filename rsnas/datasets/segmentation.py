@@ -174,7 +174,7 @@ class Dataset:
         if imagery is self.imagery:
             return scene
         declared = self.imagery.pixel_size[0] if self.imagery.pixel_size else None
-        return match_pixel_size(scene, imagery.pixel_size, declared)
+        return match_pixel_size(scene, imagery, declared)
 
     def _check_bit_depth(self, scene: Scene, bits: int | None) -> None:
         remedy = "convert them to one type, or cut them with rsnas tile"

@@ -26,7 +26,6 @@ from rsnas.imagery.grid import ASSUMED_PIXEL_SIZE
 from rsnas.inference.classifier import Classifier, predict_images
 from rsnas.inference.model import Model, predict_classes
 from rsnas.polygonize.instances import separate_instances
-from rsnas.polygonize.labeling import fill_enclosed_gaps, labelled_pixels, row_runs
 from rsnas.records import Failure, Progress
 from rsnas.results import ClassifierScores, SegmentationScores
 
@@ -70,11 +69,8 @@ class SegmentationMetrics:
             predicted = self._predict_instances(probs, labelled)
             self.objects += match_instances(truth * labelled, predicted, self._min_pixels)
             truth = truth > 0
-            predicted_classes = (predicted > 0).view(np.uint8)
-        else:
-            predicted_classes = predict_classes(self._card, probs)
         true_classes = np.where(labelled, truth, np.uint8(IGNORE_INDEX)).astype(np.uint8)
-        self.confusion.add(true_classes, predicted_classes)
+        self.confusion.add(true_classes, predict_classes(self._card, probs))
 
     def pixel_scores(self) -> PixelScores:
         """Return the pixel metrics of all the images counted so far."""
@@ -90,20 +86,11 @@ class SegmentationMetrics:
     def _predict_instances(
         self, probs: NDArray[np.uint8], labelled: NDArray[np.bool_]
     ) -> NDArray[np.int32]:
-        """Return the instance IDs of the buildings that `rsnas segment` gives by default.
-
-        So small buildings are dropped, and small holes are filled.
-        """
+        """Return the instance IDs of the buildings. As in `segment`, all count, however unsure."""
         building, outline = probs
-        instances = separate_instances(
+        return separate_instances(
             building * labelled, outline, self._card.thresholds, pixel_area=self._pixel_area
         )
-        instances = np.pad(instances, 1)
-        starts, lengths = row_runs(instances)
-        areas = np.bincount(instances.ravel()[starts], lengths)
-        instances.ravel()[labelled_pixels(instances, areas < self._min_pixels)] = 0
-        fill_enclosed_gaps(instances, self._min_pixels)
-        return instances[1:-1, 1:-1] * labelled
 
 
 def evaluate_segmenter(

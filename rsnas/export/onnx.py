@@ -27,7 +27,7 @@ from rsnas.card import (
     Precision,
 )
 from rsnas.config.commands import ExportConfig
-from rsnas.errors import RsnasError
+from rsnas.errors import RsnasError, UsageError
 from rsnas.export.checks import (
     Measurements,
     compare_with_fp32,
@@ -83,6 +83,10 @@ def export_run(run: Path, config: ExportConfig, notes: Notes) -> ExportedModel:
         RsnasError: If ONNX Runtime does not agree with torch on the run's check tiles.
     """
     net, architecture, card = load_checkpoint(run)
+    if card.task != "segmentation" or net.is_windowed:
+        config.refuse(["halo"], "to a classifier, or to a net that runs in blended windows")
+    if config.upsample_to:
+        card = _with_upsampling(card, config.upsample_to)
     tiles = load_check_tiles(run, card)
     images = fill_and_pad([tile.patch() for tile in tiles], card)
     sample = images[:_SAMPLE_TILES]
@@ -122,7 +126,9 @@ def export_run(run: Path, config: ExportConfig, notes: Notes) -> ExportedModel:
         latency_ms_per_mpx=latency if is_segmenter else None,
         latency_ms_per_image=None if is_segmenter else latency,
     )
-    if is_segmenter:
+    if config.halo:
+        card = card.model_copy(update={"halo": config.halo})
+    elif is_segmenter:
         card = _with_halo(card, net, fp32, images=sample)
     card = card.model_copy(update={"precision": precision, "description": config.description})
     return ExportedModel(_serialize(graph, card, architecture), card, measurements)
@@ -148,6 +154,20 @@ def to_onnx(net: nn.Module, bands: int, side: int | None = None) -> onnx.ModelPr
             dynamic_axes={INPUT_NAME: dynamic_axes, OUTPUT_NAME: dynamic_axes},
         )
     return onnx.load_from_string(buffer.getvalue())
+
+
+def _with_upsampling(card: ModelCard, pixel_size: float) -> ModelCard:
+    sizes = card.imagery.pixel_size
+    if card.task != "segmentation" or sizes is None:
+        raise UsageError("--upsample-to applies only to a segmenter with a pixel size; drop it")
+    finest, coarsest = sizes
+    if not finest <= pixel_size <= coarsest:
+        raise UsageError(
+            f"--upsample-to {pixel_size:g}: the net knows pixels of {finest:g} to {coarsest:g} m; "
+            "give a size between them"
+        )
+    imagery = card.imagery.model_copy(update={"upsample_to": pixel_size})
+    return card.model_copy(update={"imagery": imagery})
 
 
 def _first_choice(config: ExportConfig) -> Precision:

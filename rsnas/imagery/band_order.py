@@ -45,8 +45,11 @@ def infer_band_order(sample: NDArray[Any]) -> tuple[str, ...] | None:
     is_black = (pixels == low).all(axis=0)
     is_white = (pixels >= low + _MIN_CLOUD_BRIGHTNESS * (high - low)).all(axis=0)
     pixels = pixels[:, ~(is_black | is_white)]
-    if pixels.shape[1] < _MIN_PIXELS or not np.ptp(pixels[:3], axis=1).all():
+    if pixels.shape[1] < _MIN_PIXELS:
         return None
+    if not np.ptp(pixels[:3], axis=1).all():
+        # No sensor gives a constant band. The image is drawn, and its tags are all there is.
+        return RGBN
 
     distances = 1 - _standardize(pixels) @ _standardize(pixels).T / pixels.shape[1]
     first, middle, last = np.diagonal(distances, offset=1)

@@ -49,7 +49,7 @@ def preprocess_scene(
     scene = match_value_range(scene, spec.values)
     if correct_exposure and spec.values.bits == 8 and "stretched" not in scene.notes.facts:
         scene = match_exposure(scene, spec.values)
-    scene = match_pixel_size(scene, spec.pixel_size, resolution)
+    scene = match_pixel_size(scene, spec, resolution)
     _log.info("%s: the model's input is %s", scene.path, scene)
     for step in ("bands_used", "stretched", "resampled", "not_resampled"):
         if detail := scene.notes.facts.get(step):
@@ -107,23 +107,22 @@ def is_same_type(one: ValueRange, other: ValueRange) -> bool:
     return one.bits == other.bits or min(one.bits, other.bits) > 8
 
 
-def match_pixel_size(
-    scene: Scene, wanted: tuple[float, float] | None, declared: float | None = None
-) -> Scene:
-    """Resample a scene whose pixel size is outside a range to the nearest end of that range.
+def match_pixel_size(scene: Scene, spec: ImagerySpec, declared: float | None = None) -> Scene:
+    """Resample a scene whose pixel size is outside a model's range to the nearest end of it.
 
     Args:
         scene: The scene, which is left as it is if either pixel size is unknown.
-        wanted: The smallest and the largest pixel size, in metres.
+        spec: The model's imagery. Its `upsample_to`, if set, is the coarse end of the range.
         declared: The pixel size in metres, for a scene that has none of its own.
     """
     current = _own_or_declared_pixel_size(scene, declared)
-    if not current or wanted is None:
+    if not current or spec.pixel_size is None:
         unknown = "model" if current else "image"
         scene.notes.add(not_resampled=f"the {unknown}'s pixel size is unknown")
         return scene
-    require_fine_enough(scene, current, wanted)
-    width, height = np.clip(current, *wanted).tolist()
+    require_fine_enough(scene, current, spec.pixel_size)
+    finest, coarsest = spec.pixel_size
+    width, height = np.clip(current, finest, spec.upsample_to or coarsest).tolist()
     resampled = with_pixel_size(scene, current, (width, height))
     if resampled is not scene:
         resampled.notes.add(resampled=f"{np.mean(current):.3g} m to {(width + height) / 2:.3g} m")

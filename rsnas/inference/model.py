@@ -29,7 +29,7 @@ Forward = Callable[[Images], Images]
 
 _BUNDLED_FOLDER = Path(__file__).parent.parent / "models"
 BUNDLED_MODEL = _BUNDLED_FOLDER / "buildings.onnx"  # the default
-BUNDLED_MODELS = (BUNDLED_MODEL,)
+BUNDLED_MODELS = (BUNDLED_MODEL, _BUNDLED_FOLDER / "buildings-large.onnx")
 
 # Each is a number of 90-degree rotations, and a step along the columns, of which -1 is a flip.
 _TTA_TRANSFORMS = tuple(product(range(4), (1, -1)))

@@ -30,6 +30,9 @@ from rsnas.training.validation import Predictor
 _PROBE_SIZE = 64
 # An export leaves out the weights of cells that nothing reads, but not more than this allows.
 _MAX_PARAMETERS_PER_BYTE = 4
+# The exporter numbers the kernels that it folds a BatchNorm into, in running order.
+_FOLDED_PREFIX = "onnx::Conv_"
+_DEQUANTIZED_SUFFIX = "_DequantizeLinear_Output"
 
 Weights = Mapping[str, Tensor]
 
@@ -82,9 +85,7 @@ def _stored_architecture(path: Path, metadata: Mapping[str, str]) -> Architectur
 def _copy_weights(graph: onnx.GraphProto, predictor: Predictor, probe: Tensor) -> None:
     weights = {t.name: torch.tensor(numpy_helper.to_array(t)) for t in graph.initializer}
     layers = _layers_in_running_order(predictor, probe)
-    _copy_convolutions(graph, weights, layers)
-    if not any(node.op_type == "Sub" and INPUT_NAME in node.input for node in graph.node):
-        _unfold_normalization(predictor, layers)
+    _copy_convolutions(graph, weights, predictor, layers=layers)
 
     # A linear layer over a feature map becomes a MatMul with its weight transposed.
     linear = [layer for layer in layers if isinstance(layer, nn.Linear)]
@@ -100,14 +101,27 @@ def _copy_weights(graph: onnx.GraphProto, predictor: Predictor, probe: Tensor) -
             parameter.copy_(weights[name])
         elif id(parameter) not in matched and parameter.ndim == 1:
             parameter.copy_(next(scales, parameter).flatten())
+    if not any(node.op_type == "Sub" and INPUT_NAME in node.input for node in graph.node):
+        _unfold_normalization(predictor, layers)
 
 
-def _copy_convolutions(graph: onnx.GraphProto, weights: Weights, layers: list[nn.Module]) -> None:
+def _copy_convolutions(
+    graph: onnx.GraphProto, weights: Weights, predictor: Predictor, *, layers: list[nn.Module]
+) -> None:
     """The export folded each BatchNorm into its convolution, so it comes back as only a bias."""
-    nodes = [node for node in graph.node if node.op_type == "Conv"]
-    pairs = [pair for pair in pairwise([*layers, None]) if isinstance(pair[0], nn.Conv2d)]
-    for (convolution, following), node in zip(pairs, nodes, strict=True):
-        assert isinstance(convolution, nn.Conv2d)
+    # The quantizer reorders the nodes, and adds a suffix to the name of each kernel.
+    nodes = {
+        node.input[1].removesuffix(_DEQUANTIZED_SUFFIX): node
+        for node in graph.node
+        if node.op_type == "Conv"
+    }
+    numbered = (name for name in nodes if name.startswith(_FOLDED_PREFIX))
+    folded = sorted(numbered, key=lambda name: int(name.removeprefix(_FOLDED_PREFIX)))
+    names = {layer: f"{name}.weight" for name, layer in predictor.named_modules()}
+    for convolution, following in pairwise([*layers, None]):
+        if not isinstance(convolution, nn.Conv2d):
+            continue
+        node = nodes.get(names[convolution]) or nodes[folded.pop(0)]
         kernel, *biases = (weights[name] for name in node.input[1:])
         convolution.weight.copy_(kernel)
         if isinstance(following, nn.BatchNorm2d):

@@ -98,15 +98,15 @@ class DomainAugmentation(_Settings):
     haze_prob: float = 0.2
     max_haze_fraction: float = 0.5
     desaturation_prob: float = 0.2
-    shadow_prob: float = 0.25
-    gamma_prob: float = 0.5
-    pansharpening_prob: float = 0.2
-    gray_prob: float = 0.12
-    resolution_loss_prob: float = 0.3
-    sharpening_prob: float = 0.15
-    noise_prob: float = 0.25
-    cloud_prob: float = 0.03
-    fill_prob: float = 0.03
+    shadow_prob: float = 0.12
+    gamma_prob: float = 0.3
+    pansharpening_prob: float = 0.1
+    gray_prob: float = 0.1
+    resolution_loss_prob: float = 0.2
+    sharpening_prob: float = 0.08
+    noise_prob: float = 0.1
+    cloud_prob: float = 0.02
+    fill_prob: float = 0.02
 
 
 class Augmentation(_Settings):

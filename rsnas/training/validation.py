@@ -22,6 +22,8 @@ _THRESHOLD_GRID = (
     ("building", "building_iou", (0.3, 0.4, 0.6, 0.7)),
     ("outline", "object_f1", (0.3, 0.4, 0.6, 0.7)),
 )
+# A smaller gain is noise, and the default threshold is the safer one in an unseen place.
+_MIN_THRESHOLD_GAIN = 0.003
 
 
 class Predictor(nn.Module):
@@ -103,7 +105,7 @@ class Validator:
             for value in values:
                 thresholds = best.model_copy(update={name: value})
                 scores = self._score(predictions, thresholds)
-                if scores[metric] > best_scores[metric]:
+                if scores[metric] > best_scores[metric] + _MIN_THRESHOLD_GAIN:
                     best = thresholds
                     best_scores = scores
         return best, best_scores

@@ -40,7 +40,8 @@ def test_info_counts_the_parameters_of_a_named_net(rsnas, name, classes, paramet
 )
 def test_a_segmenter_exports_to_a_model_that_scores_as_it_validated(rsnas, tiles, options):
     trained = rsnas("train", tiles, *QUICK, "--epochs", 3, *options, "-o", "run").record
-    assert rsnas("export", "run", "-o", "m.onnx").record["parameters"] == trained["parameters"]
+    exported = rsnas("export", "run", "--precision", "fp32", "-o", "m.onnx").record
+    assert exported["parameters"] == trained["parameters"]
     scores = rsnas("evaluate", "m.onnx", "--truth", tiles).record
     assert scores["iou"]["building"] == pytest.approx(
         trained["validation"]["building_iou"], abs=0.01

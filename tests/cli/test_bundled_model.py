@@ -1,27 +1,37 @@
-"""The building model that comes with the package."""
+"""The building models that come with the package."""
 
 from pathlib import Path
 
-from tests.helpers.builders import draw_houses, north_up, street_plan, write_raster
+import pytest
+
+from tests.helpers.builders import draw_houses, north_up, read_band, street_plan, write_raster
 
 
-def test_the_bundled_model_is_small_and_credits_its_data(rsnas):
-    card = rsnas("info", "buildings").record
-    assert card["bytes"] < 1_000_000
-    for source in (
-        "Roboflow Universe",
-        "OpenAerialMap",
-        "OpenStreetMap contributors",
-        "not established",
-    ):
+@pytest.mark.parametrize(("name", "megabytes"), [("buildings", 4), ("buildings-large", 30)])
+def test_a_bundled_model_is_small_and_credits_its_data(rsnas, name, megabytes):
+    card = rsnas("info", name).record
+    assert card["bytes"] < megabytes * 1e6
+    datasets = card["provenance"]["dataset"].split(", ")
+    for source in (*datasets, "Roboflow Universe", "OpenStreetMap contributors", "not established"):
         assert source in card["description"]
 
 
-def test_the_bundled_model_takes_gf2_without_resampling_and_refuses_sentinel_2(rsnas):
+@pytest.mark.parametrize("name", ["buildings", "buildings-large"])
+def test_one_band_runs_as_three_equal_ones(rsnas, name):
+    gray = draw_houses(96, 96, street_plan(96, 96))[:1]
+    write_raster(Path("one.tif"), gray)
+    write_raster(Path("three.tif"), gray.repeat(3, axis=0))
+    outcome = rsnas("segment", "one.tif", "three.tif", "-m", name, "--probabilities", "-o", "out")
+    one, three = (read_band(record["probabilities"]) for record in outcome.records)
+    assert (one == three).all()
+
+
+def test_the_bundled_model_enlarges_gf2_and_refuses_sentinel_2(rsnas):
     pixels = draw_houses(96, 96, street_plan(96, 96))
     write_raster(Path("gf2.tif"), pixels, transform=north_up(0.8))
     write_raster(Path("s2.tif"), pixels, transform=north_up(10))
-    assert "resampled" not in rsnas("segment", "gf2.tif", "-m", "buildings", "-o", "out").record
+    record = rsnas("segment", "gf2.tif", "-m", "buildings", "-o", "out").record
+    assert record["resampled"] == "0.8 m to 0.5 m"
     assert "far too coarse" in rsnas("segment", "s2.tif", "-o", "out").error
 
 

@@ -59,6 +59,14 @@ def test_a_compact_model_is_half_the_size_and_can_be_fine_tuned(rsnas, few_tiles
     assert rsnas("export", run, "--compact", "--precision", "int8", "-o", "n.onnx").code == 2
 
 
+def test_a_model_has_the_pixel_size_and_the_halo_that_export_was_given(rsnas, run, town):
+    options = ("--precision", "fp32", "-o", "m.onnx")
+    assert rsnas("export", run, "--upsample-to", 0.2, *options).code == 2
+    assert rsnas("export", run, "--upsample-to", 0.45, "--halo", 80, *options).record["halo"] == 80
+    record = rsnas("segment", town / "town.tif", "-m", "m.onnx", "-o", "out").record
+    assert record["resampled"] == "0.5 m to 0.45 m"
+
+
 def test_a_pickled_checkpoint_is_never_loaded(rsnas):
     Path("run").mkdir()
     torch.save({"weights": torch.zeros(1)}, "run/checkpoint.safetensors")

@@ -7,9 +7,12 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from onnx import numpy_helper
 
-from rsnas.inference.precision import to_fp16
+from rsnas.inference.precision import to_fp16, to_fp32
 from rsnas.inference.session import Session
+from rsnas.training.finetune import load_trained
+from rsnas.training.validation import Predictor
 from tests.helpers.builders import draw_houses, street_plan, write_raster
 
 BRIEF = ("--epochs", 1, "--crop-size", 64)
@@ -76,6 +79,26 @@ def test_lower_precisions_report_their_change_in_size_speed_and_score(
     assert record["cpu_speed_against_fp32"] > 0
     assert abs(record["score_change"]["building_iou"]) < 0.05
     assert rsnas("evaluate", "m.onnx", "--truth", tiles).record["iou"]["building"] > 0.8
+
+
+@pytest.mark.parametrize("name", ["buildings", "buildings-large"])
+def test_int8_weights_cannot_saturate_a_cpu_without_vnni(rsnas, name):
+    """Such a CPU adds two products of an activation of up to 255 and a weight in 16 bits."""
+    assert rsnas("export", name, "-o", "m.onnx").record["precision"] == "int8"
+    tensors = onnx.load("m.onnx").graph.initializer
+    kernels = [numpy_helper.to_array(t) for t in tensors if t.data_type == t.INT8 and t.dims[1:]]
+    assert 2 * 255 * max(abs(kernel.astype(int)).max() for kernel in kernels) < 2**15
+
+
+@pytest.mark.parametrize("name", ["buildings", "buildings-large"])
+def test_an_int8_model_predicts_alike_in_fp32_and_as_a_rebuilt_net(rsnas, name):
+    assert rsnas("export", name, "-o", "m.onnx").record
+    image = draw_houses(96, 96, street_plan(96, 96))[None].astype(np.float32)
+    int8 = Session(Path("m.onnx").read_bytes()).run(image)
+    fp32 = Session(to_fp32(onnx.load("m.onnx")).SerializeToString()).run(image)
+    net, _, card = load_trained(Path("m.onnx"))
+    assert abs(fp32 - int8).mean() < 0.03
+    np.testing.assert_allclose(Predictor(net, card).run(image), fp32, atol=1e-3)
 
 
 def test_an_int8_export_is_fine_tuned_and_converted_for_deepness(rsnas, run, few_tiles):

@@ -168,12 +168,12 @@ def test_a_minimum_of_a_hectare_sieves_a_field_of_half_a_hectare(segment, cover)
     assert "at most 16384" in too_large.error
 
 
-def test_evaluate_scores_a_model_by_what_segment_delivers(rsnas, segment):
+def test_evaluate_scores_a_model_by_the_buildings_that_segment_delivers(rsnas, segment):
     model = stub_model(Path("m.onnx"), thresholds={"confidence": 0.8})
     pixels = sure_and_unsure()
-    pixels[0, 10:12, 10:12] = 20  # a hole of 1 m²
     assert segment(pixels, model=model).record["area_m2"]["building"] == 250
     write_raster(Path("set/images/a.tif"), pixels)
     write_raster(Path("set/labels/a.tif"), read_band("out/a.mask.tif") * np.uint8(255))
     record = rsnas("evaluate", model, "--truth", "set").record
-    assert (record["iou"]["building"], record["objects"]["f1"]) == (1, 1)
+    assert record["objects"]["f1"] == 1
+    assert record["iou"]["building"] == pytest.approx(250 / 252.25)  # the shed's pixels count

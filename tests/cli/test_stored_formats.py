@@ -58,3 +58,16 @@ def test_a_run_of_0_1_0_is_skipped_although_it_has_no_resume_state(rsnas):
     shutil.unpack_archive(STORED / "version-1.zip")
     record = rsnas("train", "tiles", "--epochs", 1, "--resume", "-o", "run").record
     assert (record["status"], record["best_step"]) == ("skipped", 150)
+
+
+def test_a_genotype_a_run_and_an_int8_model_of_version_3_work_as_they_did(rsnas):
+    shutil.unpack_archive(STORED / "version-3.zip")
+    assert rsnas("info", "genotype.json").record["parameters"] == 2664
+    imagery = rsnas("info", "model.onnx").record["imagery"]
+    assert (imagery["accepts_gray"], imagery["upsample_to"]) == (True, 0.6)
+    assert rsnas("export", "run", "--precision", "fp32", "-o", "again.onnx").record
+    for model, iou in (("model.onnx", 0.744), ("again.onnx", 0.786)):
+        scores = rsnas("evaluate", model, "--truth", "tiles").record
+        assert scores["iou"]["building"] == pytest.approx(iou, abs=0.01)
+    command = ("train", "tiles", "--init", "model.onnx", "--epochs", 1, *SMALL_STEPS)
+    assert rsnas(*command, "-o", "tuned").record

@@ -24,7 +24,7 @@ def test_one_epoch_of_fine_tuning_beats_one_from_scratch(rsnas, request, tiles, 
 
 def test_the_bundled_model_is_fine_tuned_by_name(rsnas, few_tiles):
     record = rsnas("train", few_tiles, "--init", "buildings", *BRIEF, "-o", "run").record
-    assert record["architecture"] == "rbpc-wide"
+    assert record["architecture"] == "wide"
     assert rsnas("info", "run").record["provenance"]["init"].startswith("sha256:")
 
 
