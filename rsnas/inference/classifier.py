@@ -28,7 +28,7 @@ _MAX_CHUNK_PIXELS = 3 * 2**19
 # An image that is this many times wider than the training images is probably a whole scene.
 _MAX_DOWNSCALING = 8
 # Beyond this factor from the training images' side on the ground, an image shows other things.
-_MAX_EXTENT_FACTOR = 4
+_MAX_EXTENT_FACTOR = 5
 
 _log = logging.getLogger(__name__)
 
