@@ -166,7 +166,8 @@ def test_the_tutorial_runs_as_written_and_prints_records_like_its_own(tmp_path, 
     shown_records = map(json.loads, blocks(TUTORIAL, "json"))
     for line, shown in zip(commands(TUTORIAL), shown_records, strict=True):
         (record,) = invoke(shlex.split(line)[1:])
-        assert shown.keys() <= record.keys(), line
+        # Whether export takes int8, and so reports on it, depends on the CPU.
+        assert shown.keys() <= record.keys() or "int8_not_used" in record, line
     assert record["iou"]["building"] == pytest.approx(shown["iou"]["building"], abs=0.05)
 
 
