@@ -25,10 +25,9 @@ IGNORE_INDEX = 255
 MAX_CLASSIFIER_INPUT_SIZE = 1024
 # The most by which the probabilities of an fp32 ONNX model may differ from those of torch.
 MAX_ONNX_DIFFERENCE = 1e-3
-# The keys of the card and of the architecture in an ONNX file's metadata.
+# In an ONNX file's metadata, the key of the card, and the prefix of the architecture's key.
 ONNX_CARD_KEY = "rsnas"
-ONNX_GENOTYPE_KEY = "rsnas genotype"
-ONNX_ARCH_SPEC_KEY = "rsnas blueprint"
+ONNX_KEY_PREFIX = "rsnas "
 
 # Fields whose key in stored JSON, which cannot change, differs from their name in Python.
 _STORED_KEYS = {"color": "colour", "std": "deviation"}

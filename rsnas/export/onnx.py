@@ -20,9 +20,8 @@ from torch import nn
 
 from rsnas.card import (
     MAX_ONNX_DIFFERENCE,
-    ONNX_ARCH_SPEC_KEY,
     ONNX_CARD_KEY,
-    ONNX_GENOTYPE_KEY,
+    ONNX_KEY_PREFIX,
     ModelCard,
     Precision,
 )
@@ -40,10 +39,9 @@ from rsnas.inference.model import fill_and_pad
 from rsnas.inference.precision import pack_kernels, to_fp16
 from rsnas.inference.session import INPUT_NAME, OUTPUT_NAME, Session
 from rsnas.nets.base import Net
-from rsnas.nets.genotype import Genotype
 from rsnas.nets.spec import Architecture
 from rsnas.records import Notes
-from rsnas.training.checkpoint import load_check_tiles, load_checkpoint
+from rsnas.training.checkpoint import load_check_tiles, load_checkpoint, metadata_key
 from rsnas.training.recipes import trained_crop_size
 from rsnas.training.validation import Predictor
 
@@ -225,7 +223,7 @@ def _with_halo(
 
 def _serialize(graph: onnx.ModelProto, card: ModelCard, architecture: Architecture) -> bytes:
     """Return the model's bytes, with its card and its architecture in its metadata."""
-    key = ONNX_GENOTYPE_KEY if isinstance(architecture, Genotype) else ONNX_ARCH_SPEC_KEY
+    key = ONNX_KEY_PREFIX + metadata_key(architecture)
     metadata = {ONNX_CARD_KEY: card.to_json(), key: architecture.to_json()}
     onnx.helper.set_model_props(graph, metadata)
     channel_axis = graph.graph.output[0].type.tensor_type.shape.dim[1]

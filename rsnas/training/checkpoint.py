@@ -4,7 +4,7 @@ Both are safetensors files, so loading them runs no code.
 """
 
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -49,6 +49,13 @@ class Checkpoint(NamedTuple):
 def metadata_key(architecture: Architecture) -> str:
     """Return the key under which a checkpoint stores this kind of architecture."""
     return _GENOTYPE_KEY if isinstance(architecture, Genotype) else _ARCH_SPEC_KEY
+
+
+def read_architecture(metadata: Mapping[str, str], path: Path, prefix: str = "") -> Architecture:
+    """Return the architecture under `prefix` plus its `metadata_key`, or raise a `KeyError`."""
+    if prefix + _ARCH_SPEC_KEY in metadata:
+        return ArchSpec.from_json(metadata[prefix + _ARCH_SPEC_KEY], path)
+    return Genotype.from_json(metadata[prefix + _GENOTYPE_KEY], path)
 
 
 def checkpoint_path(run: Path) -> Path:
@@ -140,12 +147,7 @@ def _read_metadata(path: Path) -> tuple[Architecture, ModelCard]:
     if metadata["format"] == _FORMAT:
         version = metadata["version"]
         check_version(path, _FORMAT, int(version) if version.isdecimal() else version, _VERSION)
-    architecture: Architecture
-    if _ARCH_SPEC_KEY in metadata:
-        architecture = ArchSpec.from_json(metadata[_ARCH_SPEC_KEY], path)
-    else:
-        architecture = Genotype.from_json(metadata[_GENOTYPE_KEY], path)
-    return architecture, ModelCard.from_json(metadata["card"], path)
+    return read_architecture(metadata, path), ModelCard.from_json(metadata["card"], path)
 
 
 def _to_square(array: NDArray[Any], size: int) -> NDArray[Any]:

@@ -14,16 +14,14 @@ import torch
 from onnx import numpy_helper
 from torch import Tensor, nn
 
-from rsnas.card import MAX_ONNX_DIFFERENCE, ONNX_ARCH_SPEC_KEY, ONNX_GENOTYPE_KEY
+from rsnas.card import MAX_ONNX_DIFFERENCE, ONNX_KEY_PREFIX
 from rsnas.errors import RsnasError
 from rsnas.inference.model import open_model
 from rsnas.inference.precision import to_fp32
 from rsnas.inference.session import INPUT_NAME, Session
 from rsnas.nets.base import count_parameters
-from rsnas.nets.genotype import Genotype
 from rsnas.nets.registry import build_for
-from rsnas.nets.spec import Architecture, ArchSpec
-from rsnas.training.checkpoint import Checkpoint
+from rsnas.training.checkpoint import Checkpoint, read_architecture
 from rsnas.training.validation import Predictor
 
 # The side of the random image on which a rebuilt segmenter is checked.
@@ -43,12 +41,13 @@ def load_onnx(path: Path) -> Checkpoint:
     refusal = RsnasError(
         f"{path}: the net cannot be rebuilt from this export; give --init its run folder"
     )
-    architecture = _stored_architecture(path, session.metadata)
-    if architecture is None:
+    try:
+        architecture = read_architecture(session.metadata, path, ONNX_KEY_PREFIX)
+    except KeyError as error:
         raise RsnasError(
             f"{path}: does not record its architecture, as older exports do not; give --init its "
             "run folder, or export that again"
-        )
+        ) from error
     if card.precision == "fp16":
         raise RsnasError(f"{path}: is in fp16; give --init its run folder, or another export")
     with torch.device("meta"):  # so that a small file cannot ask for a huge net
@@ -71,14 +70,6 @@ def load_onnx(path: Path) -> Checkpoint:
     if not difference <= MAX_ONNX_DIFFERENCE:  # which also refuses NaN
         raise refusal
     return Checkpoint(net, architecture, card)
-
-
-def _stored_architecture(path: Path, metadata: Mapping[str, str]) -> Architecture | None:
-    if ONNX_GENOTYPE_KEY in metadata:
-        return Genotype.from_json(metadata[ONNX_GENOTYPE_KEY], path)
-    if ONNX_ARCH_SPEC_KEY in metadata:
-        return ArchSpec.from_json(metadata[ONNX_ARCH_SPEC_KEY], path)
-    return None
 
 
 @torch.no_grad()
