@@ -14,27 +14,26 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Unpack
 
-from rsnas.config import commands as configs
 from rsnas.config import keywords
+from rsnas.config.commands.classify import ClassifyConfig, GridConfig
+from rsnas.config.commands.evaluate import EvaluateConfig
+from rsnas.config.commands.export import ExportConfig
+from rsnas.config.commands.info import InfoConfig
+from rsnas.config.commands.search import SearchConfig
+from rsnas.config.commands.segment import SegmentConfig
+from rsnas.config.commands.tile import PrepareConfig, TileConfig
+from rsnas.config.commands.train import TrainConfig
 from rsnas.config.keywords import PathLike
 from rsnas.errors import RsnasError, UsageError
 from rsnas.records import Failure, Progress, Record, silent
-from rsnas.results import (
-    ClassifierScores,
-    ClassifyResult,
-    DocumentInfo,
-    ExportResult,
-    FootprintScores,
-    GridResult,
-    PrepareResult,
-    SceneInfo,
-    SearchResult,
-    SegmentationScores,
-    SegmentResult,
-    SystemInfo,
-    TileResult,
-    TrainResult,
-)
+from rsnas.results.classify import ClassifyResult, GridResult
+from rsnas.results.evaluate import ClassifierScores, FootprintScores, SegmentationScores
+from rsnas.results.export import ExportResult
+from rsnas.results.info import DocumentInfo, SceneInfo, SystemInfo
+from rsnas.results.search import SearchResult
+from rsnas.results.segment import SegmentResult
+from rsnas.results.tile import PrepareResult, TileResult
+from rsnas.results.train import TrainResult
 from rsnas.utils.paths import Source, as_source
 
 __all__ = [
@@ -91,7 +90,7 @@ def tile(
     """
     from rsnas.commands.tile import tile
 
-    config = configs.TileConfig.model_validate({"output": output, **options})
+    config = TileConfig.model_validate({"output": output, **options})
     return list(tile(_sources(inputs), config, progress))
 
 
@@ -115,7 +114,7 @@ def write_whole(
     """
     from rsnas.commands.prepare import prepare
 
-    config = configs.PrepareConfig.model_validate({"output": output, **options})
+    config = PrepareConfig.model_validate({"output": output, **options})
     return list(prepare(_sources(inputs), config, progress))
 
 
@@ -137,7 +136,7 @@ def search(
     Returns:
         The record of the chosen architecture. Under torchrun, only rank 0 gets it.
     """
-    config = configs.SearchConfig.model_validate({"output": output, **options})
+    config = SearchConfig.model_validate({"output": output, **options})
     from rsnas.commands.search import search
 
     return search(Path(dataset), config, progress)
@@ -162,7 +161,7 @@ def train(
     Returns:
         The record of the run. Under torchrun, only rank 0 gets it.
     """
-    config = configs.TrainConfig.model_validate({"output": output, **options})
+    config = TrainConfig.model_validate({"output": output, **options})
     from rsnas.commands.train import train
 
     return train([Path(name) for name in _as_iterable(dataset)], config, progress)
@@ -183,7 +182,7 @@ def export(
     """
     from rsnas.commands.export import export
 
-    config = configs.ExportConfig.model_validate({"output": output, **options})
+    config = ExportConfig.model_validate({"output": output, **options})
     return export(Path(source), config)
 
 
@@ -210,7 +209,7 @@ def segment(
     """
     from rsnas.commands.segment import segment
 
-    config = configs.SegmentConfig.model_validate({"output": output, "model": model, **options})
+    config = SegmentConfig.model_validate({"output": output, "model": model, **options})
     return list(segment(_sources(inputs), config, progress))
 
 
@@ -236,7 +235,7 @@ def classify(
     """
     from rsnas.commands.classify import classify
 
-    config = configs.ClassifyConfig.model_validate({"output": output, "model": model, **options})
+    config = ClassifyConfig.model_validate({"output": output, "model": model, **options})
     return list(classify(_sources(inputs), config, progress))
 
 
@@ -262,7 +261,7 @@ def classify_grid(
     """
     from rsnas.commands.classify_grid import classify_grid
 
-    config = configs.GridConfig.model_validate({"output": output, "model": model, **options})
+    config = GridConfig.model_validate({"output": output, "model": model, **options})
     return list(classify_grid(_sources(inputs), config, progress))
 
 
@@ -286,7 +285,7 @@ def evaluate(
     """
     from rsnas.commands.evaluate import evaluate
 
-    config = configs.EvaluateConfig.model_validate({"truth": truth, **options})
+    config = EvaluateConfig.model_validate({"truth": truth, **options})
     return list(evaluate(_sources(inputs), config, progress))
 
 
@@ -304,7 +303,7 @@ def info(
     """
     from rsnas.commands.info import info
 
-    config = configs.InfoConfig.model_validate(options)
+    config = InfoConfig.model_validate(options)
     return list(info(_sources(inputs), config))
 
 

@@ -11,6 +11,8 @@ from rsnas.utils.paths import Source, Url
 
 # Called with the name of the current activity, and the fraction of it that is finished.
 Progress = Callable[[str, float], None]
+PixelSize = tuple[float, float]
+BandNames = tuple[str | None, ...]
 
 Input = TypeVar("Input", bound=Source)
 Output = TypeVar("Output")

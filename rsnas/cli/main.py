@@ -14,18 +14,14 @@ import rsnas
 from rsnas.cli.inputs import read_inputs
 from rsnas.cli.options import Mode, Quiet, Verbose, add_command
 from rsnas.cli.output import reset_logging, set_verbosity
-from rsnas.config.commands import (
-    ClassifyConfig,
-    EvaluateConfig,
-    ExportConfig,
-    GridConfig,
-    InfoConfig,
-    PrepareConfig,
-    SearchConfig,
-    SegmentConfig,
-    TileConfig,
-    TrainConfig,
-)
+from rsnas.config.commands.classify import ClassifyConfig, GridConfig
+from rsnas.config.commands.evaluate import EvaluateConfig
+from rsnas.config.commands.export import ExportConfig
+from rsnas.config.commands.info import InfoConfig
+from rsnas.config.commands.search import SearchConfig
+from rsnas.config.commands.segment import SegmentConfig
+from rsnas.config.commands.tile import PrepareConfig, TileConfig
+from rsnas.config.commands.train import TrainConfig
 from rsnas.errors import UsageError
 from rsnas.nets.registry import NAMED
 from rsnas.records import Progress, Record

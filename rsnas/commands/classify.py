@@ -11,13 +11,13 @@ from pathlib import Path
 import numpy as np
 
 from rsnas.batch.runner import Job, open_executor, shard_by_hash
-from rsnas.config.commands import ClassifyConfig
+from rsnas.config.commands.classify import ClassifyConfig
 from rsnas.errors import RsnasError, as_write_error
 from rsnas.imagery.open import iter_scenes
 from rsnas.inference.classifier import Classifier, ImagePrediction, predict_images
 from rsnas.inference.model import Model
 from rsnas.records import Failure, Progress
-from rsnas.results import ClassifyResult
+from rsnas.results.classify import ClassifyResult
 from rsnas.utils.atomic import OutputGuard, staged_files
 from rsnas.utils.paths import Source
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from rsnas.batch.cache import OutputCache
 from rsnas.batch.runner import SceneJob, run_scenes
 from rsnas.card import IGNORE_INDEX
-from rsnas.config.commands import GridConfig
+from rsnas.config.commands.classify import GridConfig
 from rsnas.config.groups import PolygonOptions
 from rsnas.config.values import VECTOR_FORMAT_SUFFIXES
 from rsnas.errors import RsnasError
@@ -29,7 +29,7 @@ from rsnas.inference.model import Model
 from rsnas.inference.outputs import crs_notes
 from rsnas.polygonize.landcover import LandCoverPolygonizer
 from rsnas.records import Failure, Progress
-from rsnas.results import GridResult
+from rsnas.results.classify import GridResult
 from rsnas.utils.paths import Source
 from rsnas.utils.threads import available_cores, map_ahead
 from rsnas.vector.features import Footprints, measure_footprints

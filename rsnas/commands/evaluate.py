@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from rsnas.batch.cache import stale_outputs
-from rsnas.config.commands import EvaluateConfig
+from rsnas.config.commands.evaluate import EvaluateConfig
 from rsnas.config.groups import LabelOptions
 from rsnas.config.values import VECTOR_FORMAT_SUFFIXES
 from rsnas.datasets.classes import LabelSpec
@@ -20,7 +20,7 @@ from rsnas.imagery.open import MASK_ENDING
 from rsnas.inference.classifier import Classifier
 from rsnas.inference.model import Model, resolve_model
 from rsnas.records import Failure, Progress, attempt
-from rsnas.results import ClassifierScores, FootprintScores, SegmentationScores
+from rsnas.results.evaluate import ClassifierScores, FootprintScores, SegmentationScores
 from rsnas.utils.atomic import OutputGuard, staged_files
 from rsnas.utils.paths import Source, Url, require_file
 from rsnas.vector.writer import layer_files

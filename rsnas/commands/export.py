@@ -3,14 +3,14 @@
 import json
 from pathlib import Path
 
-from rsnas.config.commands import ExportConfig
+from rsnas.config.commands.export import ExportConfig
 from rsnas.errors import RsnasError
 from rsnas.export.checks import Measurements
 from rsnas.export.deepness import for_deepness
 from rsnas.export.stac import stac_item
 from rsnas.inference.model import open_model, resolve_model
 from rsnas.records import Notes
-from rsnas.results import ExportResult
+from rsnas.results.export import ExportResult
 from rsnas.utils.atomic import OutputGuard, staged_files
 
 

@@ -15,7 +15,7 @@ import rasterio
 import shapely
 
 import rsnas
-from rsnas.config.commands import InfoConfig
+from rsnas.config.commands.info import InfoConfig
 from rsnas.config.groups import OrthoOptions
 from rsnas.datasets.classes import LabelSpec
 from rsnas.datasets.image_folder import (
@@ -44,7 +44,7 @@ from rsnas.nets.registry import (
     is_named,
 )
 from rsnas.records import Failure, Notes, attempt
-from rsnas.results import DocumentInfo, SceneInfo, SystemInfo
+from rsnas.results.info import DocumentInfo, SceneInfo, SystemInfo
 from rsnas.utils.paths import Source, subfolder
 from rsnas.utils.threads import available_cores
 

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from rsnas.batch.cache import OutputCache
 from rsnas.batch.runner import SceneJob, run_scenes
-from rsnas.config.commands import PrepareConfig
+from rsnas.config.commands.tile import PrepareConfig
 from rsnas.imagery.geotiff import COPY_WINDOW_SIZE, write_scene
 from rsnas.imagery.open import iter_scenes, open_scene
 from rsnas.imagery.preprocess import prepare_scene
 from rsnas.imagery.raster import limit_gdal_cache
 from rsnas.records import Failure, Progress
-from rsnas.results import PrepareResult
+from rsnas.results.tile import PrepareResult
 from rsnas.utils.paths import Source
 from rsnas.vector.reader import AreaOfInterest
 

@@ -8,14 +8,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
-from rsnas.config.commands import SearchConfig
+from rsnas.config.commands.search import SearchConfig
 from rsnas.datasets.classes import LabelSpec
 from rsnas.datasets.image_folder import is_image_folder
 from rsnas.datasets.mixture import open_mixture
 from rsnas.errors import RsnasError
 from rsnas.nets.registry import BEST_GENOTYPE_NAME
 from rsnas.records import Progress
-from rsnas.results import SearchResult
+from rsnas.results.search import SearchResult
 from rsnas.search import plots
 from rsnas.search.candidates import Candidate, Constraints, pareto_front
 from rsnas.search.one_shot import OneShotSearch, Round

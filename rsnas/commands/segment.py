@@ -13,7 +13,7 @@ import numpy as np
 
 from rsnas.batch.cache import OutputCache
 from rsnas.batch.runner import SceneJob, run_scenes
-from rsnas.config.commands import SegmentConfig
+from rsnas.config.commands.segment import SegmentConfig
 from rsnas.config.groups import PolygonOptions
 from rsnas.config.values import VECTOR_FORMAT_SUFFIXES
 from rsnas.errors import RsnasError, UsageError
@@ -32,7 +32,7 @@ from rsnas.inference.model import BUNDLED_MODEL, Model, predict_classes, resolve
 from rsnas.inference.outputs import crs_notes, write_outputs
 from rsnas.inference.sliding_window import WINDOW_SIZE, Region, WindowPrediction, predict_windows
 from rsnas.records import Failure, Progress
-from rsnas.results import SegmentResult
+from rsnas.results.segment import SegmentResult
 from rsnas.utils.paths import Source, absolute
 from rsnas.utils.threads import available_cores
 from rsnas.vector.reader import AreaOfInterest

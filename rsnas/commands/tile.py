@@ -14,7 +14,7 @@ from rsnas.batch.fingerprint import content_digest
 from rsnas.batch.names import output_stems
 from rsnas.batch.runner import Executor, Job, open_executor, refuse_name_clashes
 from rsnas.card import ImagerySpec
-from rsnas.config.commands import TileConfig
+from rsnas.config.commands.tile import TileConfig
 from rsnas.datasets.classes import LabelSpec
 from rsnas.datasets.label_files import open_labels
 from rsnas.datasets.labels import AlignedLabels, LabelSource
@@ -35,8 +35,8 @@ from rsnas.imagery.open import iter_scenes, open_scene
 from rsnas.imagery.preprocess import merge_imagery_specs, prepare_scene
 from rsnas.imagery.raster import limit_gdal_cache
 from rsnas.imagery.scene import Scene
-from rsnas.records import Failure, Notes, Progress, Record, attempt
-from rsnas.results import PixelSize, TileResult
+from rsnas.records import Failure, Notes, PixelSize, Progress, Record, attempt
+from rsnas.results.tile import TileResult
 from rsnas.utils.atomic import removed_if_unused, scratch_folder
 from rsnas.utils.paths import Source, absolute
 from rsnas.vector.reader import AreaOfInterest, Polygons, read_polygons

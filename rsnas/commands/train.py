@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from rsnas import __version__
-from rsnas.config.commands import TrainConfig
+from rsnas.config.commands.train import TrainConfig
 from rsnas.datasets.classes import LabelSpec
 from rsnas.datasets.image_folder import is_image_folder, open_image_folder
 from rsnas.datasets.mixture import open_mixture
@@ -28,7 +28,7 @@ from rsnas.nets.registry import (
 )
 from rsnas.nets.spec import Architecture, ArchSpec
 from rsnas.records import Progress
-from rsnas.results import TrainResult
+from rsnas.results.train import TrainResult
 from rsnas.training import distributed
 from rsnas.training.checkpoint import CHECKPOINT_NAME, Checkpoint, checkpoint_path, load_checkpoint
 from rsnas.training.distillation import Teacher

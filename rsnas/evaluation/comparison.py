@@ -20,7 +20,7 @@ from rsnas.evaluation.plots import MatchedPolygons, write_match_map
 from rsnas.imagery.grid import Grid, Window, transform_geometries
 from rsnas.polygonize.buildings import BuildingPolygonizer
 from rsnas.records import Notes, Progress
-from rsnas.results import FootprintScores, SegmentationScores
+from rsnas.results.evaluate import FootprintScores, SegmentationScores
 
 _WINDOW_SIZE = 1024
 _BUILDING = 1

@@ -27,7 +27,7 @@ from rsnas.inference.classifier import Classifier, predict_images
 from rsnas.inference.model import Model, predict_classes
 from rsnas.polygonize.instances import separate_instances
 from rsnas.records import Failure, Progress
-from rsnas.results import ClassifierScores, SegmentationScores
+from rsnas.results.evaluate import ClassifierScores, SegmentationScores
 
 _MAX_LISTED_CLASSES = 12
 

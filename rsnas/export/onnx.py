@@ -25,7 +25,7 @@ from rsnas.card import (
     ModelCard,
     Precision,
 )
-from rsnas.config.commands import ExportConfig
+from rsnas.config.commands.export import ExportConfig
 from rsnas.errors import RsnasError, UsageError
 from rsnas.export.checks import (
     Measurements,

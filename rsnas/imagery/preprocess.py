@@ -7,7 +7,7 @@ import numpy as np
 import shapely
 
 from rsnas.card import ImagerySpec, ValueRange
-from rsnas.config.commands import PrepareConfig
+from rsnas.config.commands.tile import PrepareConfig
 from rsnas.errors import RsnasError
 from rsnas.imagery.bands import BandChoice, choose_bands, match_bands, match_model_bands
 from rsnas.imagery.exposure import match_exposure

@@ -12,7 +12,7 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from rsnas.card import ModelCard
-from rsnas.config.commands import DENSEASPP_OPTIONS, TrainConfig
+from rsnas.config.commands.train import DENSEASPP_OPTIONS, TrainConfig
 from rsnas.errors import RsnasError, UsageError
 from rsnas.nets.genotype import Genotype, Stage
 from rsnas.nets.spec import TIMM_NAME, Architecture, ArchSpec, BuildOptions, Head

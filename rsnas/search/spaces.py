@@ -8,7 +8,7 @@ from typing import ClassVar, Protocol
 import torch
 
 from rsnas.card import ModelCard
-from rsnas.config.commands import SearchConfig
+from rsnas.config.commands.search import SearchConfig
 from rsnas.nets.genotype import Genotype, Space, Stage
 from rsnas.nets.registry import NAS_HRIS, STARTER
 from rsnas.nets.spec import BuildOptions

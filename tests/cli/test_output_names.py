@@ -11,7 +11,7 @@ import pytest
 
 from rsnas.batch.names import output_stems
 from rsnas.errors import RsnasError
-from rsnas.results import SceneInfo
+from rsnas.results.info import SceneInfo
 from rsnas.utils.atomic import scratch_folder, staged_files
 from rsnas.utils.paths import as_source
 from tests.helpers.builders import draw_houses, street_plan, write_raster
