@@ -72,26 +72,26 @@ def add_command(
 ) -> Callable[[CommandFunction], CommandFunction]:
     """Return a decorator that adds a function to `app`, with a flag for each field of `config`.
 
-    The function's first parameter is the command's positional argument, which may be left out if
-    its type allows None. The function's docstring is the command's help.
+    The function's parameters before the config and the progress are the command's positional
+    arguments. The last may be left out if its type allows None. The docstring is the help.
     """
 
     def register(function: CommandFunction) -> CommandFunction:
-        argument = next(iter(inspect.signature(function).parameters.values()))
-        if NoneType in get_args(get_args(argument.annotation)[0]):
-            argument = argument.replace(default=None)
+        arguments = list(inspect.signature(function).parameters.values())[:-2]
+        if NoneType in get_args(get_args(arguments[-1].annotation)[0]):
+            arguments[-1] = arguments[-1].replace(default=None)
 
         def run(*, verbose: int, quiet: bool, **options: Any) -> None:
             set_verbosity(verbose, quiet=quiet)
-            positional = options.pop(argument.name)
+            values = [options.pop(argument.name) for argument in arguments]
 
             def work(progress: Progress) -> Iterable[Record]:
-                return function(positional, _make_config(config, mode, options), progress)
+                return function(*values, _make_config(config, mode, options), progress)
 
-            subject = positional[0] if isinstance(positional, list) else positional
+            subject = values[-1][0] if isinstance(values[-1], list) else values[-1]
             report(str(subject or "system"), work)
 
-        parameters = [argument, *_option_parameters(config, mode)]
+        parameters = [*arguments, *_option_parameters(config, mode)]
         run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         app.command(function.__name__, cls=GroupedHelp, help=function.__doc__, epilog=epilog)(run)
@@ -111,7 +111,7 @@ def option_help(field: FieldInfo) -> str:
 
 
 def _describe_default(field: FieldInfo) -> str:
-    if field.is_required() or field.default is None or field.default is False:
+    if field.is_required() or field.default in (None, ()) or field.default is False:
         return ""
     return "on" if field.default is True else str(field.default)
 
@@ -176,7 +176,9 @@ def _flag_of(field: FieldInfo) -> Flag:
 
 
 def _typer_type(annotation: Any) -> Any:
-    """Typer handles switches, choices and paths. Any other value reaches the config as text."""
+    """Typer handles switches, choices, paths, and flags that repeat. The rest arrives as text."""
+    if annotation == tuple[Path, ...]:
+        return list[Path]
     if get_origin(annotation) in (Union, UnionType):
         members = [member for member in get_args(annotation) if member is not NoneType]
         annotation = members[0] if len(members) == 1 else str
