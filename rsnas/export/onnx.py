@@ -8,6 +8,7 @@ int8.
 import io
 import logging
 import warnings
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -41,7 +42,8 @@ from rsnas.inference.session import INPUT_NAME, OUTPUT_NAME, Session
 from rsnas.nets.base import Net
 from rsnas.nets.spec import Architecture
 from rsnas.records import Notes
-from rsnas.training.checkpoint import load_check_tiles, load_checkpoint, metadata_key
+from rsnas.training.checkpoint import Checkpoint, load_check_tiles, load_checkpoint, metadata_key
+from rsnas.training.data.cache import CachedExample
 from rsnas.training.recipes import trained_crop_size
 from rsnas.training.validation import Predictor
 
@@ -80,23 +82,42 @@ def export_run(run: Path, config: ExportConfig, notes: Notes) -> ExportedModel:
     Raises:
         RsnasError: If ONNX Runtime does not agree with torch on the run's check tiles.
     """
+    checkpoint = load_checkpoint(run)
+    tiles = load_check_tiles(run, checkpoint.card)
+    return export_checkpoint(checkpoint, tiles, config, notes=notes, source=run)
+
+
+def export_in_fp32(run: Path) -> bytes:
+    """Return a run's net as an fp32 model, for a command that takes a run in place of a model.
+
+    It is checked against torch as any export is, but nothing is quantized or timed.
+    """
     net, architecture, card = load_checkpoint(run)
+    tiles = load_check_tiles(run, card)[:_SAMPLE_TILES]
+    sample = fill_and_pad([tile.patch() for tile in tiles], card)
+    graph, session, _ = _checked_graph(net, card, sample, source=run)
+    if card.task == "segmentation":
+        card = _with_halo(card, net, session, images=sample)
+    return _serialize(graph, card, architecture)
+
+
+def export_checkpoint(
+    checkpoint: Checkpoint,
+    tiles: Sequence[CachedExample],
+    config: ExportConfig,
+    *,
+    notes: Notes,
+    source: Path,
+) -> ExportedModel:
+    """Do `export_run` for a net in memory, with square `tiles` of one size to check it on."""
+    net, architecture, card = checkpoint
     if card.task != "segmentation" or net.is_windowed:
         config.refuse(["halo"], "to a classifier, or to a net that runs in blended windows")
     if config.upsample_to:
         card = _with_upsampling(card, config.upsample_to)
-    tiles = load_check_tiles(run, card)
     images = fill_and_pad([tile.patch() for tile in tiles], card)
     sample = images[:_SAMPLE_TILES]
-    graph = to_onnx(Predictor(net.for_inference(), card), len(card.imagery.bands), card.input_size)
-    fp32 = Session(graph.SerializeToString())
-    difference = largest_difference(Predictor(net, card).run, fp32.run, sample, card=card)
-    if not difference <= MAX_ONNX_DIFFERENCE:  # which also refuses NaN
-        raise RsnasError(
-            f"{run}: ONNX Runtime differs from torch by {difference:.2g} in probability, so "
-            "nothing was written; train again, and report this if it recurs"
-        )
-    _log.info("%s: ONNX Runtime is within %.2g of torch on %d tiles", run, difference, len(sample))
+    graph, fp32, difference = _checked_graph(net, card, sample, source=source)
 
     precision = _first_choice(config)
     session = fp32
@@ -125,10 +146,11 @@ def export_run(run: Path, config: ExportConfig, notes: Notes) -> ExportedModel:
         latency_ms_per_image=None if is_segmenter else latency,
     )
     if config.halo:
-        card = card.model_copy(update={"halo": config.halo})
+        card = card.model_copy(update={"halo": config.halo, "window": None})
     elif is_segmenter:
         card = _with_halo(card, net, fp32, images=sample)
-    card = card.model_copy(update={"precision": precision, "description": config.description})
+    description = config.description or card.description
+    card = card.model_copy(update={"precision": precision, "description": description})
     return ExportedModel(_serialize(graph, card, architecture), card, measurements)
 
 
@@ -152,6 +174,22 @@ def to_onnx(net: nn.Module, bands: int, side: int | None = None) -> onnx.ModelPr
             dynamic_axes={INPUT_NAME: dynamic_axes, OUTPUT_NAME: dynamic_axes},
         )
     return onnx.load_from_string(buffer.getvalue())
+
+
+def _checked_graph(
+    net: Net, card: ModelCard, sample: NDArray[np.float32], *, source: Path
+) -> tuple[onnx.ModelProto, Session, float]:
+    """Return the fp32 graph, its session, and its largest difference from torch on `sample`."""
+    graph = to_onnx(Predictor(net.for_inference(), card), len(card.imagery.bands), card.input_size)
+    fp32 = Session(graph.SerializeToString())
+    difference = largest_difference(Predictor(net, card).run, fp32.run, sample, card=card)
+    if not difference <= MAX_ONNX_DIFFERENCE:  # which also refuses NaN
+        raise RsnasError(
+            f"{source}: ONNX Runtime differs from torch by {difference:.2g} in probability, so "
+            "nothing was written; train again, and report this if it recurs"
+        )
+    _log.info("%s: ONNX Runtime is within %.2g of torch", source, difference)
+    return graph, fp32, difference
 
 
 def _with_upsampling(card: ModelCard, pixel_size: float) -> ModelCard:
@@ -211,7 +249,12 @@ def _warn_of_drop(comparison: Measurements, cause: str, notes: Notes) -> None:
 def _with_halo(
     card: ModelCard, net: Net, session: Session, *, images: NDArray[np.float32]
 ) -> ModelCard:
-    """Add the halo that a segmenter needs or, if none is enough, the window it was trained on."""
+    """Add the halo that a segmenter needs or, if none is enough, the window it was trained on.
+
+    A fine-tuned net keeps the halo of its start, and so its speed.
+    """
+    if card.halo:
+        return card
     halo = None if net.is_windowed else measure_halo(session.run, list(images), card.size_multiple)
     if halo:
         _log.info("the net needs a halo of %d px", halo)
