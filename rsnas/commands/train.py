@@ -2,14 +2,15 @@
 
 import hashlib
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from rsnas import __version__
+from rsnas.card import ModelCard
 from rsnas.config.commands.train import TrainConfig
 from rsnas.datasets.classes import LabelSpec
 from rsnas.datasets.image_folder import is_image_folder, open_image_folder
@@ -27,7 +28,7 @@ from rsnas.nets.registry import (
     with_options,
 )
 from rsnas.nets.spec import Architecture, ArchSpec
-from rsnas.records import Progress
+from rsnas.records import Notes, Progress
 from rsnas.results.train import TrainResult
 from rsnas.training import distributed
 from rsnas.training.checkpoint import CHECKPOINT_NAME, Checkpoint, checkpoint_path, load_checkpoint
@@ -71,15 +72,15 @@ def train(datasets: Sequence[Path], config: TrainConfig, progress: Progress) -> 
     if config.resume and not config.overwrite and (stored := _run_without_state(dataset, output)):
         return stored if distributed.get_local_rank() == 0 else None
     with open_run(config, RUN_FILES) as run:
-        init_path = _find_model(config.init, output)
-        teacher_path = _find_model(config.teacher, output)
-        start = _starting_point(dataset, config, init_path)
+        init_path = find_model(config.init, output)
+        teacher_path = find_model(config.teacher, output)
+        start = starting_point(dataset, config, init_path)
         progress("reading labels", 0)
-        task = _load_task(datasets, config, start, progress=progress)
+        task = load_task(datasets, config, start, progress=progress)
 
         sources = {
-            "init": _digest(init_path),
-            "teacher": _digest(teacher_path),
+            "init": digest(init_path),
+            "teacher": digest(teacher_path),
             "pretrained": start.is_pretrained,
             "weights": config.weights,
             "refine_labels": config.refine_labels,
@@ -90,7 +91,7 @@ def train(datasets: Sequence[Path], config: TrainConfig, progress: Progress) -> 
 
         if task.card.kind != "buildings":
             config.refuse(["refine_labels"], "to land cover or a classifier")
-        net = _initial_net(start, task, is_resuming=bool(resume.state))
+        net = initial_net(start, task, is_resuming=bool(resume.state))
         trainer = Trainer(net, task, run.device, seed=config.seed)
         _log.info(
             "training %s, of %d parameters, on %s in %s",
@@ -106,23 +107,16 @@ def train(datasets: Sequence[Path], config: TrainConfig, progress: Progress) -> 
             else:
                 trainer.extra_losses.append(teacher.classification_loss)
 
-        provenance: dict[str, Any] = {
-            "rsnas": __version__,
-            "dataset": ", ".join(path.resolve().name for path in datasets),
-            "architecture": start.architecture.origin,
-            "seed": config.seed,
-            "recipe": task.recipe.to_state(),
-            **{key: value for key, value in sources.items() if value},
-        }
-        accepts_gray = isinstance(task, Segmentation) and task.trains_on_gray
-        imagery = task.card.imagery.model_copy(update={"accepts_gray": accepts_gray})
-        card = task.card.model_copy(update={"provenance": provenance, "imagery": imagery})
+        card = run_card(task, datasets, start.architecture, seed=config.seed, sources=sources)
         folder = RunFolder(output, start.architecture, card, val_examples=task.val_examples)
-        return _fit(trainer, folder, resume, dataset=dataset, progress=progress)
+        is_trained = start.checkpoint is not None and start.checkpoint.card.outputs == card.outputs
+        return _fit(
+            trainer, folder, resume, dataset=dataset, progress=progress, is_trained=is_trained
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
-class _StartingPoint:
+class StartingPoint:
     """The net to train, and where its first weights come from.
 
     Attributes:
@@ -162,7 +156,7 @@ def _run_without_state(dataset: Path, output: Path) -> TrainResult | None:
     )
 
 
-def _find_model(model: Path | None, output: Path) -> Path | None:
+def find_model(model: Path | None, output: Path) -> Path | None:
     """Return the file of a model to learn from, which this run must not replace."""
     if model is None:
         return None
@@ -172,14 +166,16 @@ def _find_model(model: Path | None, output: Path) -> Path | None:
     return path
 
 
-def _digest(path: Path | None) -> str | None:
+def digest(path: Path | None) -> str | None:
+    """Return the hash of a model's file, for a card's provenance."""
     if path is None:
         return None
     with path.open("rb") as file:
         return "sha256:" + hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _starting_point(dataset: Path, config: TrainConfig, init_path: Path | None) -> _StartingPoint:
+def starting_point(dataset: Path, config: TrainConfig, init_path: Path | None) -> StartingPoint:
+    """Find the architecture, and load the model to fine-tune if there is one."""
     checkpoint = load_trained(init_path) if init_path else None
     classifies = is_image_folder(dataset)
     if checkpoint:
@@ -192,7 +188,7 @@ def _starting_point(dataset: Path, config: TrainConfig, init_path: Path | None) 
         architecture = with_options(find_architecture(config.arch or default), config)
     check_supports_task(architecture, classifies=classifies)
     has_backbone = isinstance(architecture, ArchSpec) and architecture.backbone is not None
-    return _StartingPoint(
+    return StartingPoint(
         architecture=architecture,
         classifies=classifies,
         is_pretrained=has_backbone and config.pretrained,
@@ -200,14 +196,15 @@ def _starting_point(dataset: Path, config: TrainConfig, init_path: Path | None) 
     )
 
 
-def _load_task(
-    datasets: Sequence[Path], config: TrainConfig, start: _StartingPoint, *, progress: Progress
+def load_task(
+    datasets: Sequence[Path], config: TrainConfig, start: StartingPoint, *, progress: Progress
 ) -> Task:
     """Choose the recipe, and read the dataset."""
+    card = start.checkpoint.card if start.checkpoint else None
 
     def adjusted(recipe: Recipe) -> Recipe:
-        if start.checkpoint:
-            recipe = for_fine_tuning(recipe, start.checkpoint.card)
+        if card:
+            recipe = for_fine_tuning(recipe, card)
         return with_overrides(recipe, config)
 
     labels = LabelSpec.parse(config.kind, config.classes)
@@ -222,7 +219,7 @@ def _load_task(
             weights=config.weights,
             validation=config.val,
         )
-        return Segmentation(mixture, adjusted(recipe), config.output, progress=progress)
+        return Segmentation(mixture, adjusted(recipe), config.output, progress=progress, start=card)
     dataset = datasets[0]
     if len(datasets) > 1 or len(config.resolutions) > 1:
         raise UsageError(f"{dataset}: a classifier trains on one dataset; merge their folders")
@@ -233,10 +230,10 @@ def _load_task(
     recipe = classification_recipe(
         start.architecture, config.recipe, images.image_size, pretrained=start.is_pretrained
     )
-    return Classification(images, adjusted(recipe), config.output, progress=progress)
+    return Classification(images, adjusted(recipe), config.output, progress=progress, start=card)
 
 
-def _initial_net(start: _StartingPoint, task: Task, *, is_resuming: bool) -> Net:
+def initial_net(start: StartingPoint, task: Task, *, is_resuming: bool) -> Net:
     """Build the net with its first weights, and check that it takes the recipe's crops."""
     if start.checkpoint:
         net = net_from_checkpoint(start.checkpoint, task.card)
@@ -263,14 +260,50 @@ def _initial_net(start: _StartingPoint, task: Task, *, is_resuming: bool) -> Net
     return net
 
 
+def run_card(
+    task: Task,
+    datasets: Sequence[Path],
+    architecture: Architecture,
+    *,
+    seed: int,
+    sources: Mapping[str, Any],
+) -> ModelCard:
+    """Return the task's card with a run's provenance, which lists the `sources` that are set."""
+    provenance = {
+        "rsnas": __version__,
+        "dataset": ", ".join(path.resolve().name for path in datasets),
+        "architecture": architecture.origin,
+        "seed": seed,
+        "recipe": task.recipe.to_state(),
+        **{key: value for key, value in sources.items() if value},
+    }
+    imagery = task.card.imagery
+    if isinstance(task, Segmentation) and task.trains_on_gray:
+        imagery = imagery.model_copy(update={"accepts_gray": True})
+    return task.card.model_copy(update={"provenance": provenance, "imagery": imagery})
+
+
 def _fit(
-    trainer: Trainer, folder: RunFolder, resume: ResumeState, *, dataset: Path, progress: Progress
+    trainer: Trainer,
+    folder: RunFolder,
+    resume: ResumeState,
+    *,
+    dataset: Path,
+    progress: Progress,
+    is_trained: bool,
 ) -> TrainResult | None:
-    """Train to the end of the budget, then tune and save the best weights."""
+    """Train to the end of the budget, then tune and save the best weights.
+
+    If the net `is_trained` for these classes already, its first weights may be the best.
+    """
     fit = FitState(trainer)
     if resume.state:
         fit.restore(resume.state)
     else:
+        if is_trained:
+            trainer.validate_start(fit, resume.budget.elapsed())
+            if distributed.is_rank0():
+                folder.update(fit)
         # The schedule gets a budget of its own, so that it starts at the first step.
         trainer.begin(resume.begin().less(_CLOSING_SECONDS).fraction_of_remaining(1))
     first_step = trainer.steps
@@ -287,7 +320,9 @@ def _fit(
         return None
 
     trainer.net.load_state_dict(fit.best_weights)
-    thresholds, scores = trainer.task.calibrate(trainer.net)
+    thresholds, scores = folder.card.thresholds, fit.best.scores
+    if fit.best.step:
+        thresholds, scores = trainer.task.calibrate(trainer.net)
     card = folder.save(trainer.net, step=fit.best.step, scores=scores, thresholds=thresholds)
     _log.info("kept the weights of step %d, which score %.4f", fit.best.step, scores["score"])
     result = TrainResult(
@@ -302,9 +337,13 @@ def _fit(
         steps=trainer.steps,
         best_step=fit.best.step,
         validation=scores,
+        validation_before=fit.history[0].scores if fit.history[0].step == 0 else None,
         seconds=round(resume.budget.elapsed(), 1),
         resumed_at_step=first_step if resume.state else None,
     )
     folder.discard_earlier_run()
     resume.finish(result)
-    return result
+    if fit.best.step:
+        return result
+    warning = "training gave no gain on the validation split, so the starting weights were kept"
+    return replace(result, notes=Notes(warnings=[warning]))

@@ -1,5 +1,6 @@
 """The types of option values. Each accepts a Python value, or the text that a user types."""
 
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -40,6 +41,10 @@ class Shard(NamedTuple):
 
 def _from_text(parse: Callable[[str], Any]) -> BeforeValidator:
     return BeforeValidator(lambda value: parse(value) if isinstance(value, str) else value)
+
+
+def _as_several(value: Any) -> Any:
+    return [value] if isinstance(value, str | os.PathLike) else value
 
 
 def _parse_duration(text: str) -> float:
@@ -92,6 +97,8 @@ Count = Annotated[int, Field(gt=0), _from_text(_parse_count)]
 # Numbers, from 1, pick and order bands. Names declare what each band of the file is.
 Bands = Annotated[tuple[int, ...] | tuple[str, ...], _from_text(_parse_bands)]
 PositiveNumbers = Annotated[tuple[PositiveFloat, ...], _from_text(lambda text: text.split(","))]
+# The values of a flag that may be repeated. From Python, one path needs no list.
+Paths = Annotated[tuple[Path, ...], BeforeValidator(_as_several)]
 ShardOption = Annotated[Shard, _from_text(_parse_shard), AfterValidator(_check_shard)]
 Geoid = Annotated[
     Annotated[float, Field(ge=-MAX_GEOID_OFFSET, le=MAX_GEOID_OFFSET)] | Literal["egm96"] | Path,

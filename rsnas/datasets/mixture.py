@@ -1,8 +1,10 @@
 """Several segmentation datasets as one training set, each with its own weight and pixel size."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 from rsnas.card import ImagerySpec
 from rsnas.datasets.classes import LabelSpec
@@ -11,6 +13,9 @@ from rsnas.datasets.label_encoding import LabelEncoding
 from rsnas.datasets.segmentation import Dataset, open_dataset, split_folders
 from rsnas.errors import RsnasError, UsageError
 from rsnas.imagery.preprocess import merge_imagery_specs
+
+# Pixels that are more than this many times as wide as a model's coarsest are new to it.
+_MAX_UPSAMPLING = 2
 
 
 @dataclass(frozen=True)
@@ -40,7 +45,20 @@ class Mixture:
         """Return how many times wider a dataset's finest pixels are than the mixture's."""
         if not dataset.imagery.pixel_size or not self.imagery.pixel_size:
             return 1
-        return max(dataset.imagery.pixel_size[0] / self.imagery.pixel_size[0], 1)
+        size = min(dataset.imagery.pixel_size[0], self.imagery.upsample_to or math.inf)
+        return max(size / self.imagery.pixel_size[0], 1)
+
+    def for_model(self, model: ImagerySpec) -> Self:
+        """Return the mixture with its imagery matched to a model's, as `rsnas segment` matches it.
+
+        It keeps bands that differ from the model's, and pixels that are far too coarse for it.
+        """
+        own = self.imagery
+        is_gray = model.accepts_gray and own.bands in ((None,), ("pan",))
+        imagery = model if is_gray or own.bands == model.bands else own
+        scale = model if _can_resample(own, model) else own
+        sizes = {"pixel_size": scale.pixel_size, "upsample_to": scale.upsample_to}
+        return replace(self, imagery=imagery.model_copy(update=sizes))
 
 
 def open_mixture(
@@ -78,6 +96,12 @@ def open_mixture(
     first = datasets[0].imagery
     imagery = first if len(datasets) == 1 else _merge_imagery(datasets)
     return Mixture(datasets, opened[-1:] if validation else datasets, imagery, weights=weights)
+
+
+def _can_resample(own: ImagerySpec, model: ImagerySpec) -> bool:
+    if model.pixel_size is None:
+        return False
+    return not own.pixel_size or own.pixel_size[1] <= _MAX_UPSAMPLING * model.pixel_size[1]
 
 
 def _open_as(path: Path, spec: LabelSpec, split: str) -> Dataset:

@@ -23,6 +23,8 @@ class TrainResult(Record):
         steps: The number of optimizer steps.
         best_step: The step of the checkpoint that was kept.
         validation: That checkpoint's validation metrics. It was chosen by `score`, their mean.
+        validation_before: The same metrics of the model that training started from, if it has the
+            dataset's classes. It is a candidate too, and `best_step` is 0 if it was kept.
         seconds: The wall-clock time of the run.
         resumed_at_step: The step from which a stopped run was continued.
     """
@@ -37,5 +39,6 @@ class TrainResult(Record):
     steps: int | None
     best_step: int
     validation: dict[str, float]
+    validation_before: dict[str, float] | None = None
     seconds: float | None
     resumed_at_step: int | None = None

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from rsnas.card import MAX_CLASSIFIER_INPUT_SIZE, ImagerySpec, ModelCard, Thresh
 from rsnas.datasets.image_folder import ImageFolder
 from rsnas.datasets.mixture import Mixture
 from rsnas.errors import UsageError
+from rsnas.imagery.preprocess import needs_stretch
 from rsnas.imagery.raster import RGB
 from rsnas.inference.model import fill_and_pad
 from rsnas.nets.base import Net
@@ -26,6 +27,7 @@ from rsnas.records import Progress
 from rsnas.training import distributed, losses
 from rsnas.training.data.cache import (
     NO_IMAGERY,
+    BandStatistics,
     CachedExample,
     band_statistics,
     cache_arrays,
@@ -97,27 +99,46 @@ class Segmentation:
         recipe: The settings of the training.
         scratch: The folder for the cache.
         progress: Is told how much has been read.
+        start: The card of the model to fine-tune, if any. With the same classes, the datasets are
+            matched to it, and what it says of running the model is kept.
 
     Attributes:
         samplers: The sampler of the `train` and of the `val` split.
     """
 
-    def __init__(self, mixture: Mixture, recipe: Recipe, scratch: Path, progress: Progress) -> None:
+    def __init__(
+        self,
+        mixture: Mixture,
+        recipe: Recipe,
+        scratch: Path,
+        progress: Progress,
+        *,
+        start: ModelCard | None = None,
+    ) -> None:
+        encoding = mixture.encoding
+        outputs = output_names(encoding.kind, encoding.classes)
+        inherited: dict[str, Any] = {}
+        if start and start.outputs == outputs:
+            mixture = mixture.for_model(start.imagery)
+            inherited = _inherited_fields(start)
+        imagery = mixture.imagery
+        if not (start and inherited and imagery.pixel_size == start.imagery.pixel_size):
+            imagery = _widen_pixel_sizes(imagery, recipe.augmentation)
         self.recipe = recipe
         self._train_examples = read_training_examples(mixture, recipe, scratch, progress=progress)
         self.val_examples = read_validation_examples(mixture, scratch, progress=progress)
         self.checksum = checksum(self._train_examples + self.val_examples)
-        self._statistics = band_statistics(self._train_examples)
-        encoding = mixture.encoding
+        self._statistics = _normalization(self._train_examples, imagery, start)
         self.card = ModelCard(
             kind=encoding.kind,
             classes=encoding.classes,
-            imagery=_widen_pixel_sizes(mixture.imagery, recipe.augmentation),
+            imagery=imagery,
             mean=self._statistics.mean,
             std=self._statistics.std,
             size_multiple=1,
-            outputs=output_names(encoding.kind, encoding.classes),
+            outputs=outputs,
             parameters=0,
+            **inherited,
         )
         self._augmentation = _suit_augmentation(recipe.augmentation, self.card)
         self._validator = Validator(self.val_examples, self.card, recipe.crop_size)
@@ -223,10 +244,17 @@ class Classification:
         recipe: The settings of the training. Images are resized to its `crop_size`.
         scratch: The folder for the cache.
         progress: Is told how much has been read.
+        start: The card of the model to fine-tune, if any.
     """
 
     def __init__(
-        self, dataset: ImageFolder, recipe: Recipe, scratch: Path, progress: Progress
+        self,
+        dataset: ImageFolder,
+        recipe: Recipe,
+        scratch: Path,
+        progress: Progress,
+        *,
+        start: ModelCard | None = None,
     ) -> None:
         self.recipe = recipe
         size = recipe.crop_size
@@ -239,7 +267,7 @@ class Classification:
         stride = 1 + len(val) // _MAX_VALIDATION_IMAGES
         self.val_examples = val[::stride]
         self.checksum = checksum(train + self.val_examples)
-        statistics = band_statistics(train)
+        statistics = _normalization(train, dataset.imagery, start)
         self.card = ModelCard(
             task="classification",
             kind="cover",
@@ -291,6 +319,28 @@ class Classification:
     def calibrate(self, net: Net) -> tuple[Thresholds, dict[str, float]]:
         """Return the default thresholds and the metrics. A classifier has nothing to tune."""
         return self.card.thresholds, self.validate(net)
+
+
+def _inherited_fields(start: ModelCard) -> dict[str, Any]:
+    """Return the fields of a segmenter's card that hold after fine-tuning too."""
+    halo = 0 if start.window else start.halo  # a window follows from the new crops
+    return {"description": start.description, "halo": halo, "thresholds": start.thresholds}
+
+
+def _normalization(
+    examples: list[CachedExample], imagery: ImagerySpec, start: ModelCard | None
+) -> BandStatistics:
+    """Return the statistics of the examples, or those of a model to fine-tune on like imagery.
+
+    Other statistics would change what its weights compute.
+    """
+    if (
+        start
+        and imagery.bands == start.imagery.bands
+        and not needs_stretch(imagery.values, start.imagery.values)
+    ):
+        return BandStatistics(start.mean, start.std)
+    return band_statistics(examples)
 
 
 def _to_tensor(images: NDArray[np.float32]) -> Tensor:

@@ -6,6 +6,7 @@ at intervals, and keeps the best.
 
 import copy
 import logging
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -42,6 +43,8 @@ _MAX_EVAL_TIME_FRACTION = 0.05
 # That time is taken off the schedule, which keeps at least a fraction of its length.
 _FINAL_EVALS = 4
 _MIN_KEPT_SCHEDULE_FRACTION = 0.8
+# Training has improved on a trained net only if it raises the score by this much. Less is noise.
+MIN_GAIN = 0.005
 
 _log = logging.getLogger(__name__)
 
@@ -133,7 +136,11 @@ class FitState:
     @property
     def best(self) -> EvalResult:
         """The best validation after pruning ended, if any was. Of equals, it is the later."""
-        return max(reversed(self.history), key=lambda r: (r.pruning_done, r.scores["score"]))
+
+        def rank(result: EvalResult) -> tuple[bool, float]:
+            return result.pruning_done, result.scores["score"] + MIN_GAIN * (result.step == 0)
+
+        return max(reversed(self.history), key=rank)
 
     def add(self, result: EvalResult) -> None:
         """Record a validation of the EMA weights, and copy them if it is the best."""
@@ -179,22 +186,27 @@ class Trainer:
     """
 
     def __init__(self, net: Net, task: Task, device: torch.device, seed: int) -> None:
-        self.net: Net = net.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.net = net
         self.task = task
         self.device = device
         self.seed = seed
         self.dtype = autocast_dtype(device, net)
-        self.optimizers = make_optimizers(self.trainable_module(), task.recipe, self.dtype)
         self.steps = 0
         self.schedule = ScheduleState()
         self.extra_losses: list[Callable[[Tensor, Tensor], Tensor]] = []
-        has_pretrained_backbone = task.recipe.backbone_lr_scale < 1
-        if device.type == "cpu" and has_pretrained_backbone:
-            # The gradients of these layers would take half of a pretrained ConvNeXt's step.
-            for layer in wide_depthwise_layers(net):
-                layer.requires_grad_(requires_grad=False)
-        self._parallel_net = distributed.data_parallel(net)
         self._scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
+        self.restart_optimizers()
+
+    def restart_optimizers(self) -> None:
+        """Make new optimizers. Pruning calls this too, once it has replaced the net's weights."""
+        self.net.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.optimizers = make_optimizers(self.trainable_module(), self.task.recipe, self.dtype)
+        has_pretrained_backbone = self.task.recipe.backbone_lr_scale < 1
+        if self.device.type == "cpu" and has_pretrained_backbone:
+            # The gradients of these layers would take half of a pretrained ConvNeXt's step.
+            for layer in wide_depthwise_layers(self.net):
+                layer.requires_grad_(requires_grad=False)
+        self._parallel_net = distributed.data_parallel(self.net)
 
     @property
     def steps_per_epoch(self) -> float:
@@ -208,6 +220,11 @@ class Trainer:
             steps=None if budget.epochs is None else budget.epochs * self.steps_per_epoch,
             first_step=self.steps,
         )
+
+    def validate_start(self, state: FitState, elapsed: float) -> None:
+        """Validate a trained net before the first step, which makes it a candidate for the best."""
+        scores = distributed.broadcast_from_rank0(lambda: self.task.validate(state.ema.net))
+        state.add(EvalResult(0, 0, elapsed, loss=math.nan, scores=scores, pruning_done=True))
 
     def fit(self, state: FitState, elapsed: float) -> Iterator[EvalResult | None]:
         """Train to the end of the schedule, and validate at intervals and after the last step.
@@ -373,7 +390,7 @@ class Trainer:
         interval = _EVAL_INTERVAL
         if schedule.seconds:
             interval = max(interval, eval_seconds / schedule.seconds / _MAX_EVAL_TIME_FRACTION)
-            if len(state.history) == 1:
+            if sum(result.step > 0 for result in state.history) == 1:
                 shortened = schedule.seconds - _FINAL_EVALS * eval_seconds
                 schedule.seconds = max(shortened, _MIN_KEPT_SCHEDULE_FRACTION * schedule.seconds)
         state.next_eval = schedule.progress + interval

@@ -16,11 +16,11 @@ from rsnas.training.data.cache import UNLABELLED, CachedExample
 
 # More pixels than this add time to each validation, but no certainty.
 _MAX_VALIDATION_PIXELS = 24_000_000
-# Each threshold, the metric that it is chosen by, and the values to try besides its default. The
+# Each threshold, the metric that it is chosen by, and the values to try. The
 # confidence threshold stays at 0: in an unseen place a net is less sure, and would lose buildings.
 _THRESHOLD_GRID = (
-    ("building", "building_iou", (0.3, 0.4, 0.6, 0.7)),
-    ("outline", "object_f1", (0.3, 0.4, 0.6, 0.7)),
+    ("building", "building_iou", (0.3, 0.4, 0.5, 0.6, 0.7)),
+    ("outline", "object_f1", (0.3, 0.4, 0.5, 0.6, 0.7)),
 )
 # A smaller gain is noise, and the default threshold is the safer one in an unseen place.
 _MIN_THRESHOLD_GAIN = 0.003
@@ -102,7 +102,7 @@ class Validator:
         if self._card.kind != "buildings":
             return best, best_scores
         for name, metric, values in _THRESHOLD_GRID:
-            for value in values:
+            for value in sorted(set(values) - {getattr(best, name)}):
                 thresholds = best.model_copy(update={name: value})
                 scores = self._score(predictions, thresholds)
                 if scores[metric] > best_scores[metric] + _MIN_THRESHOLD_GAIN:
