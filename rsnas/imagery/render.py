@@ -1,12 +1,13 @@
 """Render imagery, labels and polygons as 8-bit RGB images, for previews and plots."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import cv2
 import numpy as np
 import shapely
 from numpy.typing import NDArray
+from PIL import Image, ImageDraw, ImageFont
 
 from rsnas.card import IGNORE_INDEX, LabelClass, ValueRange
 from rsnas.imagery.raster import RGB
@@ -14,6 +15,7 @@ from rsnas.imagery.scene import Patch
 
 # Shape (height, width, 3).
 RgbImage = NDArray[np.uint8]
+Rgb = tuple[int, int, int]
 
 _NODATA_GRAY = 40
 _OUTLINE_COLOR = (255, 255, 0)
@@ -22,6 +24,11 @@ _HATCH_PERIOD = 8
 _HATCH_WIDTH = 3
 _SUBPIXEL_BITS = 4
 _EPSILON = 1e-9
+# The casing of an outline keeps this fraction of the image's brightness.
+_CASING_BRIGHTNESS = 0.25
+_MIN_LEGEND_FONT_PIXELS = 14
+# A legend's text is this fraction of the image's width, so it can be read when the image is fitted.
+_LEGEND_FONT_FRACTION = 1 / 60
 
 
 def true_color(patch: Patch, bands: Sequence[str | None], values: ValueRange) -> RgbImage:
@@ -75,7 +82,7 @@ def draw_polygons(
     image: RgbImage,
     polygons: NDArray[Any],
     scale: float,
-    color: tuple[int, int, int],
+    color: Rgb,
     *,
     filled: bool = False,
 ) -> None:
@@ -86,6 +93,60 @@ def draw_polygons(
             cv2.fillPoly(image, rings, color, shift=_SUBPIXEL_BITS)
         else:
             cv2.polylines(image, rings, isClosed=True, color=color, shift=_SUBPIXEL_BITS)
+
+
+class Outlines:
+    """Outlines that stand out on any roof, because each bright line has a dark casing.
+
+    They gather in a layer of their own, so polygons can be added before the imagery under them is
+    drawn, and no casing covers a neighbour's line.
+
+    Args:
+        shape: The height and width of the image.
+        scale: The image's pixels for each unit of the polygons' coordinates.
+    """
+
+    def __init__(self, shape: tuple[int, int], scale: float = 1) -> None:
+        self._lines = np.zeros((*shape, 3), np.uint8)
+        self._scale = scale
+
+    def add(self, polygons: NDArray[Any], color: Rgb) -> None:
+        """Outline polygons in any colour but black, over those that were added before."""
+        draw_polygons(self._lines, polygons, self._scale, color)
+
+    def over(self, image: RgbImage) -> RgbImage:
+        """Return a copy of an image with the outlines on it."""
+        is_line = self._lines.any(axis=2)
+        is_casing = cv2.dilate(np.asarray(is_line, np.uint8), np.ones((3, 3), np.uint8)) > 0
+        result = image.copy()
+        result[is_casing] = image[is_casing] * _CASING_BRIGHTNESS
+        result[is_line] = self._lines[is_line]
+        return result
+
+
+def add_legend(image: RgbImage, entries: Mapping[str, Rgb]) -> RgbImage:
+    """Return an image with a strip below it, which names each colour in as many rows as it takes.
+
+    The font has only Latin characters.
+    """
+    width = image.shape[1]
+    size = max(round(width * _LEGEND_FONT_FRACTION), _MIN_LEGEND_FONT_PIXELS)
+    font = ImageFont.load_default(size)
+    margin = size // 2
+    corners: list[tuple[int, int]] = []
+    left, top = margin, margin
+    for text in entries:
+        entry_width = size + margin + round(font.getlength(text))
+        if corners and left + entry_width > width:
+            left, top = margin, top + size + margin
+        corners.append((left, top))
+        left += entry_width + size + margin
+    strip = Image.new("RGB", (width, top + size + margin), "white")
+    draw = ImageDraw.Draw(strip)
+    for (left, top), (text, color) in zip(corners, entries.items(), strict=True):
+        draw.rectangle((left, top, left + size, top + size), fill=color, outline="black")
+        draw.text((left + size + margin, top + margin), text, "black", font=font, anchor="lm")
+    return np.vstack([image, np.asarray(strip)])
 
 
 def _to_fixed_point(ring: shapely.LinearRing, scale: float) -> NDArray[np.int32]:
