@@ -6,28 +6,27 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute
 import pyarrow.parquet
 import pyogrio.raw
 import pyproj
 import shapely
+from numpy.typing import NDArray
 from pyogrio.errors import DataLayerError, DataSourceError
 
 from rsnas.errors import RsnasError, WriteError, first_line
-from rsnas.imagery.grid import Grid
 from rsnas.utils.paths import new_vector_name, vector_name
-from rsnas.vector.features import Features, FeatureSink
+from rsnas.vector.features import Attributes, FeatureSink, Schema
 
-_SCHEMA = pa.schema(
-    {
-        "id": pa.int64(),
-        "class": pa.string(),
-        "area_m2": pa.float64(),
-        "confidence": pa.float64(),
-        "cut": pa.bool_(),
-        "geometry": pa.binary(),
-    }
-)
+_ARROW_TYPES = {
+    "integer": pa.int64(),
+    "real": pa.float64(),
+    "boolean": pa.bool_(),
+    "text": pa.string(),
+    "date": pa.date32(),
+}
 _DRIVERS = {".geojson": "GeoJSON", ".fgb": "FlatGeobuf", ".shp": "ESRI Shapefile"}
 _ROW_GROUP_BYTES = 8 * 2**20
 _READ_BATCH_ROWS = 4096
@@ -36,23 +35,23 @@ _DEGREE_DECIMALS = "10"
 
 
 @contextmanager
-def parquet_sink(path: Path, grid: Grid) -> Iterator[FeatureSink]:
+def parquet_sink(path: Path, schema: Schema) -> Iterator[FeatureSink]:
     """Yield a function that appends features to a new GeoParquet 1.1 file."""
     # An explicit null says that the CRS is unknown; leaving it out would claim WGS 84.
-    crs = pyproj.CRS(grid.crs.to_wkt()).to_json_dict() if grid.crs else None
-    column = {"encoding": "WKB", "geometry_types": ["Polygon"], "crs": crs}
+    crs = pyproj.CRS(schema.crs.to_wkt()).to_json_dict() if schema.crs else None
+    column = {"encoding": "WKB", "geometry_types": [schema.geometry_type], "crs": crs}
     geo = {"version": "1.1.0", "primary_column": "geometry", "columns": {"geometry": column}}
-    schema = _SCHEMA.with_metadata({"geo": json.dumps(geo)})
+    columns = _arrow_schema(schema).with_metadata({"geo": json.dumps(geo)})
     row_group: list[pa.RecordBatch] = []
 
-    with pyarrow.parquet.ParquetWriter(path, schema, compression="zstd") as writer:
+    with pyarrow.parquet.ParquetWriter(path, columns, compression="zstd") as writer:
 
         def flush() -> None:
-            writer.write_table(pa.Table.from_batches(row_group, schema))
+            writer.write_table(pa.Table.from_batches(row_group, columns))
             row_group.clear()
 
-        def write(features: Features) -> None:
-            row_group.append(_to_batch(features))
+        def write(geometry: NDArray[np.object_], attributes: Attributes) -> None:
+            row_group.append(_to_batch(geometry, attributes, columns))
             if sum(batch.nbytes for batch in row_group) >= _ROW_GROUP_BYTES:
                 flush()
 
@@ -62,7 +61,7 @@ def parquet_sink(path: Path, grid: Grid) -> Iterator[FeatureSink]:
 
 
 @contextmanager
-def gdal_sink(path: Path, grid: Grid) -> Iterator[FeatureSink]:
+def gdal_sink(path: Path, schema: Schema) -> Iterator[FeatureSink]:
     """Yield a function that appends features to a new GeoJSON, FlatGeobuf or Shapefile.
 
     GDAL pulls its batches from a stream, and these formats append badly. So the batches are
@@ -72,44 +71,44 @@ def gdal_sink(path: Path, grid: Grid) -> Iterator[FeatureSink]:
         WriteError: If the layer is incomplete. GDAL reports no error when a full disk truncates
             one, so it is read back.
     """
-    options = _layer_options(path, grid)
+    options = _layer_options(path, schema)
     spool = path.with_name(f"{path.name}.arrows")
-    count = 0
+    columns = _arrow_schema(schema)
+    value_count = 0
 
-    with pa.OSFile(str(spool), "wb") as file, pa.ipc.new_stream(file, _SCHEMA) as writer:
+    with pa.OSFile(str(spool), "wb") as file, pa.ipc.new_stream(file, columns) as writer:
 
-        def write(features: Features) -> None:
-            nonlocal count
-            writer.write_batch(_to_batch(features))
-            count += len(features)
+        def write(geometry: NDArray[np.object_], attributes: Attributes) -> None:
+            nonlocal value_count
+            batch = _to_batch(geometry, attributes, columns)
+            writer.write_batch(batch)
+            value_count += _count_values(batch)
 
         yield write
-    _convert_spool(spool, path, grid, options=options)
+    _convert_spool(spool, path, schema, options=options)
     spool.unlink()
-    if not _is_complete(path, count, has_crs=grid.crs is not None):
+    if not _is_complete(path, value_count, has_crs=schema.crs is not None):
         raise WriteError(path, "it came out incomplete")
 
 
-def _to_batch(features: Features) -> pa.RecordBatch:
-    columns = (
-        features.id,
-        features.class_name,
-        features.area,
-        features.confidence,
-        features.cut,
-        shapely.to_wkb(features.geometry),
-    )
-    arrays = [
-        pa.array(column, dtype, from_pandas=True)  # so that NaN becomes null
-        for column, dtype in zip(columns, _SCHEMA.types, strict=True)
-    ]
-    return pa.record_batch(arrays, schema=_SCHEMA)
+def _arrow_schema(schema: Schema) -> pa.Schema:
+    types = {name: _ARROW_TYPES[field_type] for name, field_type in schema.fields.items()}
+    return pa.schema(types | {"geometry": pa.binary()})
 
 
-def _layer_options(path: Path, grid: Grid) -> dict[str, str]:
-    if path.suffix.lower() != ".geojson" or not grid.crs:
+def _to_batch(
+    geometry: NDArray[np.object_], attributes: Attributes, columns: pa.Schema
+) -> pa.RecordBatch:
+    values = {**attributes, "geometry": shapely.to_wkb(geometry)}
+    # With from_pandas, NaN becomes null.
+    arrays = [pa.array(values[field.name], from_pandas=True).cast(field.type) for field in columns]
+    return pa.record_batch(arrays, schema=columns)
+
+
+def _layer_options(path: Path, schema: Schema) -> dict[str, str]:
+    if path.suffix.lower() != ".geojson" or not schema.crs:
         return {}
-    if not (grid.crs.is_geographic or grid.crs.is_projected):
+    if not (schema.crs.is_geographic or schema.crs.is_projected):
         raise RsnasError(
             f"{path.name}: GeoJSON is in WGS 84, but the scene has a local CRS; "
             "choose another --format"
@@ -117,17 +116,19 @@ def _layer_options(path: Path, grid: Grid) -> dict[str, str]:
     return {"RFC7946": "YES", "COORDINATE_PRECISION": _DEGREE_DECIMALS}
 
 
-def _convert_spool(spool: Path, path: Path, grid: Grid, *, options: dict[str, str]) -> None:
+def _convert_spool(spool: Path, path: Path, schema: Schema, *, options: dict[str, str]) -> None:
     with pa.OSFile(str(spool)) as file, new_vector_name(path) as name, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "'crs' was not provided")
+        # A shapefile cuts the names of its fields to ten characters.
+        warnings.filterwarnings("ignore", "Normalized/laundered field name")
         try:
             pyogrio.raw.write_arrow(
                 pa.ipc.open_stream(file),
                 name,
                 driver=_DRIVERS[path.suffix.lower()],
                 geometry_name="geometry",
-                geometry_type="Polygon",
-                crs=grid.crs.to_wkt() if grid.crs else None,
+                geometry_type=schema.geometry_type,
+                crs=schema.crs.to_wkt() if schema.crs else None,
                 layer_options=options,
             )
         except (DataSourceError, DataLayerError) as error:
@@ -137,7 +138,7 @@ def _convert_spool(spool: Path, path: Path, grid: Grid, *, options: dict[str, st
             ) from error
 
 
-def _is_complete(path: Path, expected_count: int, *, has_crs: bool) -> bool:
+def _is_complete(path: Path, value_count: int, *, has_crs: bool) -> bool:
     try:
         with (
             warnings.catch_warnings(action="ignore"),
@@ -145,17 +146,17 @@ def _is_complete(path: Path, expected_count: int, *, has_crs: bool) -> bool:
                 vector_name(path), batch_size=_READ_BATCH_ROWS, use_pyarrow=True
             ) as (meta, batches),
         ):
-            # What a truncated file lacks is the last field of a row, or its geometry.
-            last_columns = ("cut", meta["geometry_name"] or "wkb_geometry")
-            count = 0
-            for batch in batches:
-                if not all(_is_filled(batch, column) for column in last_columns):
-                    return False
-                count += len(batch)
-            return count == expected_count and (bool(meta["crs"]) or not has_crs)
+            has_all_values = sum(map(_count_values, batches)) >= value_count
+            return has_all_values and (bool(meta["crs"]) or not has_crs)
     except (DataSourceError, DataLayerError, OSError, ValueError):
         return False
 
 
-def _is_filled(batch: pa.RecordBatch, column: str) -> bool:
-    return column in batch.schema.names and not batch[column].null_count
+def _count_values(batch: pa.RecordBatch) -> int:
+    """Count the values that are not null. In a shapefile, blank text is null too."""
+    count = 0
+    for column in batch.columns:
+        count += len(column) - column.null_count
+        if pa.types.is_string(column.type):
+            count -= pyarrow.compute.match_substring_regex(column, "^ *$").true_count
+    return count

@@ -1,14 +1,38 @@
-"""Polygons with their attributes, held as one array for each column."""
+"""Polygons with their attributes, held as one array for each column, and a layer's schema."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import shapely
 from numpy.typing import NDArray
+from rasterio.crs import CRS
 
 from rsnas.imagery.grid import Grid
+
+FieldType = Literal["integer", "real", "boolean", "text", "date"]
+# An array for each field of a schema. None and NaN are null, and a date is ISO 8601 text.
+Attributes = Mapping[str, NDArray[Any]]
+# Appends polygons and their attributes to a layer that is being written.
+FeatureSink = Callable[[NDArray[np.object_], Attributes], None]
+
+
+@dataclass(frozen=True)
+class Schema:
+    """What a new layer will hold.
+
+    Attributes:
+        crs: The CRS of its coordinates; None if it is unknown.
+        fields: The type of each field, in order.
+        geometry_type: In a layer of multipolygons, a polygon is stored as one with a single part.
+        style: A QGIS style from `rsnas.vector.style`. Only a GeoPackage can carry it.
+    """
+
+    crs: CRS | None
+    fields: Mapping[str, FieldType]
+    geometry_type: Literal["Polygon", "MultiPolygon"] = "Polygon"
+    style: str | None = None
 
 
 @dataclass(frozen=True)
@@ -58,22 +82,6 @@ class Footprints(Columns):
     def concat(cls, parts: Sequence[Self]) -> Self:
         """Join the rows of any number of tables."""
         return super().concat(parts) if parts else cls.empty()
-
-
-@dataclass(frozen=True)
-class Features(Columns):
-    """`Footprints` as a layer stores them: numbered from 1, and with the names of their classes."""
-
-    id: NDArray[np.int64]
-    class_name: NDArray[np.object_]
-    area: NDArray[np.float64]
-    confidence: NDArray[np.float64]
-    cut: NDArray[np.bool_]
-    geometry: NDArray[np.object_]
-
-
-# Appends one or more features to a layer that is being written.
-FeatureSink = Callable[[Features], None]
 
 
 def metric_areas(polygons: NDArray[np.object_], grid: Grid) -> NDArray[np.float64]:

@@ -1,4 +1,4 @@
-"""Write a GeoPackage 1.2 of one polygon layer with an R-tree index, using SQLite alone.
+"""Write a GeoPackage 1.2 of one polygon layer with an R-tree index and a style, using SQLite alone.
 
 The other formats use pyogrio, which imports pandas and a second GDAL. With it, segmenting a small
 tile takes 1.35 s and not 0.9 s, and a scene of 6,144 pixels a side peaks at 700 MB and not 575 MB.
@@ -12,11 +12,11 @@ from pathlib import Path
 
 import numpy as np
 import shapely
+from numpy.typing import NDArray
 from rasterio.crs import CRS
 
 from rsnas.errors import RsnasError, first_line
-from rsnas.imagery.grid import Grid
-from rsnas.vector.features import Features, FeatureSink
+from rsnas.vector.features import Attributes, FeatureSink, Schema
 
 _UNDEFINED_CARTESIAN_SRS = -1
 _UNDEFINED_GEOGRAPHIC_SRS = 0
@@ -24,10 +24,17 @@ _WGS84_SRS = 4326
 # GDAL turns the standard's two undefined systems into a CRS, but reads this one as none.
 _GDAL_UNDEFINED_SRS = 99_999
 _CUSTOM_SRS = 100_000
-# SQLite and the standard reserve these for tables of their own.
-_RESERVED_PREFIXES = ("gpkg", "sqlite_")
+# SQLite, the standard and QGIS reserve these for tables of their own.
+_RESERVED_PREFIXES = ("gpkg", "sqlite_", "layer_styles")
 # The magic, version 1, and the flags for little-endian without an envelope. The SRS ID follows.
 _GEOMETRY_HEADER = b"GP\x00\x01"
+_COLUMN_TYPES = {
+    "integer": "INTEGER",
+    "real": "REAL",
+    "boolean": "BOOLEAN",
+    "text": "TEXT",
+    "date": "DATE",
+}
 
 _SCHEMA = """
 PRAGMA application_id = 0x47504B47;
@@ -51,10 +58,17 @@ CREATE TABLE gpkg_geometry_columns (
 CREATE TABLE gpkg_extensions (
     table_name TEXT, column_name TEXT, extension_name TEXT NOT NULL, definition TEXT NOT NULL,
     scope TEXT NOT NULL, UNIQUE (table_name, column_name, extension_name));
-CREATE TABLE {layer} (
-    fid INTEGER PRIMARY KEY AUTOINCREMENT NOT NULL, geom POLYGON,
-    id INTEGER, class TEXT, area_m2 REAL, confidence REAL, cut BOOLEAN);
+CREATE TABLE {layer} (fid INTEGER PRIMARY KEY AUTOINCREMENT NOT NULL, {columns});
 CREATE VIRTUAL TABLE {index} USING rtree(id, minx, maxx, miny, maxy);
+"""
+# QGIS looks for a layer's default style in a table of this name and form.
+_STYLE_TABLE = """
+CREATE TABLE layer_styles (
+    id INTEGER PRIMARY KEY AUTOINCREMENT NOT NULL, f_table_catalog TEXT(256) DEFAULT '',
+    f_table_schema TEXT(256) DEFAULT '', f_table_name TEXT(256), f_geometry_column TEXT(256),
+    styleName TEXT(30), styleQML TEXT, styleSLD TEXT, useAsDefault BOOLEAN, description TEXT,
+    owner TEXT(30), ui TEXT(30),
+    update_time DATETIME DEFAULT (strftime('%Y-%m-%dT%H:%M:%fZ','now')))
 """
 
 # The standard's triggers, which keep the R-tree up to date when a GIS edits the layer.
@@ -79,14 +93,14 @@ _TRIGGERS = {
 
 
 @contextmanager
-def geopackage_sink(path: Path, grid: Grid) -> Iterator[FeatureSink]:
+def geopackage_sink(path: Path, schema: Schema) -> Iterator[FeatureSink]:
     """Yield a function that appends features to a new GeoPackage.
 
     The layer is named after the file.
     """
     try:
         with closing(sqlite3.connect(path, check_same_thread=False)) as database:
-            layer = _Layer(database, path.stem, grid.crs)
+            layer = _Layer(database, path.stem, schema)
             yield layer.insert
             layer.finish()
     except sqlite3.Error as error:
@@ -98,26 +112,33 @@ def geopackage_sink(path: Path, grid: Grid) -> Iterator[FeatureSink]:
 class _Layer:
     """The feature table of a new GeoPackage, with its index and metadata."""
 
-    def __init__(self, database: sqlite3.Connection, name: str, crs: CRS | None) -> None:
+    def __init__(self, database: sqlite3.Connection, name: str, schema: Schema) -> None:
         self._database = database
+        self._schema = schema
+        self._count = 0
         self._name = f"layer_{name}" if name.lower().startswith(_RESERVED_PREFIXES) else name
         self._table = _quote(self._name)
         self._index = _quote(f"rtree_{self._name}_geom")
         self._extent = np.full(4, np.nan)  # min x, min y, max x, max y
-        database.executescript(_SCHEMA.format(layer=self._table, index=self._index))
-        self._srs_id = self._register_srs(crs)
+        fields = (f"{_quote(name)} {_COLUMN_TYPES[kind]}" for name, kind in schema.fields.items())
+        columns = ", ".join([f"geom {schema.geometry_type.upper()}", *fields])
+        database.executescript(
+            _SCHEMA.format(layer=self._table, index=self._index, columns=columns)
+        )
+        self._srs_id = self._register_srs(schema.crs)
 
-    def insert(self, features: Features) -> None:
+    def insert(self, geometry: NDArray[np.object_], attributes: Attributes) -> None:
         """Add features to the table and to the index."""
         header = _GEOMETRY_HEADER + struct.pack("<i", self._srs_id)
-        ids = features.id.tolist()
-        blobs = [header + wkb for wkb in shapely.to_wkb(features.geometry)]
-        attributes = (features.class_name, features.area, features.confidence, features.cut)
+        ids = range(self._count + 1, self._count + len(geometry) + 1)
+        self._count += len(geometry)
+        blobs = [header + wkb for wkb in shapely.to_wkb(geometry)]
+        columns = [attributes[name].tolist() for name in self._schema.fields]
         self._database.executemany(
-            f"INSERT INTO {self._table} VALUES (?, ?, ?, ?, ?, ?, ?)",
-            zip(ids, blobs, ids, *(column.tolist() for column in attributes), strict=True),
+            f"INSERT INTO {self._table} VALUES (?, ?{', ?' * len(columns)})",
+            zip(ids, blobs, *columns, strict=True),
         )
-        bounds = shapely.bounds(features.geometry)
+        bounds = shapely.bounds(geometry)
         min_x, min_y, max_x, max_y = bounds.T.tolist()
         self._database.executemany(
             f"INSERT INTO {self._index} VALUES (?, ?, ?, ?, ?)",
@@ -139,8 +160,8 @@ class _Layer:
             (self._name, self._name, *self._extent.tolist(), self._srs_id),
         )
         execute(
-            "INSERT INTO gpkg_geometry_columns VALUES (?, 'geom', 'POLYGON', ?, 0, 0)",
-            (self._name, self._srs_id),
+            "INSERT INTO gpkg_geometry_columns VALUES (?, 'geom', ?, ?, 0, 0)",
+            (self._name, self._schema.geometry_type.upper(), self._srs_id),
         )
         execute(
             "INSERT INTO gpkg_extensions VALUES (?, 'geom', 'gpkg_rtree_index', ?, 'write-only')",
@@ -152,7 +173,24 @@ class _Layer:
                 f"CREATE TRIGGER {trigger} AFTER {event} ON {self._table} WHEN {condition}"
                 f" BEGIN {action.format(index=self._index)} END"
             )
+        if self._schema.style:
+            self._add_style(self._schema.style)
         self._database.commit()
+
+    def _add_style(self, qml: str) -> None:
+        """Store the default style. Its table is listed last, so readers still take the polygons."""
+        execute = self._database.execute
+        execute(_STYLE_TABLE)
+        execute(
+            "INSERT INTO layer_styles"
+            " (f_table_name, f_geometry_column, styleName, styleQML, useAsDefault)"
+            " VALUES (?, 'geom', 'rsnas', ?, 1)",
+            (self._name, qml),
+        )
+        execute(
+            "INSERT INTO gpkg_contents (table_name, data_type, identifier)"
+            " VALUES ('layer_styles', 'attributes', 'layer_styles')"
+        )
 
     def _register_srs(self, crs: CRS | None) -> int:
         """List the three systems that every GeoPackage holds and the layer's, and return its ID."""

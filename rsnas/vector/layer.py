@@ -1,9 +1,10 @@
-"""Read the one layer of a vector file as it is stored: its geometries, its CRS and one field.
+"""Read the one layer of a vector file as it is stored: its geometries, its CRS and its fields.
 
 GDAL drops a geometry that it cannot parse without a word, and reads a shapefile that declares no
 encoding as Latin-1. Both would give wrong labels, so both are checked here.
 """
 
+import json
 import mmap
 import re
 import warnings
@@ -29,6 +30,7 @@ from rsnas.utils.paths import require_file, vector_name
 
 if TYPE_CHECKING:
     import geopandas
+    import pyarrow as pa
 
 TEXT_SUFFIXES = (".geojson", ".geojsonl", ".json", ".kml", ".gml")
 # Latin-1 maps each byte to one character, so text that is read with it can be decoded afterwards.
@@ -93,6 +95,32 @@ def read_layer(path: Path, field: str | None, encoding: str | None) -> Layer:
     return Layer(frame.geometry.to_numpy(), frame.crs, values)
 
 
+def read_table(path: Path) -> "pa.Table":
+    """Read every field of a file that `read_layer` has read, in the declared encoding or UTF-8.
+
+    Unlike a data frame, an Arrow table keeps the integers of a field that has nulls.
+    """
+    import pyarrow.parquet
+    import pyogrio
+
+    if path.suffix.lower() == ".parquet":
+        table = pyarrow.parquet.read_table(path)
+        geometries = json.loads(table.schema.metadata[b"geo"])["columns"]
+        return table.drop_columns(list(geometries))
+    is_undeclared = bool(_shapefile_part(path, ".dbf", 1)) and not _declares_encoding(path)
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        layer = _only_layer(path)
+        info = pyogrio.read_info(vector_name(path), layer=layer, encoding=_RAW)
+        meta, table = pyogrio.read_arrow(
+            vector_name(path),
+            layer=layer,
+            encoding="UTF-8" if is_undeclared else None,
+            # A primary key with a name of its own, such as osm_id, is a field to the user.
+            return_fids=info["fid_column"] not in ("", "fid", *info["fields"]),
+        )
+    return table.drop_columns(meta["geometry_name"] or "wkb_geometry")
+
+
 def encoding_error(path: Path, encoding: str | None) -> RsnasError:
     """Return the error for text that is not in `encoding`, or in the declared one if it is None."""
     return RsnasError(
@@ -101,21 +129,29 @@ def encoding_error(path: Path, encoding: str | None) -> RsnasError:
     )
 
 
+def _only_layer(path: Path) -> str:
+    """Return the name of the one layer with shapes. A table, such as one of styles, is no rival."""
+    import pyogrio
+
+    all_layers = pyogrio.list_layers(vector_name(path))
+    layers: list[str] = [name for name, geometry_type in all_layers if geometry_type]
+    if len(layers) != 1:
+        raise RsnasError(
+            f"{path}: has {len(layers)} layers with shapes ({', '.join(layers)}); "
+            "save the one that is meant as a file of its own"
+        )
+    return layers[0]
+
+
 def _read_with_gdal(path: Path, *, has_fields: bool, is_raw: bool) -> "geopandas.GeoDataFrame":
     import pyogrio
 
     # GDAL warns of each geometry that it fixes.
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-        all_layers = pyogrio.list_layers(vector_name(path))
-        layers = [name for name, geometry_type in all_layers if geometry_type]
-        if len(layers) != 1:
-            raise RsnasError(
-                f"{path}: has {len(layers)} layers with shapes ({', '.join(layers)}); "
-                "save the one that is meant as a file of its own"
-            )
+        layer = _only_layer(path)
         frame = pyogrio.read_dataframe(
             vector_name(path),
-            layer=layers[0],
+            layer=layer,
             encoding=_RAW if is_raw else None,
             columns=None if has_fields else [],
             on_invalid="fix",
@@ -123,7 +159,7 @@ def _read_with_gdal(path: Path, *, has_fields: bool, is_raw: bool) -> "geopandas
     read = len(frame) - int(frame.geometry.isna().sum())
     # GDAL leaves out the whole feature for a broken line of GeoJSONL.
     if read < len(frame) or path.suffix.lower() == ".geojsonl":
-        lost = _count_stored_geometries(path, layers[0]) - read
+        lost = _count_stored_geometries(path, layer) - read
         if lost > 0:
             raise RsnasError(
                 f"{path}: the geometry of {lost} of its features cannot be read, so their place "
