@@ -190,6 +190,31 @@ class PolygonOptions(Config):
     )
 
 
+class ZoneOptions(Config):
+    """The zones to add up the results by."""
+
+    HEADING = "Zones"
+
+    zones: Path | None = option(
+        None,
+        "A vector file of districts. Each building gets its zone, and the zones are written back "
+        "with their totals, as <stem>.zones.gpkg.",
+        metavar="FILE",
+    )
+    zone_field: str | None = option(
+        None,
+        "The field of --zones that names each zone.",
+        metavar="NAME",
+        auto="the first that tells them apart",
+    )
+
+    @model_validator(mode="after")
+    def _check_zone_options(self) -> Self:
+        if self.zones is None:
+            self.refuse(["zone_field"], "without --zones")
+        return self
+
+
 class DeviceOptions(Config):
     """Where a net runs."""
 
