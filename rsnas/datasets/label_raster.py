@@ -2,18 +2,22 @@
 
 A code stands for what a pixel holds, whatever the file's type: its value, or its colour packed into
 one integer. `label_encoding` maps codes to classes.
+
+Labels that were drawn on a transparent layer have their edges in the alpha band alone. So a pixel
+that is less than half as opaque as the drawing reads as black, whatever colour it stores.
 """
 
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from affine import Affine
 from numpy.typing import NDArray
 from rasterio.enums import ColorInterp, MaskFlags, Resampling
 from rasterio.vrt import WarpedVRT
+from rasterio.warp import reproject
 
 from rsnas.card import LabelClass
 from rsnas.errors import RsnasError
@@ -33,11 +37,45 @@ _SCAN_BLOCK_SIZE = 2048
 _IMAGERY_TEST_RADIUS = 256
 _ROTATION_TOLERANCE = 1e-9
 _BLACK = (0, 0, 0)
+_WHITE = 255
+# One level between transparent and opaque is more likely a translucent class than an edge.
+_MIN_ALPHA_BLENDS = 2
+_OPACITY_SAMPLE_SIDE = 2048
 
 # Codes are uint8 where the file is uint8 and covers the window, which is far faster than int64.
 Codes = NDArray[np.uint8 | np.int64]
 # The red, green, blue and alpha of each pixel value.
 _Palette = dict[int, tuple[int, ...]]
+
+
+class _Drawing(NamedTuple):
+    """How labels with an alpha band were drawn.
+
+    Attributes:
+        threshold: The alpha above which a pixel is a part of them.
+        is_smoothed: Whether their edges are blended in alpha.
+        is_black: Whether they are black on nothing, so that only the alpha shows them.
+    """
+
+    threshold: float
+    is_smoothed: bool
+    is_black: bool
+
+    @classmethod
+    def of(cls, pixels: NDArray[Any]) -> Self:
+        """Measure a sample of shape (bands, ...), with the alpha band last."""
+        alpha = pixels[-1]
+        is_colored = pixels[:-1].any(axis=0) & (alpha > 0)
+        is_smoothed = _has_blends(alpha)
+        # Black with a sharp edge is as likely to be an empty mask with a collar of nodata.
+        is_black = is_smoothed and not is_colored.any()
+        opacity = (alpha if is_black else alpha[is_colored]).max(initial=0)
+        return cls(opacity / 2 if is_smoothed else 0, is_smoothed, is_black)
+
+    def flatten(self, pixels: NDArray[Any]) -> NDArray[Any]:
+        """Return pixels without their alpha band: black where it is faint, and else as drawn."""
+        colors = np.full_like(pixels[:-1], _WHITE) if self.is_black else pixels[:-1]
+        return colors * (pixels[-1] > self.threshold)
 
 
 class LabelRaster:
@@ -65,9 +103,18 @@ class LabelRaster:
         self._dataset = dataset
         self._bands = [1, 2, 3] if dataset.count >= 3 else [1]
         self._palette_codes = None
+        self._drawing = None
         if palette and not self.classes and _is_read_by_color(palette, expected_classes):
-            red, green, blue = np.array(list(palette.values()))[:, :3].T
-            self._palette_codes = color_code(red, green, blue)
+            entries = np.array(list(palette.values())).T
+            colors = entries[:3]
+            if _has_blends(entries[3]):
+                colors = _Drawing.of(entries).flatten(entries)
+            self._palette_codes = color_code(*colors)
+        elif dataset.count in (2, 4) and dataset.colorinterp[-1] == ColorInterp.alpha:
+            shape = [min(side, _OPACITY_SAMPLE_SIDE) for side in dataset.shape]
+            with translate_read_errors(path):
+                self._drawing = _Drawing.of(dataset.read(out_shape=(dataset.count, *shape)))
+            self._bands = list(dataset.indexes)
 
     def __enter__(self) -> Self:
         return self
@@ -180,6 +227,9 @@ class LabelRaster:
         ):
             bands = warped.read()
         codes = self._to_codes(bands[: len(self._bands)])
+        if self._drawing and self._drawing.is_smoothed:
+            # Around a drawing, what is transparent is background, and not the end of the labels.
+            return _apply_mask(codes, mask=_footprint(source, target))
         return _apply_mask(codes, mask=bands[-1])
 
     def _read_window(self, window: Window) -> Codes:
@@ -191,7 +241,9 @@ class LabelRaster:
         return codes
 
     def _to_codes(self, bands: NDArray[Any]) -> Codes:
-        """Turn pixels of shape (1 or 3, height, width) into codes of shape (height, width)."""
+        """Turn pixels of shape (bands, height, width) into codes of shape (height, width)."""
+        if self._drawing:
+            bands = self._drawing.flatten(bands)
         if self._palette_codes is not None:
             return self._palette_codes[bands[0]]
         if bands.dtype == np.uint8 and (bands[1:] == bands[0]).all():
@@ -234,9 +286,29 @@ def _solid(codes: Codes) -> Codes:
     return corner[is_solid]
 
 
+def _has_blends(alpha: NDArray[Any]) -> bool:
+    """Return whether alpha values have levels between transparent and their highest."""
+    between = alpha[(alpha > 0) & (alpha < alpha.max())]
+    return len(np.unique(between)) >= _MIN_ALPHA_BLENDS
+
+
+def _footprint(source: Grid, target: Grid) -> NDArray[np.uint8]:
+    """Return 1 where a pixel of `target` lies on `source`, and 0 elsewhere."""
+    footprint = np.zeros(target.window.shape, np.uint8)
+    reproject(
+        np.ones((1, 1), np.uint8),
+        footprint,
+        src_transform=source.resized(1, 1).transform,
+        src_crs=source.crs,
+        dst_transform=target.transform,
+        dst_crs=target.crs,
+    )
+    return footprint
+
+
 def _is_read_by_color(palette: _Palette, expected_classes: Sequence[LabelClass]) -> bool:
     # With one or two entries the order is arbitrary: a 1-bit TIFF may put white first.
-    if len(palette) <= 2:
+    if len(palette) <= 2 or _has_blends(np.array([color[3] for color in palette.values()])):
         return True
     colors = {color[:3] for color in palette.values()} - {_BLACK}
     return any(label.rgb in colors for label in expected_classes)

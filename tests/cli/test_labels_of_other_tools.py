@@ -13,9 +13,11 @@ import shapely
 from PIL import Image, ImageDraw, ImageFilter
 
 from tests.helpers.builders import (
+    TOP,
     UTM,
     draw_houses,
     ground_box,
+    north_up,
     street_plan,
     write_polygons,
     write_raster,
@@ -192,3 +194,29 @@ def test_an_unreadable_geometry_is_refused_but_a_null_one_is_not(tile, name, dam
     assert tile(labels).record["labels_skipped"] == 1
     damage(labels)
     assert "1 of its features cannot be read" in tile(labels, "--overwrite").error
+
+
+@pytest.mark.parametrize(
+    ("mode", "color", "opacity"),
+    [("RGBA", "white", 255), ("RGBA", "red", 100), ("RGBA", "black", 255), ("LA", "white", 255)],
+)
+def test_a_mask_that_is_smoothed_only_in_alpha_is_thresholded(tile, mode, color, opacity):
+    alpha = draw_fine("L", opacity).reduce(4)
+    drawing = Image.new(mode, alpha.size, color)
+    drawing.putalpha(alpha)
+    drawing.save("mask.png")
+    assert tile("mask.png").record["kind"] == "buildings"
+    assert (mosaic_tiles("labels") == (np.array(alpha) > opacity / 2)).all()
+
+
+def test_alpha_is_thresholded_in_a_palette_and_in_another_crs_too(tile):
+    alpha = np.array(draw_fine("L", 255).reduce(4))
+    paletted = Image.fromarray(alpha)
+    paletted.putpalette([255, 0, 0] * 256)
+    paletted.save("mask.png", transparency=bytes(range(256)))
+    # The southern zone has the same eastings, and northings that are greater by 10,000 km.
+    pixels = np.stack([np.full_like(alpha, 255)] * 3 + [alpha])
+    write_raster(Path("mask.tif"), pixels, "EPSG:32733", north_up(top=TOP + 10**7))
+    for name in ("mask.png", "mask.tif"):
+        assert tile(name, "--overwrite").record["kind"] == "buildings"
+        assert (mosaic_tiles("labels") == (alpha > 127)).all()
