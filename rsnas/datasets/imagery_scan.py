@@ -12,8 +12,14 @@ from numpy.typing import NDArray
 
 from rsnas.card import ImagerySpec
 from rsnas.errors import RsnasError
+from rsnas.imagery.band_order import infer_band_order
+from rsnas.imagery.bands import BandChoice, choose_bands
 from rsnas.imagery.chips import Bands, match_colors, open_image
+from rsnas.imagery.open import open_scene
+from rsnas.imagery.raster import DefaultTags
 from rsnas.imagery.scene import Scene, measure_values
+
+_BAND_ORDER_PIXELS_PER_IMAGE = 2**14
 
 _log = logging.getLogger(__name__)
 
@@ -96,6 +102,35 @@ def common_bands(images: Sequence[Path]) -> Bands:
                     match_colors(scene, wanted)
                     suppliers[wanted] += counts[own_bands]
     return max(counts, key=lambda bands: (suppliers[bands], counts[bands], len(bands)))
+
+
+def common_band_order(images: Sequence[Path]) -> BandChoice | None:
+    """Name four bands that have `DefaultTags` by the pixels of all the images together.
+
+    One small image often shows too little, and all must be read alike.
+
+    Returns:
+        The names as `--bands` takes them, each "-" if the pixels do not settle them. None if the
+        first image has other tags.
+    """
+    samples = []
+    for image in images:
+        with open_scene(image) as scene:
+            if isinstance(scene.bands, DefaultTags):
+                sample = scene.sample()
+                samples.append(
+                    sample[:, :: 1 + sample.shape[1] // _BAND_ORDER_PIXELS_PER_IMAGE].copy()
+                )
+        if not samples:
+            return None
+    return infer_band_order(np.concatenate(samples, axis=1)) or ("-",) * len(samples[0])
+
+
+def open_with_band_order(image: Path, band_order: BandChoice | None) -> Scene:
+    """Open an image, with the names of `common_band_order` in place of `DefaultTags`."""
+    scene = open_scene(image)
+    has_default_tags = isinstance(scene.bands, DefaultTags)
+    return choose_bands(scene, band_order) if band_order and has_default_tags else scene
 
 
 def with_resolution(imagery: ImagerySpec, resolution: float | None, dataset: Path) -> ImagerySpec:

@@ -7,6 +7,7 @@ for each building, and the manifest `dataset.json`.
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -17,7 +18,13 @@ from numpy.typing import NDArray
 from rsnas.card import IGNORE_INDEX, Document, Frozen, ImagerySpec, Kind, LabelClass
 from rsnas.config.values import Split
 from rsnas.datasets.classes import LabelSpec
-from rsnas.datasets.imagery_scan import scan_imagery, subsample, with_resolution
+from rsnas.datasets.imagery_scan import (
+    common_band_order,
+    open_with_band_order,
+    scan_imagery,
+    subsample,
+    with_resolution,
+)
 from rsnas.datasets.label_encoding import LabelEncoding, scan_labels
 from rsnas.datasets.label_raster import LabelRaster
 from rsnas.datasets.labels import RasterLabels
@@ -32,8 +39,8 @@ from rsnas.datasets.splits import (
     tile_extent,
 )
 from rsnas.errors import RsnasError
-from rsnas.imagery.bands import match_bands, match_model_bands
-from rsnas.imagery.open import open_scene, scenes_in
+from rsnas.imagery.bands import BandChoice, match_bands, match_model_bands
+from rsnas.imagery.open import scenes_in
 from rsnas.imagery.preprocess import match_pixel_size, match_value_range, needs_stretch
 from rsnas.imagery.raster import RasterScene
 from rsnas.imagery.scene import Patch, Scene
@@ -54,8 +61,8 @@ class SplitSize(Frozen):
     Attributes:
         tiles: The number of tiles.
         pixels: The number of labelled pixels, by class name.
-        buildings: The number of buildings, if the labels tell them apart. One that lies on
-            several tiles counts on each.
+        buildings: The number of buildings, if the labels tell them apart. Each counts once, in
+            the split that holds most of it.
     """
 
     tiles: int
@@ -135,6 +142,8 @@ class Dataset:
         imagery: The bands, value range and pixel size of the images.
         splits: The images of each split that was read.
         is_tiled: Whether `rsnas tile` wrote it, so that each tile carries its scene's value range.
+        band_order: The names for images with `DefaultTags`, as `--bands` would give them; None if
+            the first image has other tags.
     """
 
     path: Path
@@ -142,6 +151,7 @@ class Dataset:
     imagery: ImagerySpec
     splits: dict[str, list[LabelledImage]]
     is_tiled: bool
+    band_order: BandChoice | None = None
 
     def read(self, files: LabelledImage, imagery: ImagerySpec | None = None) -> Iterator[Example]:
         """Yield one image as examples of at most 1024 pixels a side.
@@ -150,7 +160,7 @@ class Dataset:
             files: An entry of `splits`.
             imagery: A model's imagery, to preprocess the image for. The default is the dataset's.
         """
-        with open_scene(files.image) as source:
+        with open_with_band_order(files.image, self.band_order) as source:
             scene = self._preprocess(source, imagery or self.imagery)
             label_source = RasterLabels(files.label, self.encoding)
             with label_source.align(files.image, source.grid, scene.grid) as labels:
@@ -218,7 +228,9 @@ def open_dataset(
     all_files = [files for split_files in found.values() for files in split_files]
 
     encoding = scan_labels([files.label for files in all_files], spec, path)
-    imagery = manifest.imagery if manifest else _scan([files.image for files in all_files])
+    sampled = subsample([files.image for files in all_files], _SCANNED_IMAGES)
+    band_order = None if manifest else common_band_order(sampled)
+    imagery = manifest.imagery if manifest else _scan(sampled, band_order)
     if manifest and manifest.kind and not spec.classes:
         encoding = LabelEncoding.of_indices(manifest.kind, manifest.classes)
         encoding = encoding.with_kind(spec.kind, path)
@@ -228,7 +240,12 @@ def open_dataset(
         found["train"], found["val"] = _hold_out(found["train"], path)
     _log.info("%s: images by split: %s", path, {split: len(found[split]) for split in found})
     return Dataset(
-        path=path, encoding=encoding, imagery=imagery, splits=found, is_tiled=manifest is not None
+        path=path,
+        encoding=encoding,
+        imagery=imagery,
+        splits=found,
+        is_tiled=manifest is not None,
+        band_order=band_order,
     )
 
 
@@ -265,7 +282,7 @@ def _has_images_folder(folder: Path) -> bool:
 
 
 def _pair_images(folder: Path) -> list[LabelledImage]:
-    """Pair each image of one split with its label files."""
+    """Pair each image of one split with its label files, and leave out those that have none."""
     label_folder = subfolder(folder, "labels", "masks")
     if label_folder is None:
         raise RsnasError(f"{folder}: has images/ but no labels/; put the label images there")
@@ -282,20 +299,34 @@ def _pair_images(folder: Path) -> list[LabelledImage]:
     labels = LabelFolder(label_folder, label_images)
     instance_folder = folder / "instances"
     instances = LabelFolder(instance_folder) if instance_folder.is_dir() else None
-    return [
-        LabelledImage(image, labels.require(image), instances.find(image) if instances else None)
+    paired = [
+        LabelledImage(image, label, instances.find(image) if instances else None)
         for image in images
+        if (label := labels.find(image))
     ]
+    if not paired:
+        labels.require(images[0])
+    if len(paired) < len(images):
+        _log.warning(
+            "%s: %d of its %d images have no label in %s, so they are left out (such as %s)",
+            image_folder,
+            len(images) - len(paired),
+            len(images),
+            label_folder,
+            next(image.name for image in images if not labels.find(image)),
+        )
+    return paired
 
 
-def _scan(images: Sequence[Path]) -> ImagerySpec:
-    """Scan images from all over the dataset, with the bands of the first."""
-    with RasterScene(images[0]) as first:
+def _scan(images: Sequence[Path], band_order: BandChoice | None) -> ImagerySpec:
+    """Scan some images, with the bands of the first."""
+    opener = partial(open_with_band_order, band_order=band_order)
+    with opener(images[0]) as first:
         bands = first.bands
     scan = scan_imagery(
-        subsample(images, _SCANNED_IMAGES),
+        images,
         bands,
-        opener=open_scene,
+        opener=opener,
         band_matcher=match_bands,
         pixels_per_image=_SCANNED_PIXELS_PER_IMAGE,
         commonest_type_only=False,
