@@ -1,57 +1,52 @@
 """`rsnas tile`: scenes, with or without labels, to a dataset of tiles."""
 
 import shutil
-import uuid
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from rsnas.batch.cache import OutputCache
 from rsnas.batch.fingerprint import content_digest
 from rsnas.batch.names import output_stems
-from rsnas.batch.runner import Executor, Job, open_executor, refuse_name_clashes
-from rsnas.card import ImagerySpec
+from rsnas.batch.runner import Executor, open_executor, refuse_name_clashes
+from rsnas.commands.tile_job import TiledScene, TileJob, UnlabelledScene
 from rsnas.config.commands.tile import TileConfig
+from rsnas.datasets.adjacency import group_adjacent
 from rsnas.datasets.classes import LabelSpec
-from rsnas.datasets.label_files import open_labels
-from rsnas.datasets.labels import AlignedLabels, LabelSource
+from rsnas.datasets.label_files import is_placed_by_coordinates, open_labels
+from rsnas.datasets.labels import LabelSource
 from rsnas.datasets.pairing import exclude_label_images
 from rsnas.datasets.segmentation import MANIFEST_NAME, Manifest
 from rsnas.datasets.splits import choose_tile_size
 from rsnas.datasets.tiling import (
     TILE_FOLDERS,
-    Tile,
-    cut_tiles,
     split_sizes,
     split_tiles,
     write_contact_sheet,
 )
-from rsnas.errors import RsnasError, UsageError, WriteError, as_write_error
-from rsnas.imagery.bands import match_bands
-from rsnas.imagery.open import iter_scenes, open_scene
-from rsnas.imagery.preprocess import merge_imagery_specs, prepare_scene
-from rsnas.imagery.raster import limit_gdal_cache
-from rsnas.imagery.scene import Scene
-from rsnas.records import Failure, Notes, PixelSize, Progress, Record, attempt
+from rsnas.errors import RsnasError
+from rsnas.imagery.open import iter_scenes
+from rsnas.imagery.preprocess import merge_imagery_specs
+from rsnas.records import Failure, Progress
 from rsnas.results.tile import TileResult
 from rsnas.utils.atomic import removed_if_unused, scratch_folder
 from rsnas.utils.paths import Source, absolute
-from rsnas.vector.reader import AreaOfInterest, Polygons, read_polygons
+from rsnas.vector.reader import read_polygons
 
 _CONTACT_SHEET_NAME = "contact-sheet.png"
 _DATASET_ENTRIES = (MANIFEST_NAME, _CONTACT_SHEET_NAME, "train", "val", "images")
-_UNLABELLED_TILE_SIZE = 512
-# This holds a row of tiles, even of imagery that is downsampled several times.
-_CACHED_ROWS = 4096
 
 
 def tile(
     inputs: Iterable[Source], config: TileConfig, progress: Progress
 ) -> Iterator[TileResult | Failure]:
-    """Write one dataset from all the scenes that can be used, then yield a record for each."""
+    """Write one dataset from all the scenes that can be used, then yield a record for each.
+
+    Under one map of labels, adjacent chips are one scene, which the first of them stands for.
+    """
     label_spec = LabelSpec.parse(config.kind, config.classes, config.label_field, config.encoding)
     sources = list(iter_scenes(inputs, config.output))
     if config.labels and config.labels.is_dir():
@@ -64,7 +59,10 @@ def tile(
     with suppress(RsnasError, OSError):  # the scene at fault fails in its turn
         content = content_digest(sources)
 
-    write = partial(_write_dataset, sources, config, label_spec, progress)
+    scenes = [[source] for source in sources]
+    if len(sources) > 1 and config.labels and is_placed_by_coordinates(config.labels):
+        scenes = group_adjacent(sources)
+    write = partial(_write_dataset, scenes, config, label_spec, progress)
     try:
         with removed_if_unused(config.output):
             records = cache.produce(
@@ -72,7 +70,7 @@ def tile(
             )
     except _NoDatasetError as error:
         records = error.args[0]
-    for source, record in zip(sources, records, strict=True):
+    for (source, *_), record in zip(scenes, records, strict=True):
         if isinstance(record, TileResult):
             record = replace(record, input=str(source), output=str(config.output))
         yield record
@@ -82,129 +80,14 @@ class _NoDatasetError(Exception):
     """Abandons the staging folder, so that an earlier dataset stays. It holds the failures."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class _TiledScene(Record):
-    """The tiles of one scene, in a folder of their own."""
-
-    folder: Path
-    tiles: list[Tile]
-    tile_size: int
-    imagery: ImagerySpec
-    pixel_size: PixelSize | None
-    unlabelled_share: float
-
-
-@dataclass
-class TileJob(Job[TileConfig, _TiledScene]):
-    """Cuts a scene into tiles, in a new folder below `scratch`.
-
-    The first scene that can be used sets `tile_size` and `bands` for the rest. `stems` has
-    the start of each scene's tile names, by the scene's absolute path.
-    """
-
-    scratch: Path
-    labels: LabelSource | None
-    labelled_area: Polygons | None
-    scene_count: int
-    stems: dict[Source, str]
-    tile_size: int | None
-    bands: tuple[str | None, ...] | None = None
-
-    @cached_property
-    def aoi(self) -> AreaOfInterest | None:
-        """The area of interest, which is read once for all scenes."""
-        return AreaOfInterest(self.config.aoi) if self.config.aoi else None
-
-    def run(self, sources: Iterable[Source], progress: Progress) -> Iterator[_TiledScene | Failure]:
-        """Yield each scene's tiles.
-
-        A full disk ends the command, because a thinned dataset must not replace a whole one.
-        """
-        if not self.scratch.is_dir():
-            raise RsnasError(
-                f"{self.scratch}: no such folder; workers need the output folder at the same path"
-            )
-        process = partial(self.process, progress=progress)
-        for source in sources:
-            yield attempt(process, source, fatal=(UsageError, WriteError))
-
-    def process(self, source: Source, progress: Progress) -> _TiledScene:
-        """Cut one scene. If it fails half-way, none of its tiles is left."""
-        try:
-            with ExitStack() as on_failure:
-                # On Windows, the tiles would keep the owner-only permissions of tempfile's folders.
-                folder = self.scratch / uuid.uuid4().hex[:12]
-                folder.mkdir()
-                on_failure.callback(shutil.rmtree, folder)
-                tiled = self._cut(source, folder, progress)
-                on_failure.pop_all()
-        except OSError as error:
-            raise as_write_error(error, self.scratch) or error from None
-        return tiled
-
-    def _cut(self, source: Source, folder: Path, progress: Progress) -> _TiledScene:
-        with ExitStack() as stack:
-            original = stack.enter_context(open_scene(source, self.config, scratch=self.scratch))
-            stack.enter_context(limit_gdal_cache(original, _CACHED_ROWS))
-            area = self.aoi.on(original) if self.aoi else None
-            scene = prepare_scene(original, self.config, area)
-            if self.bands:
-                scene = match_bands(scene, self.bands)
-            aligned = None
-            if self.labels:
-                alignment = self.labels.align(source, original.grid, scene.grid, self.labelled_area)
-                aligned = stack.enter_context(alignment)
-            size = self.tile_size or self._choose_tile_size(scene, aligned)
-            classes = self.labels.classes if self.labels else ()
-            stem = self.stems[absolute(source)]
-            tiles, unlabelled_share = cut_tiles(
-                scene, aligned, classes, size=size, stem=stem, folder=folder, progress=progress
-            )
-            if not tiles:
-                raise self._no_tiles_error(source)
-            return _TiledScene(
-                input=str(source),
-                folder=folder,
-                tiles=tiles,
-                tile_size=size,
-                imagery=self._describe_imagery(scene),
-                pixel_size=scene.grid.pixel_size,
-                unlabelled_share=unlabelled_share,
-                notes=scene.notes.merge(self.labels.notes if self.labels else Notes()),
-            )
-
-    def _choose_tile_size(self, scene: Scene, labels: AlignedLabels | None) -> int:
-        if labels is None:
-            return _UNLABELLED_TILE_SIZE
-        extent = scene.grid.window.box()
-        labelled = extent if labels.area is None else extent.intersection(labels.area)
-        return choose_tile_size(labelled.area * self.scene_count)
-
-    def _describe_imagery(self, scene: Scene) -> ImagerySpec:
-        resolution = self.config.resolution
-        sides = (resolution, resolution) if resolution else scene.grid.pixel_size
-        return ImagerySpec(
-            bands=scene.bands,
-            values=scene.values(),
-            pixel_size=(min(sides), max(sides)) if sides else None,
-        )
-
-    def _no_tiles_error(self, source: Source) -> RsnasError:
-        if self.labels:
-            return RsnasError(
-                f"{source}: the labels of {self.labels.path} cover none of its imagery; check "
-                "that both show the same place and that each has the right CRS"
-            )
-        return RsnasError(f"{source}: every pixel is nodata; check the file and its nodata value")
-
-
 def _write_dataset(
-    sources: Sequence[Source],
+    parts: Sequence[list[Source]],
     config: TileConfig,
     label_spec: LabelSpec,
     progress: Progress,
     folder: Path,
 ) -> list[TileResult | Failure]:
+    sources = [first for first, *_ in parts]
     if config.scheduler:
         config = config.with_absolute_paths()  # the opened labels travel to the workers too
     labels = open_labels(config.labels, label_spec, sources) if config.labels else None
@@ -218,27 +101,28 @@ def _write_dataset(
             scratch=scratch.absolute(),
             labels=labels,
             labelled_area=read_polygons(config.labelled_area) if config.labelled_area else None,
-            scene_count=len(sources),
             stems=dict(zip(map(absolute, sources), stems, strict=True)),
+            parts=dict(zip(map(absolute, sources), parts, strict=True)),
             tile_size=config.size,
         )
-        records = list(refuse_name_clashes(sources, partial(_cut_scenes, job, execute), stems))
-        scenes = [record for record in records if isinstance(record, _TiledScene)]
+        records = _cut_dataset(job, execute, sources, stems=stems)
+        scenes = [record for record in records if isinstance(record, TiledScene)]
         if not scenes:
             raise _NoDatasetError(records)
-        if len(scenes) < len(records) and _would_lose_work(scenes, config):
+        if any(map(_has_failed, records)) and _would_lose_work(scenes, config):
             raise _NoDatasetError([_withheld(record, config.output) for record in records])
         for scene in scenes:
             _move_tiles(scene.folder, folder)
 
     manifest = _finish_dataset(folder, scenes, labels, config)
-    return [
-        _result(record, manifest) if isinstance(record, _TiledScene) else record
-        for record in records
-    ]
+    return [_result(record, manifest) for record in records]
 
 
-def _would_lose_work(scenes: Sequence[_TiledScene], config: TileConfig) -> bool:
+def _has_failed(record: TiledScene | Failure) -> bool:
+    return isinstance(record, Failure) and not isinstance(record, UnlabelledScene)
+
+
+def _would_lose_work(scenes: Sequence[TiledScene], config: TileConfig) -> bool:
     """Return whether the dataset of a run in which some scene failed must not be committed.
 
     Only `--skip-existing` may replace a dataset then, and only by one that has all its scenes.
@@ -248,12 +132,12 @@ def _would_lose_work(scenes: Sequence[_TiledScene], config: TileConfig) -> bool:
         return False
     if not config.skip_existing:
         return True
-    names = Counter(scene.tiles[0].scene.name for scene in scenes)
+    names = Counter(name for scene in scenes for name in scene.file_names)
     return not Counter(Manifest.load(path).scenes) <= names
 
 
-def _withheld(record: _TiledScene | Failure, output: Path) -> Failure:
-    if isinstance(record, Failure):
+def _withheld(record: TiledScene | Failure, output: Path) -> Failure:
+    if isinstance(record, Failure) and _has_failed(record):
         return record
     return Failure(
         input=record.input,
@@ -262,15 +146,29 @@ def _withheld(record: _TiledScene | Failure, output: Path) -> Failure:
     )
 
 
+def _cut_dataset(
+    job: TileJob, execute: Executor, sources: Sequence[Source], *, stems: Sequence[str]
+) -> list[TiledScene | Failure]:
+    """Cut all scenes, and again into smaller tiles if fewer had labels than the size counted on."""
+    records = list(refuse_name_clashes(sources, partial(_cut_scenes, job, execute), stems))
+    tiles = [tile for record in records if isinstance(record, TiledScene) for tile in record.tiles]
+    if job.tile_size or not tiles or not any(isinstance(r, UnlabelledScene) for r in records):
+        return records
+    size = choose_tile_size(sum(tile.class_pixels.sum() for tile in tiles))
+    if size >= tiles[0].window.width:
+        return records
+    return _cut_dataset(replace(job, tile_size=size), execute, sources, stems=stems)
+
+
 def _cut_scenes(
     job: TileJob, execute: Executor, sources: Iterable[Source]
-) -> Iterator[_TiledScene | Failure]:
+) -> Iterator[TiledScene | Failure]:
     """Cut scenes one by one until one succeeds, and then the rest with its size and bands."""
     remaining = iter(sources)
     for source in remaining:
         (record,) = execute(job, [source])
         yield record
-        if isinstance(record, _TiledScene):
+        if isinstance(record, TiledScene):
             job = replace(job, tile_size=record.tile_size, bands=record.imagery.bands)
             yield from execute(job, remaining)
 
@@ -282,13 +180,15 @@ def _move_tiles(source: Path, dataset: Path) -> None:
 
 
 def _finish_dataset(
-    folder: Path, scenes: Sequence[_TiledScene], labels: LabelSource | None, config: TileConfig
+    folder: Path, scenes: Sequence[TiledScene], labels: LabelSource | None, config: TileConfig
 ) -> Manifest:
     """Split the tiles into training and validation, and write the contact sheet and manifest."""
     tiles = [tile for scene in scenes for tile in scene.tiles]
     classes = labels.classes if labels else ()
+    sizes = {}
     if labels:
         split_tiles(tiles, folder, val_fraction=config.val_share, seed=config.seed)
+        sizes = split_sizes(tiles, classes, share_ids=is_placed_by_coordinates(labels.path))
         for name in TILE_FOLDERS:
             shutil.rmtree(folder / name, ignore_errors=True)
     write_contact_sheet(folder / _CONTACT_SHEET_NAME, tiles, classes, folder=folder)
@@ -297,15 +197,29 @@ def _finish_dataset(
         classes=classes,
         imagery=merge_imagery_specs([scene.imagery for scene in scenes]),
         tile_size=scenes[0].tile_size,
-        scenes=tuple(scene.tiles[0].scene.name for scene in scenes),
-        splits=split_sizes(tiles, classes) if labels else {},
+        scenes=tuple(name for scene in scenes for name in scene.file_names),
+        splits=sizes,
     )
     manifest.save(folder / MANIFEST_NAME)
     return manifest
 
 
-def _result(scene: _TiledScene, manifest: Manifest) -> TileResult:
+def _result(scene: TiledScene | Failure, manifest: Manifest) -> TileResult | Failure:
     notes = scene.notes
+    if isinstance(scene, UnlabelledScene):
+        notes.warn("has no labels, so it is left out")
+        return TileResult(
+            input=scene.input,
+            status="skipped",
+            output="",
+            pixel_size=None,
+            bands=manifest.imagery.bands,
+            tile_size=manifest.tile_size,
+            tiles=0,
+            notes=notes,
+        )
+    if isinstance(scene, Failure):
+        return scene
     missing = [
         f"no {name} in {split}"
         for split, size in manifest.splits.items()

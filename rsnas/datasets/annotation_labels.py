@@ -14,8 +14,8 @@ from rsnas.datasets.classes import (
     classes_from_names,
     distinct_names,
 )
-from rsnas.datasets.labels import AlignedLabels, LabelSource
-from rsnas.datasets.pairing import LabelFolder
+from rsnas.datasets.labels import AlignedLabels, LabelSource, labelled_area_on
+from rsnas.datasets.pairing import LabelFolder, NoLabelsError
 from rsnas.datasets.vector_labels import AlignedPolygons, class_indices
 from rsnas.errors import RsnasError, UsageError
 from rsnas.imagery.grid import Grid
@@ -88,7 +88,7 @@ class AnnotationLabels(LabelSource):
         )
         self.notes = aligned.notes
         if area:
-            aligned.area = area.area_on(grid, image)
+            aligned.area = labelled_area_on(area, grid, image)
         yield aligned
 
 
@@ -105,7 +105,7 @@ def pair_annotations(
             return annotated[0]
         name = folder.find(image)
         if name is None:
-            raise RsnasError(
+            raise NoLabelsError(
                 f"{image}: {path} lists no image named {stem(image)}; annotate it, or leave it out"
             )
         return by_name[name]

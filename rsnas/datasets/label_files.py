@@ -1,5 +1,6 @@
 """Tell what kind of labels a file or folder holds, and open them."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
@@ -40,6 +41,18 @@ def open_labels(path: Path, spec: LabelSpec, images: Sequence[Source] = ()) -> L
     if path.is_dir():
         return _open_folder(path, spec, images)
     return _open_rasters(path, [path], spec, folder=None)
+
+
+def is_placed_by_coordinates(path: Path) -> bool:
+    """Return whether labels are one file that lies on the map, and so covers any scene there."""
+    if not os.path.exists(path) or is_annotation_file(path):  # noqa: PTH110 (it never raises)
+        return False
+    if is_vector(path):
+        return True
+    if path.is_dir():
+        return False
+    with LabelRaster(path) as raster:
+        return raster.grid.crs is not None
 
 
 def _open_folder(path: Path, spec: LabelSpec, images: Sequence[Source]) -> LabelSource:

@@ -17,12 +17,12 @@ from numpy.typing import NDArray
 from rsnas.card import IGNORE_INDEX, Kind, LabelClass
 from rsnas.datasets.label_encoding import LabelEncoding
 from rsnas.datasets.label_raster import LabelRaster
-from rsnas.datasets.pairing import LabelFolder
+from rsnas.datasets.pairing import LabelFolder, NoLabelsError
 from rsnas.imagery.grid import Grid, Window
 from rsnas.imagery.views import area_mask
 from rsnas.records import Notes
 from rsnas.utils.paths import Source
-from rsnas.vector.reader import Polygons
+from rsnas.vector.reader import NoOverlapError, Polygons
 
 
 class Labels(NamedTuple):
@@ -31,10 +31,18 @@ class Labels(NamedTuple):
     Attributes:
         classes: Class indices; `IGNORE_INDEX` where there is no label.
         instances: An ID for each building, and 0 elsewhere; None if the labels have no instances.
+            A building of one label file has the same ID on any grid.
     """
 
     classes: NDArray[np.uint8]
     instances: NDArray[Any] | None
+
+
+class FeatureRows(NamedTuple):
+    """Some features of a vector file, by their rows from 0."""
+
+    path: Path
+    rows: NDArray[np.intp]
 
 
 class AlignedLabels(ABC):
@@ -43,12 +51,14 @@ class AlignedLabels(ABC):
     Attributes:
         area: The labelled area, in the grid's pixels; None for the whole grid.
         polygons: The label polygons, in the grid's pixels; None for raster labels.
+        features: Which feature of which file each of `polygons` is a part of.
         skipped: The number of features in the label file that have no polygon or no class.
         mask: For the polygons of `rsnas segment`, their mask, which shows where imagery was.
     """
 
     area: shapely.Geometry | None = None
     polygons: NDArray[Any] | None = None
+    features: FeatureRows | None = None
     skipped = 0
     mask: "AlignedLabels | None" = None
 
@@ -91,7 +101,18 @@ class LabelSource(ABC):
             native: The image's own grid.
             grid: The grid to read the labels on: `native`, perhaps resampled or cropped.
             area: The labelled area, if the user gave it.
+
+        Raises:
+            NoLabelsError: If the labels or the area leave this image out.
         """
+
+
+def labelled_area_on(area: Polygons, grid: Grid, image: Source) -> shapely.Geometry:
+    """Return the part of an image's grid that `--labelled-area` covers, in pixels."""
+    try:
+        return area.area_on(grid, image)
+    except NoOverlapError as error:
+        raise NoLabelsError(str(error)) from None
 
 
 class RasterLabels(LabelSource):
@@ -119,7 +140,7 @@ class RasterLabels(LabelSource):
             label_grid = raster.effective_grid(native, image)
             aligned = _AlignedRaster(raster, self._encoding, source=label_grid, target=grid)
             if area:
-                aligned.area = area.area_on(grid, image)
+                aligned.area = labelled_area_on(area, grid, image)
             yield aligned
 
 

@@ -18,6 +18,10 @@ from rsnas.utils.paths import Source, Url, stem
 _LABEL_ENDINGS = ("_label", "_labels", "_mask", ".mask", "_gt")
 
 
+class NoLabelsError(RsnasError):
+    """A scene has no labels. That is a fault only if no other scene has any."""
+
+
 class LabelFolder:
     """The label files below a folder, indexed by stem.
 
@@ -55,7 +59,7 @@ class LabelFolder:
         """Return an image's label file, and refuse an image that has none or several."""
         label = self.find(image)
         if label is None:
-            raise RsnasError(
+            raise NoLabelsError(
                 f"{image}: has no label in {self.path}; add one named {stem(image)} or "
                 f"{stem(image)}_label there, or remove this image"
             )

@@ -6,7 +6,8 @@ are then moved to the folders of those names in `train/` and `val/`.
 
 import logging
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -53,7 +54,8 @@ class Tile:
         window: Its window in the scene. At the right and bottom, it may reach past the edge.
         extent: The area that it shows.
         class_pixels: The number of labelled pixels of each class; empty without labels.
-        buildings: The number of buildings on it; None if the labels have no instances.
+        buildings: The pixels of each building on it, by its ID; None if the labels have no
+            instances.
         split: "train" or "val"; None before the split, or if the tile is unlabelled or dropped.
     """
 
@@ -62,7 +64,7 @@ class Tile:
     window: Window
     extent: TileExtent
     class_pixels: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, np.int64))
-    buildings: int | None = None
+    buildings: dict[int, int] | None = None
     split: str | None = None
 
     @property
@@ -136,7 +138,7 @@ def split_tiles(tiles: Sequence[Tile], folder: Path, *, val_fraction: float, see
     The split is stratified by the pixels of each class and by the number of buildings. Training
     tiles that overlap a validation tile are not moved.
     """
-    class_counts = np.array([[*tile.class_pixels, tile.buildings or 0] for tile in tiles])
+    class_counts = np.array([[*tile.class_pixels, len(tile.buildings or ())] for tile in tiles])
     extents = [tile.extent for tile in tiles]
     splits = spatial_block_split(extents, class_counts, val_fraction=val_fraction, seed=seed)
     if "train" not in splits:
@@ -156,8 +158,18 @@ def split_tiles(tiles: Sequence[Tile], folder: Path, *, val_fraction: float, see
                 path.rename(destination / tile.name)
 
 
-def split_sizes(tiles: Sequence[Tile], classes: Sequence[LabelClass]) -> dict[str, SplitSize]:
-    """Count the tiles, labelled pixels and buildings of "train" and of "val"."""
+def split_sizes(
+    tiles: Sequence[Tile], classes: Sequence[LabelClass], *, share_ids: bool = False
+) -> dict[str, SplitSize]:
+    """Count the tiles, labelled pixels and buildings of "train" and of "val".
+
+    Args:
+        tiles: The tiles, after the split.
+        classes: The classes of their labels.
+        share_ids: Whether an ID is the same building in every scene, as with one label file.
+    """
+    has_buildings = any(tile.buildings is not None for tile in tiles)
+    buildings = _count_buildings(tiles, share_ids=share_ids)
     sizes = {}
     for split in ("train", "val"):
         members = [tile for tile in tiles if tile.split == split]
@@ -165,9 +177,8 @@ def split_sizes(tiles: Sequence[Tile], classes: Sequence[LabelClass]) -> dict[st
             label.name: sum(int(tile.class_pixels[index]) for tile in members)
             for index, label in enumerate(classes)
         }
-        building_counts = [tile.buildings for tile in members if tile.buildings is not None]
-        buildings = sum(building_counts) if building_counts else None
-        sizes[split] = SplitSize(tiles=len(members), pixels=pixels, buildings=buildings)
+        count = buildings[split] if has_buildings else None
+        sizes[split] = SplitSize(tiles=len(members), pixels=pixels, buildings=count)
     return sizes
 
 
@@ -194,16 +205,28 @@ def write_contact_sheet(
     sheet.save(path)
 
 
+def _count_buildings(tiles: Sequence[Tile], *, share_ids: bool) -> Counter[str]:
+    """Count each building once, in the split that holds most of it."""
+    lead_of_train: Counter[Hashable] = Counter()
+    for tile in tiles:
+        if tile.split and tile.buildings:
+            for building, pixels in tile.buildings.items():
+                key = building if share_ids else (tile.stem, building)
+                lead_of_train[key] += pixels if tile.split == "train" else -pixels
+    return Counter("train" if lead >= 0 else "val" for lead in lead_of_train.values())
+
+
 def _write_labels(
     labels: Labels, classes: Sequence[LabelClass], grid: Grid, *, folder: Path, name: str
-) -> int | None:
-    """Write a tile's classes and instances, and return its number of buildings if it has those."""
+) -> dict[int, int] | None:
+    """Write a tile's classes and instances, and return the pixels of each instance by its ID."""
     write_label_tile(folder / "labels" / name, grid, labels.classes, classes)
     if labels.instances is None:
         return None
     instances = np.where(labels.classes == 1, labels.instances, 0).astype(np.uint32)
     write_label_tile(folder / "instances" / name, grid, instances)
-    return int(np.count_nonzero(np.unique(instances)))
+    ids, pixels = np.unique(instances[instances > 0], return_counts=True)
+    return dict(zip(ids.tolist(), pixels.tolist(), strict=True))
 
 
 def _choose_thumbnails(tiles: Sequence[Tile], splits: Sequence[str | None]) -> list[Tile]:

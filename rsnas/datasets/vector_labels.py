@@ -27,8 +27,8 @@ from rsnas.datasets.classes import (
     find_class,
 )
 from rsnas.datasets.label_raster import LabelRaster
-from rsnas.datasets.labels import AlignedLabels, Labels, LabelSource
-from rsnas.datasets.pairing import LabelFolder
+from rsnas.datasets.labels import AlignedLabels, FeatureRows, Labels, LabelSource, labelled_area_on
+from rsnas.datasets.pairing import LabelFolder, NoLabelsError
 from rsnas.errors import RsnasError, UsageError
 from rsnas.imagery.grid import Grid, Window, transform_geometries
 from rsnas.imagery.views import rasterize_polygons
@@ -66,26 +66,34 @@ class AlignedPolygons(AlignedLabels):
     def __init__(
         self, file: Polygons, grid: Grid, *, index_of: dict[str, int], outside: int, kind: Kind
     ) -> None:
-        polygons, feature_indices = file.on_grid(grid)
+        # The labelled area of a small chip depends on the polygons well beyond it.
+        margin = 2 * _CLUSTER_CELL_METERS / abs(grid.metric_transform.determinant) ** 0.5
+        polygons, in_file = file.on_grid(grid, round(margin))
         indices = np.ones(len(polygons), np.uint8)
         if file.values is not None:
-            indices[:] = [index_of[value] for value in file.values[feature_indices]]
+            indices[:] = [index_of[value] for value in file.values[in_file]]
         # Large polygons are rasterized first, so that one inside another stays visible.
         order = np.argsort(-shapely.area(polygons), kind="stable")
         unknown = _around_traces(file.traces_on(grid), polygons, grid)
-        self.polygons = polygons[order][~np.isin(indices[order], (outside, IGNORE_INDEX))]
+        kept = order[~np.isin(indices[order], (outside, IGNORE_INDEX))]
+        self.polygons = polygons[kept]
+        self.features = FeatureRows(file.path, file.rows[in_file[kept]])
         self.skipped = file.skipped
         self.notes = Notes({"labels_repaired": file.repaired, "labels_skipped": file.skipped})
         self._kind = kind
         self._shapes = np.r_[unknown, polygons[order]]
         class_by_id = np.r_[outside, np.full(len(unknown), IGNORE_INDEX), indices[order]]
         self._class_by_id = class_by_id.astype(np.uint8)
+        self._instance_by_id = np.r_[np.zeros(1 + len(unknown)), in_file[order] + 1].astype(
+            np.int32
+        )
         self._tree = shapely.STRtree(self._shapes)
 
     def _read_unmasked(self, window: Window) -> Labels:
         nearby = np.sort(self._tree.query(window.box()))
         ids = rasterize_polygons(self._shapes[nearby], nearby + 1, window)
-        return Labels(self._class_by_id[ids], ids if self._kind == "buildings" else None)
+        instances = self._instance_by_id[ids] if self._kind == "buildings" else None
+        return Labels(self._class_by_id[ids], instances)
 
 
 class VectorLabels(LabelSource):
@@ -144,11 +152,13 @@ class VectorLabels(LabelSource):
         # A scene's own file without any feature says that the scene has no buildings.
         is_empty = not len(file.geometry) and not file.skipped
         if area:
-            aligned.area = area.area_on(grid, image)
+            aligned.area = labelled_area_on(area, grid, image)
         elif not is_empty:
-            if not shapely.intersects(aligned.polygons, grid.window.box()).any():
-                raise file.no_overlap_error(grid, image)
             aligned.area = _estimate_labelled_area(aligned.polygons, grid)
+            if not aligned.area.intersects(grid.window.box()):
+                error = file.no_overlap_error(grid, image)
+                # A file that is named after the scene is meant to lie on it.
+                raise NoLabelsError(str(error)) if file.path == self.path else error
         yield aligned
 
 
@@ -234,6 +244,8 @@ def _around_traces(traces: NDArray[Any], polygons: NDArray[Any], grid: Grid) -> 
 
 def _estimate_labelled_area(polygons: NDArray[Any], grid: Grid) -> shapely.Geometry:
     """Return the buffered convex hulls of the clusters of polygons. Both are in pixels."""
+    if not len(polygons):
+        return shapely.Polygon()
     to_meters = grid.metric_transform
     in_meters = transform_geometries(polygons, to_meters)
     cluster_ids = _cluster(shapely.get_coordinates(shapely.centroid(in_meters)))

@@ -10,6 +10,9 @@ from rsnas.records import BandNames, PixelSize, Record
 class TileResult(Record):
     """One scene's part of the dataset that `rsnas tile` wrote.
 
+    Adjacent chips are one scene, whose `input` is the first of them. A scene without labels has the
+    status `skipped` and no tiles.
+
     Attributes:
         output: The dataset's folder.
         pixel_size: The width and height of a pixel in metres; null without georeferencing.
@@ -19,7 +22,8 @@ class TileResult(Record):
         tile_size: The side of a tile in pixels.
         tiles: The number of tiles from this scene.
         tiles_dropped_for_overlap: The tiles that were dropped for overlapping validation tiles.
-        train: The number of `tiles` and `buildings` in the training split.
+        train: The number of `tiles` and `buildings` in the training split. A building counts
+            once, in the split that holds most of it.
         val: The same for the validation split.
     """
 

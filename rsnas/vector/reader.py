@@ -29,6 +29,10 @@ _MAX_LONGITUDE = 180
 _log = logging.getLogger(__name__)
 
 
+class NoOverlapError(RsnasError):
+    """The polygons of a file miss an image."""
+
+
 @dataclass(frozen=True)
 class Polygons:
     """The polygons of a vector file, made valid and with multipolygons exploded.
@@ -37,6 +41,7 @@ class Polygons:
         path: The file.
         geometry: The polygons, in the file's coordinates.
         crs: The file's CRS; None if it is unknown.
+        rows: The row of each polygon's feature, from 0.
         values: Each polygon's value, as text, in the field that was asked for; "" for none.
         traces: The features that have a place but no area: points, open lines, flat polygons.
         repaired: The number of features whose geometry was invalid, or was a closed line.
@@ -46,6 +51,7 @@ class Polygons:
     path: Path
     geometry: NDArray[Any]
     crs: CRS | None
+    rows: NDArray[np.intp]
     values: NDArray[Any] | None
     traces: NDArray[Any]
     repaired: int
@@ -71,17 +77,22 @@ class Polygons:
             path=path,
             geometry=parts[has_area],
             crs=_plausible_crs(layer.crs, parts[has_area]),
+            rows=rows,
             values=None if layer.values is None else layer.values[rows],
             traces=_as_traces(geometries[is_present & ~has_polygon]),
             repaired=int(is_repaired.sum()),
             skipped=int(np.count_nonzero(~is_used)),
         )
 
-    def on_grid(self, grid: Grid) -> tuple[NDArray[Any], NDArray[np.intp]]:
+    def on_grid(self, grid: Grid, margin: int = 0) -> tuple[NDArray[Any], NDArray[np.intp]]:
         """Select the polygons on and around a grid, and convert them to its pixel coordinates.
 
         If either side lacks a CRS, both are taken to use the same map coordinates. On an
         image without georeferencing, rows may also count down from 0, as QGIS shows them.
+
+        Args:
+            grid: The grid.
+            margin: Select at least this many pixels around it.
 
         Returns:
             The polygons, and their indices in `geometry`.
@@ -91,7 +102,7 @@ class Polygons:
         counts_rows = grid.crs is None and grid.transform.e > 0 and grid.transform.f >= 0
         if counts_rows and self.has_negative_rows:
             grid = replace(grid, transform=Affine.scale(1, -1) @ grid.transform)
-        reprojected, indices = self._select_near(grid)
+        reprojected, indices = self._select_near(grid, margin)
         is_finite = np.isfinite(shapely.bounds(reprojected)).all(axis=1)
         polygons = _make_valid(grid.to_pixels(reprojected[is_finite]))
         # Longitudes and latitudes are small numbers, so as pixels they would fall on any image.
@@ -117,7 +128,7 @@ class Polygons:
         """Return the part of an image's grid that the polygons cover, in pixel coordinates.
 
         Raises:
-            RsnasError: If they cover none of it.
+            NoOverlapError: If they cover none of it.
         """
         polygons, _ = self.on_grid(grid)
         area = shapely.union_all(polygons).intersection(grid.window.box())
@@ -132,7 +143,7 @@ class Polygons:
             return _no_polygons_error(self.path)
         polygons_at = _describe_location(shapely.total_bounds(self.geometry), self.crs)
         image_at = _describe_location(grid.to_map(grid.window.box()).bounds, grid.crs)
-        return RsnasError(
+        return NoOverlapError(
             f"{self.path}: no polygon ({polygons_at}) lies on {image} ({image_at}); check that "
             "both show the same place and that each has the right CRS"
         )
@@ -145,10 +156,10 @@ class Polygons:
     def _tree(self) -> shapely.STRtree:
         return shapely.STRtree(self.geometry)
 
-    def _select_near(self, grid: Grid) -> tuple[NDArray[Any], NDArray[np.intp]]:
+    def _select_near(self, grid: Grid, margin: int) -> tuple[NDArray[Any], NDArray[np.intp]]:
         """Return the polygons near a grid in its map coordinates, and their indices."""
         # Polygons just off the grid still show how far the labelled area reaches.
-        margin = max(grid.width, grid.height) // 4
+        margin = max(grid.width // 4, grid.height // 4, margin)
         extent = grid.to_map(grid.window.pad(margin).box())
         if self.crs and grid.crs and _crosses_antimeridian(grid):
             return self._select_across_antimeridian(extent, CRS(grid.crs))

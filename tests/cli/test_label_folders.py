@@ -58,7 +58,8 @@ def test_tile_and_evaluate_pair_each_scene_with_its_own_vector_file(rsnas, stub)
     write_polygons(Path("in/b_labels.geojson"), [ground_box(*b) for b in HOUSES[::3]], to_crs=4326)
     Path("in/c.geojson").write_text('{"type": "FeatureCollection", "features": []}')
     outcome = rsnas("tile", "in", "--labels", "in", "-o", "tiles")
-    assert "d.tif: has no label" in outcome.error
+    assert (outcome.code, outcome.records[3]["status"]) == (0, "skipped")
+    assert "d.tif: has no label" in rsnas("tile", "in/d.tif", "--labels", "in", "-o", "x").error
     counts = [r["train"]["buildings"] + r["val"]["buildings"] for r in outcome.records[:3]]
     assert counts == [16, 6, 0]
     assert rsnas("segment", "in", "-m", stub, "-o", "out").code == 0
