@@ -11,6 +11,7 @@ import warnings
 import zipfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
+from xml.etree import ElementTree
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,6 +42,9 @@ _UNDECLARED_CODE_PAGES = (b"\x00", b"\x57")
 # A .shx file gives the length of each shape in 16-bit words. A polygon without points has 22.
 _SHX_HEADER_BYTES = 100
 _EMPTY_SHAPE_WORDS = 22
+# A feature is a Placemark in KML, and the child of one of these elements in GML.
+_GML_MEMBERS = ("featureMember", "featureMembers", "member")
+_XML_COORDINATES = ("coordinates", "posList", "pos")
 
 
 class Layer(NamedTuple):
@@ -87,7 +91,7 @@ def read_layer(path: Path, field: str | None, encoding: str | None) -> Layer:
         values = None if field is None else _field_values(frame, field, encoding, path)
     except UnicodeError as error:
         raise encoding_error(path, encoding) from error
-    except (DataSourceError, DataLayerError, ValueError, zipfile.BadZipFile) as error:
+    except (DataSourceError, DataLayerError, ValueError, SyntaxError, zipfile.BadZipFile) as error:
         cause = first_line(error).partition(";")[0].rstrip(".")
         raise RsnasError(
             f"{path}: cannot be read as a vector file ({cause}); check that it is complete"
@@ -156,9 +160,12 @@ def _read_with_gdal(path: Path, *, has_fields: bool, is_raw: bool) -> "geopandas
             columns=None if has_fields else [],
             on_invalid="fix",
         )
-    read = len(frame) - int(frame.geometry.isna().sum())
-    # GDAL leaves out the whole feature for a broken line of GeoJSONL.
-    if read < len(frame) or path.suffix.lower() == ".geojsonl":
+    is_lost = frame.geometry.isna()
+    if path.suffix.lower() in (".kml", ".gml"):
+        is_lost |= frame.geometry.is_empty
+    read = len(frame) - int(is_lost.sum())
+    # GDAL leaves out the feature for a broken line of GeoJSONL, and all of a GML that is cut short.
+    if read < len(frame) or not read or path.suffix.lower() == ".geojsonl":
         lost = _count_stored_geometries(path, layer) - read
         if lost > 0:
             raise RsnasError(
@@ -178,6 +185,12 @@ def _count_stored_geometries(path: Path, layer: str) -> int:
         column = pyogrio.read_info(name, layer=layer, encoding=_RAW)["geometry_name"]
         ids, _ = pyogrio.read_bounds(name, layer=layer, where=f'"{column}" IS NOT NULL')
         return len(ids)
+    if suffix in (".kml", ".gml"):
+        return _count_xml_geometries(path)
+    if suffix == ".gdb":
+        # Only with a filter does pyogrio raise the errors that GDAL met on the way.
+        pyogrio.read_dataframe(vector_name(path), layer=layer, columns=[], where="FID >= 0")
+        return 0
     if suffix in (".geojson", ".json", ".geojsonl"):
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
             if suffix != ".geojsonl":
@@ -186,6 +199,26 @@ def _count_stored_geometries(path: Path, layer: str) -> int:
             return len(lines) - len(re.findall(rb'"geometry"\s*:\s*null', text))
     index = _shapefile_part(path, ".shx")[_SHX_HEADER_BYTES:]
     return int(np.count_nonzero(np.frombuffer(index, ">i4")[1::2] > _EMPTY_SHAPE_WORDS))
+
+
+def _count_xml_geometries(path: Path) -> int:
+    """Count the features of a KML or GML file that have coordinates."""
+    count = 0
+    has_coordinates = False
+    parents = [""]
+    for event, element in ElementTree.iterparse(path, ("start", "end")):
+        name = element.tag.rpartition("}")[2]
+        if event == "start":
+            parents.append(name)
+            continue
+        parents.pop()
+        if name in _XML_COORDINATES and "boundedBy" not in parents:
+            has_coordinates |= bool((element.text or "").strip())
+        elif name == "Placemark" or parents[-1] in _GML_MEMBERS:
+            count += has_coordinates
+            has_coordinates = False
+        element.clear()
+    return count
 
 
 def _declares_encoding(path: Path) -> bool:
