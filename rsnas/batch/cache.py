@@ -232,6 +232,15 @@ def stale_outputs(main: Path) -> set[Path]:
     return {main.parent / name for name in manifest.leftovers} if manifest else set()
 
 
+def result_source(main: Path) -> Path | None:
+    """Return the input that a result was made from, if that is one local scene and still there."""
+    manifest = _read_manifest(main)
+    if manifest is None or not manifest.source:
+        return None
+    path = main.parent / manifest.source
+    return path if os.path.exists(path) else None  # noqa: PTH110 (Path.exists can raise)
+
+
 def _describe(config: Config) -> tuple[str, dict[str, Any]]:
     options = {
         name: "a file" if isinstance(value, Path) else value
