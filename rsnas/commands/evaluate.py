@@ -1,25 +1,33 @@
 """`rsnas evaluate`: masks, polygons or models against the ground truth."""
 
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
-from rsnas.batch.cache import stale_outputs
+from rsnas.batch.cache import OutputCache, result_source, stale_outputs
+from rsnas.commands.segment import SegmentJob
 from rsnas.config.commands.evaluate import EvaluateConfig
+from rsnas.config.commands.segment import SegmentConfig
 from rsnas.config.groups import LabelOptions
 from rsnas.config.values import VECTOR_FORMAT_SUFFIXES
 from rsnas.datasets.classes import LabelSpec
 from rsnas.errors import RsnasError, UsageError, WriteError
-from rsnas.evaluation.comparison import compare_with_truth
+from rsnas.evaluation.comparison import MatchedBuildings
+from rsnas.evaluation.error_map import draw_error_map, write_error_layer
 from rsnas.evaluation.evaluator import evaluate_classifier, evaluate_segmenter
-from rsnas.evaluation.inputs import GroundTruth
-from rsnas.imagery.open import MASK_ENDING
+from rsnas.evaluation.inputs import GroundTruth, mask_of
+from rsnas.evaluation.totals import evaluate_predictions
+from rsnas.imagery.grid import Grid
+from rsnas.imagery.mosaic import MosaicScene
+from rsnas.imagery.open import IMAGE_SUFFIXES, MASK_ENDING, iter_scenes, open_scene
+from rsnas.imagery.scene import Scene
 from rsnas.inference.classifier import Classifier
 from rsnas.inference.model import Model, resolve_model
-from rsnas.records import Failure, Progress, attempt
+from rsnas.records import Failure, Notes, Progress, attempt, silent
 from rsnas.results.evaluate import ClassifierScores, FootprintScores, SegmentationScores
 from rsnas.utils.atomic import OutputGuard, staged_files
 from rsnas.utils.paths import Source, Url, require_file
@@ -31,21 +39,30 @@ Scores = SegmentationScores | ClassifierScores
 def evaluate(
     inputs: Iterable[Source], config: EvaluateConfig, progress: Progress
 ) -> Iterator[Scores | Failure]:
-    """Compare masks and polygons with labels, and run ONNX models over a dataset."""
+    """Compare masks and polygons with labels, and run ONNX models over a dataset.
+
+    Each input gets one record, in which the scenes of a folder are pooled.
+    """
     label_spec = LabelSpec.parse(config.kind, config.classes, config.label_field, config.encoding)
     require_file(config.truth)
-    sources = [prediction for source in inputs for prediction in _predictions_in(source)]
+    named = [(source, _predictions_in(source)) for source in inputs]
+    sources = [prediction for _, predictions in named for prediction in predictions]
     _check_options(sources, config)
     paths = [source for source in sources if isinstance(source, Path)]
     truth = GroundTruth(
         config.truth, label_spec, labelled_area=config.labelled_area, predictions=paths
     )
-    inputs = [path for path in (*paths, config.truth, config.labelled_area) if path is not None]
-    guard = OutputGuard(overwrite=config.overwrite, inputs=inputs)
+    image = config.image or (_recorded_scene(paths[0]) if config.draws_map and paths else None)
+    read = [
+        path for path in (*paths, config.truth, config.labelled_area, image) if path is not None
+    ]
+    guard = OutputGuard(overwrite=config.overwrite, inputs=read)
     if config.map:
         _check_map(config.map, guard)
-    evaluate_one = partial(_evaluate, truth=truth, config=config, guard=guard, progress=progress)
-    return (attempt(evaluate_one, source) for source in sources)
+    job = partial(
+        _evaluate, truth=truth, config=config, guard=guard, image=image, progress=progress
+    )
+    return (attempt(partial(job, predictions), source) for source, predictions in named)
 
 
 def _predictions_in(source: Source) -> list[Source]:
@@ -64,6 +81,12 @@ def _predictions_in(source: Source) -> list[Source]:
     return found or [source]
 
 
+def _recorded_scene(prediction: Path) -> Path | None:
+    """Return the image that `rsnas segment` made a result from, if it is still there."""
+    scene = result_source(mask_of(prediction))
+    return scene if scene and scene.suffix.lower() in IMAGE_SUFFIXES else None
+
+
 def _is_model(source: Source) -> bool:
     return Path(source.name).suffix.lower() == ".onnx"
 
@@ -71,38 +94,72 @@ def _is_model(source: Source) -> bool:
 def _check_options(sources: list[Source], config: EvaluateConfig) -> None:
     if any(map(_is_model, sources)):
         config.refuse(
-            ["labelled_area", "label_field", "encoding"], "to a model, which takes a dataset"
+            ["labelled_area", "label_field", "encoding", "image"],
+            "to a model, which takes a dataset",
         )
     if not all(map(_is_model, sources)):
-        config.refuse(["split", "resolution", "device"], "to masks or polygons, only to models")
+        config.refuse(
+            ["split", "resolution", "device", "polygons"], "to masks or polygons, only to models"
+        )
     if config.map is None:
         config.refuse(["overwrite"], "without --map, the only file that evaluate writes")
         return
     if len(sources) != 1:
         raise UsageError("--map shows one mask, polygon file or classifier; give exactly one")
-    if _is_model(sources[0]) and config.map.suffix.lower() != ".png":
+    if _is_model(sources[0]) and not config.draws_map:
         raise UsageError(f"--map {config.map}: a confusion matrix is an image; end it in .png")
 
 
 def _evaluate(
+    predictions: Sequence[Source],
     source: Source,
     *,
     truth: GroundTruth,
     config: EvaluateConfig,
     guard: OutputGuard,
+    image: Path | None,
     progress: Progress,
 ) -> Scores:
-    path = require_file(source)
-    if path.is_dir():
-        raise RsnasError(f"{path}: holds no output of rsnas segment; name the files to evaluate")
+    paths = list(map(require_file, predictions))
+    if paths[0].is_dir():
+        raise RsnasError(f"{source}: holds no output of rsnas segment; name the files to evaluate")
     with _staged_map(config.map, guard) as map_file:
-        if _is_model(path):
-            scores = _evaluate_model(path, truth, config, map_file=map_file, progress=progress)
+        if _is_model(paths[0]):
+            scores = _evaluate_model(paths[0], truth, config, map_file=map_file, progress=progress)
         else:
-            scores = compare_with_truth(path, truth, map_path=map_file, progress=progress)
+            write_map = partial(_write_map, map_file, image, config) if map_file else None
+            path = require_file(source)
+            scores = evaluate_predictions(
+                path, paths, truth, write_map=write_map, progress=progress
+            )
     if config.map and isinstance(scores, FootprintScores | ClassifierScores):
         scores = replace(scores, map=str(config.map))
     return scores
+
+
+def _write_map(
+    path: Path,
+    image: Path | None,
+    config: EvaluateConfig,
+    grid: Grid,
+    buildings: MatchedBuildings,
+    notes: Notes,
+) -> None:
+    if not config.draws_map:
+        write_error_layer(path, grid, buildings, notes)
+        return
+    with _open_imagery(image) if image else nullcontext() as scene:
+        # A raw image would lie elsewhere without the heights that `segment` was given.
+        if scene is None or ("placed_by" in scene.notes.facts and not config.image):
+            notes.warn("the map has no imagery under it; name the scene with --image")
+            draw_error_map(path, grid, buildings, None)
+        else:
+            draw_error_map(path, grid, buildings, scene)
+
+
+def _open_imagery(path: Path) -> Scene:
+    sheets = list(iter_scenes([path]))
+    return MosaicScene(path, sheets, open_scene) if len(sheets) > 1 else open_scene(sheets[0])
 
 
 def _evaluate_model(
@@ -115,15 +172,30 @@ def _evaluate_model(
 ) -> Scores:
     model = Model(path, config.device)
     if model.card.task == "classification":
-        unused = [*LabelOptions.model_fields, "resolution"]
+        unused = [*LabelOptions.model_fields, "resolution", "polygons"]
         config.refuse(unused, "to a classifier, whose classes are the ground truth's folders")
         return evaluate_classifier(
             Classifier(model), truth.path, split=config.split, plot=map_file, progress=progress
         )
     config.refuse(["map"], "to a segmentation model, only to the output of rsnas segment")
+    segment = partial(_segment, model, polygons=config.polygons)
     return evaluate_segmenter(
-        model, truth, split=config.split, resolution=config.resolution, progress=progress
+        model, truth, segment, split=config.split, resolution=config.resolution, progress=progress
     )
+
+
+@contextmanager
+def _segment(
+    model: Model, scene: Scene, resolution: float | None, *, polygons: bool | None
+) -> Iterator[Path]:
+    """Run `rsnas segment` at its defaults, into a temporary folder."""
+    with TemporaryDirectory() as folder:
+        config = SegmentConfig(output=Path(folder), resolution=resolution, polygons=polygons)
+        job = SegmentJob(config, OutputCache.for_config(config, []), mosaic_tiles=[])
+        job.stored_model = model
+        files = {field: Path(folder, name) for field, name in job.outputs("scene").items()}
+        job.segment_scene(scene, files, silent)
+        yield files.get("vectors", files["mask"])
 
 
 def _check_map(path: Path, guard: OutputGuard) -> None:

@@ -190,11 +190,13 @@ class EvaluateKeywords(TypedDict, total=False):
     classes: str | None
     device: Literal["auto", "cpu", "cuda"]
     encoding: str | None
+    image: PathLike | None
     kind: Literal["buildings", "cover"] | None
     label_field: str | None
     labelled_area: PathLike | None
     map: PathLike | None
     overwrite: bool
+    polygons: bool | None
     resolution: float | None
     split: Literal["train", "val", "test"] | None
 

@@ -6,7 +6,7 @@ one scene, which are rasterized or resampled a window at a time.
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -116,10 +116,18 @@ def labelled_area_on(area: Polygons, grid: Grid, image: Source) -> shapely.Geome
 
 
 class RasterLabels(LabelSource):
-    """Label images with one encoding: the file `path`, or a file of `folder` for each scene."""
+    """Label images with one encoding: the file `path`, or a file of `folder` for each scene.
+
+    `instances` is a raster on the grid of `path`, with an ID for each building.
+    """
 
     def __init__(
-        self, path: Path, encoding: LabelEncoding, folder: LabelFolder | None = None
+        self,
+        path: Path,
+        encoding: LabelEncoding,
+        folder: LabelFolder | None = None,
+        *,
+        instances: Path | None = None,
     ) -> None:
         self.path = path
         self.kind = encoding.kind
@@ -129,6 +137,7 @@ class RasterLabels(LabelSource):
             self.notes.add(stray_label_pixels=encoding.stray_pixels)
         self._encoding = encoding
         self._folder = folder
+        self._instances = instances
 
     @contextmanager
     def align(
@@ -136,9 +145,14 @@ class RasterLabels(LabelSource):
     ) -> Iterator[AlignedLabels]:
         """Open an image's label raster, to be resampled onto `grid`."""
         path = self._folder.require(image) if self._folder else self.path
-        with LabelRaster(path, self._encoding.expected_classes) as raster:
+        with (
+            LabelRaster(path, self._encoding.expected_classes) as raster,
+            LabelRaster(self._instances) if self._instances else nullcontext() as instances,
+        ):
             label_grid = raster.effective_grid(native, image)
-            aligned = _AlignedRaster(raster, self._encoding, source=label_grid, target=grid)
+            aligned = _AlignedRaster(
+                raster, instances, self._encoding, source=label_grid, target=grid
+            )
             if area:
                 aligned.area = labelled_area_on(area, grid, image)
             yield aligned
@@ -148,15 +162,25 @@ class _AlignedRaster(AlignedLabels):
     """A label raster on the grid `source`, which is resampled to `target` a window at a time."""
 
     def __init__(
-        self, raster: LabelRaster, encoding: LabelEncoding, *, source: Grid, target: Grid
+        self,
+        raster: LabelRaster,
+        instances: LabelRaster | None,
+        encoding: LabelEncoding,
+        *,
+        source: Grid,
+        target: Grid,
     ) -> None:
         self._raster = raster
+        self._instances = instances
         self._encoding = encoding
         self._source = source
         self._target = target
 
     def _read_unmasked(self, window: Window) -> Labels:
-        codes = self._raster.read(self._source, self._target.cropped(window))
+        target = self._target.cropped(window)
+        codes = self._raster.read(self._source, target)
         classes = self._encoding.decode(codes)
+        if self._instances:
+            return Labels(classes, self._instances.read(self._source, target))
         instances = np.where(classes == 1, codes, 0) if self._encoding.has_instances else None
         return Labels(classes, instances)

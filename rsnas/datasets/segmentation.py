@@ -26,7 +26,6 @@ from rsnas.datasets.imagery_scan import (
     with_resolution,
 )
 from rsnas.datasets.label_encoding import LabelEncoding, scan_labels
-from rsnas.datasets.label_raster import LabelRaster
 from rsnas.datasets.labels import RasterLabels
 from rsnas.datasets.pairing import LabelFolder
 from rsnas.datasets.splits import (
@@ -162,16 +161,16 @@ class Dataset:
         """
         with open_with_band_order(files.image, self.band_order) as source:
             scene = self._preprocess(source, imagery or self.imagery)
-            label_source = RasterLabels(files.label, self.encoding)
-            with label_source.align(files.image, source.grid, scene.grid) as labels:
+            with self.labels_of(files).align(files.image, source.grid, scene.grid) as labels:
                 for window in scene.grid.window.blocks(_MAX_EXAMPLE_SIDE):
                     patch = scene.read(window)
                     classes, instances = labels.read(window)
                     classes[~patch.valid] = IGNORE_INDEX
-                    if files.instances:
-                        with LabelRaster(files.instances) as raster:
-                            instances = raster.read(source.grid, scene.grid.cropped(window))
                     yield Example(patch, classes, instances)
+
+    def labels_of(self, files: LabelledImage) -> RasterLabels:
+        """Return the labels of an entry of `splits`."""
+        return RasterLabels(files.label, self.encoding, instances=files.instances)
 
     def _preprocess(self, scene: Scene, imagery: ImagerySpec) -> Scene:
         scene = match_model_bands(scene, imagery)

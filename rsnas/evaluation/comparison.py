@@ -1,7 +1,8 @@
 """Compare a mask or polygons with the ground truth, window by window, where both have data."""
 
 import logging
-from pathlib import Path
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 import rasterio.features
@@ -11,16 +12,12 @@ from numpy.typing import NDArray
 
 from rsnas.card import IGNORE_INDEX, Thresholds
 from rsnas.config.groups import PolygonOptions
-from rsnas.datasets.labels import AlignedLabels, Labels
-from rsnas.errors import RsnasError
-from rsnas.evaluation.inputs import GroundTruth, Prediction, open_prediction
-from rsnas.evaluation.metrics import BoundaryIoU, ConfusionMatrix, ratio
-from rsnas.evaluation.objects import PolygonArray, corner_counts, match_polygons, polis
-from rsnas.evaluation.plots import MatchedPolygons, write_match_map
+from rsnas.datasets.labels import AlignedLabels, FeatureRows, Labels
+from rsnas.evaluation.inputs import Prediction
+from rsnas.evaluation.metrics import BoundaryIoU, ConfusionMatrix
+from rsnas.evaluation.objects import Matches, PolygonArray, match_polygons
 from rsnas.imagery.grid import Grid, Window, transform_geometries
 from rsnas.polygonize.buildings import BuildingPolygonizer
-from rsnas.records import Notes, Progress
-from rsnas.results.evaluate import FootprintScores, SegmentationScores
 
 _WINDOW_SIZE = 1024
 _BUILDING = 1
@@ -31,76 +28,62 @@ _MAX_BOUNDARY_PIXELS = 32
 _log = logging.getLogger(__name__)
 
 
-def compare_with_truth(
-    path: Path, truth: GroundTruth, *, map_path: Path | None, progress: Progress
-) -> SegmentationScores:
-    """Return the pixel metrics of a mask or polygon file and, for buildings, its object metrics.
+@dataclass(frozen=True, kw_only=True)
+class MatchedBuildings:
+    """The buildings of both sides, in metres and clipped to the evaluated area.
 
-    Args:
-        path: The mask or polygon file.
-        truth: The ground truth.
-        map_path: Where to write a map of the true positives, false negatives and false positives.
-        progress: Called for each window.
+    Attributes:
+        true: Those of the ground truth.
+        true_features: Which feature of a vector file each of those is; None for a raster.
+        predicted: The predicted ones.
+        matches: Which of them match.
+        unlabelled: The predicted buildings outside the evaluated area, which are not judged.
+        ignored: The areas where either side has no data, in the grid's pixels.
     """
-    with open_prediction(path, truth) as prediction:
-        if map_path and prediction.kind != "buildings":
-            raise RsnasError(f"{path}: holds land cover, and --map shows buildings; drop --map")
-        with truth.align(prediction) as (labels, lookup):
-            comparison = _Comparison(prediction, labels, lookup)
-            windows = list(prediction.grid.window.blocks(_WINDOW_SIZE))
-            _log.info("%s: comparing with %s over %s", path, truth.path, prediction.extent)
-            for done, window in enumerate(windows):
-                progress(f"evaluating {path.name}", done / len(windows))
-                comparison.add(window)
 
-    evaluated_pixels = int(comparison.confusion.matrix.sum())
-    if not evaluated_pixels:
-        raise RsnasError(
-            f"{truth.path}: labels none of the area of {path}; check that both show the same "
-            "place and that each has the right CRS"
-        )
-    notes = Notes()
-    if labels.skipped:
-        notes.add(labels_skipped=labels.skipped)
-    pixel_scores = comparison.confusion.scores([label.name for label in prediction.classes])
-    scores = SegmentationScores(
-        input=str(path),
-        extent=prediction.extent,
-        unlabelled_share=1 - evaluated_pixels / comparison.predicted_pixels,
-        pixel_accuracy=pixel_scores.pixel_accuracy,
-        mean_iou=pixel_scores.mean_iou,
-        iou=pixel_scores.iou,
-        f1=pixel_scores.f1,
-        notes=notes,
-    )
-    if prediction.kind == "buildings":
-        return _with_object_metrics(scores, comparison, map_path)
-    return scores
+    true: PolygonArray
+    true_features: FeatureRows | None
+    predicted: PolygonArray
+    matches: Matches
+    unlabelled: PolygonArray
+    ignored: PolygonArray
 
 
-class _Comparison:
-    """What one pass over the prediction and the ground truth accumulates.
+class Comparison:
+    """One pass over a prediction and its ground truth, which making this object runs.
 
     Args:
         prediction: The prediction.
         truth: The ground truth, on the prediction's grid.
         lookup: The prediction's class index for each of the ground truth's.
+        progress: Called for each window with the fraction that is finished.
 
     Attributes:
         grid: The grid of both.
+        to_meters: From its pixels to metres, at an assumed size unless `has_pixel_size`.
+        has_pixel_size: Whether the size of a pixel is known or was declared.
         confusion: The confusion matrix of the pixels that both have data for.
         boundary: For buildings, the boundary IoU.
         predicted_pixels: The number of pixels that have a prediction, labelled or not.
+        buildings: The matched buildings; None for land cover.
     """
 
     def __init__(
-        self, prediction: Prediction, truth: AlignedLabels, lookup: NDArray[np.uint8]
+        self,
+        prediction: Prediction,
+        truth: AlignedLabels,
+        lookup: NDArray[np.uint8],
+        *,
+        progress: Callable[[float], None],
     ) -> None:
         self._lookup = lookup
         self._prediction = prediction
         self._truth = truth
         self.grid = prediction.grid
-        pixel_meters = abs(self.grid.metric_transform.determinant) ** 0.5
+        resolution = prediction.resolution
+        self.to_meters = Affine.scale(resolution) if resolution else self.grid.metric_transform
+        self.has_pixel_size = bool(resolution or self.grid.pixel_size)
+        pixel_meters = abs(self.to_meters.determinant) ** 0.5
         self._band_px = min(max(round(_BOUNDARY_METERS / pixel_meters), 1), _MAX_BOUNDARY_PIXELS)
         self.confusion = ConfusionMatrix(len(prediction.classes))
         self.boundary = BoundaryIoU(self._band_px)
@@ -110,7 +93,13 @@ class _Comparison:
         # The areas, in pixels, where either side has no data.
         self._ignored_areas: list[shapely.Geometry] = []
 
-    def add(self, window: Window) -> None:
+        windows = list(self.grid.window.blocks(_WINDOW_SIZE))
+        for done, window in enumerate(windows):
+            progress(done / len(windows))
+            self._add(window)
+        self.buildings = self._match_buildings() if prediction.kind == "buildings" else None
+
+    def _add(self, window: Window) -> None:
         """Count one window. The windows must come row by row."""
         padded = window.pad(self._band_px + 1).intersection(self.grid.window)
         core = window.slices_in(padded)
@@ -128,23 +117,36 @@ class _Comparison:
         self._true_buildings.add(window, true, core)
         self._ignored_areas += _polygonize(~valid[core], window)
 
-    def finish_buildings(self) -> tuple[PolygonArray, PolygonArray]:
-        """Return the true and the predicted buildings, in metres, clipped to the evaluated area."""
+    def _match_buildings(self) -> MatchedBuildings:
         ignored = shapely.STRtree(self._ignored_areas)
-        return (
-            self._clip(self._true_buildings.finish(), ignored),
-            self._clip(self._predicted_buildings.finish(), ignored),
+        true, is_true_kept = self._clip(self._true_buildings.finish(), ignored)
+        whole = self._predicted_buildings.finish()
+        predicted, is_kept = self._clip(whole, ignored)
+        left_out, is_large = self._clip(whole[~is_kept], shapely.STRtree([]))
+        features = self._truth.features
+        matches = match_polygons(true[is_true_kept], predicted[is_kept])
+        _log.info("%s: %s", self._prediction.path, matches.counts)
+        return MatchedBuildings(
+            true=true[is_true_kept],
+            true_features=features._replace(rows=features.rows[is_true_kept]) if features else None,
+            predicted=predicted[is_kept],
+            matches=matches,
+            unlabelled=left_out[is_large],
+            ignored=ignored.geometries,
         )
 
-    def _clip(self, polygons: PolygonArray, ignored: shapely.STRtree) -> PolygonArray:
-        """Clip polygons in pixels, turn them into metres, and drop those that are too small."""
+    def _clip(
+        self, polygons: PolygonArray, ignored: shapely.STRtree
+    ) -> tuple[PolygonArray, NDArray[np.bool_]]:
+        """Return polygons in pixels clipped and in metres, and which are still large enough."""
         extent = self.grid.window.box()
+        polygons = polygons.copy()
         crosses_edge = ~shapely.within(polygons, extent)
         polygons[crosses_edge] = shapely.intersection(polygons[crosses_edge], extent)
         for index, ignored_index in ignored.query(polygons, "intersects").T:
             polygons[index] = polygons[index].difference(self._ignored_areas[ignored_index])
-        in_meters = transform_geometries(polygons, self.grid.metric_transform)
-        return in_meters[shapely.area(in_meters) >= PolygonOptions().min_area]
+        in_meters = transform_geometries(polygons, self.to_meters)
+        return in_meters, shapely.area(in_meters) >= PolygonOptions().min_area
 
 
 class _BuildingCollector:
@@ -196,55 +198,3 @@ def _polygonize(mask: NDArray[np.bool_], window: Window) -> list[shapely.Geometr
     transform = Affine.translation(window.left, window.top)
     shapes = rasterio.features.shapes(mask.view(np.uint8), mask, transform=transform)
     return [shapely.geometry.shape(shape) for shape, _ in shapes]
-
-
-def _with_object_metrics(
-    scores: SegmentationScores, comparison: _Comparison, map_path: Path | None
-) -> FootprintScores:
-    """Match the buildings, write any map of the matches, and add their metrics to `scores`."""
-    grid = comparison.grid
-    true, predicted = comparison.finish_buildings()
-    matches = match_polygons(true, predicted)
-    matched_true = true[matches.truth]
-    matched_predicted = predicted[matches.predicted]
-    _log.info(
-        "%s: %d true positives, %d false negatives and %d false positives",
-        scores.input,
-        len(matched_true),
-        len(matches.false_negatives),
-        len(matches.false_positives),
-    )
-    if map_path:
-        to_pixels = ~grid.metric_transform
-        polygons = MatchedPolygons(
-            true_positives=transform_geometries(matched_predicted, to_pixels),
-            false_negatives=transform_geometries(true[matches.false_negatives], to_pixels),
-            false_positives=transform_geometries(predicted[matches.false_positives], to_pixels),
-        )
-        write_match_map(map_path, grid, polygons)
-
-    total_polis = polis(matched_true, matched_predicted).sum()
-    polis_m = None
-    polis_px = None
-    if grid.to_meters is None:
-        # These metres come from an assumed pixel size, so they are turned back into pixels.
-        polis_px = ratio(total_polis / grid.metric_transform.a, len(matched_true))
-    else:
-        polis_m = ratio(total_polis, len(matched_true))
-    predicted_corners = corner_counts(matched_predicted).sum()
-    true_corners = corner_counts(matched_true).sum()
-    return FootprintScores(
-        input=scores.input,
-        extent=scores.extent,
-        unlabelled_share=scores.unlabelled_share,
-        pixel_accuracy=scores.pixel_accuracy,
-        mean_iou=scores.mean_iou,
-        iou=scores.iou,
-        f1=scores.f1,
-        objects=matches.counts.to_record(),
-        boundary_iou=comparison.boundary.iou,
-        polis_m=polis_m,
-        polis_px=polis_px,
-        corner_ratio=ratio(predicted_corners, true_corners),
-        notes=scores.notes,
-    )

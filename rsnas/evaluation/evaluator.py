@@ -1,6 +1,9 @@
 """Evaluate a model: run it over a dataset's split, and pool the metrics of all its images."""
 
 import logging
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,18 +19,27 @@ from rsnas.datasets.image_folder import (
     images_by_class,
     is_image_folder,
 )
+from rsnas.datasets.imagery_scan import open_with_band_order
 from rsnas.datasets.segmentation import evaluation_split, is_dataset, open_dataset, split_folders
 from rsnas.errors import RsnasError
-from rsnas.evaluation.inputs import GroundTruth
+from rsnas.evaluation.comparison import Comparison
+from rsnas.evaluation.inputs import GroundTruth, open_prediction
 from rsnas.evaluation.metrics import ClassificationMetrics, ConfusionMatrix, PixelScores
 from rsnas.evaluation.objects import ObjectCounts, match_instances
 from rsnas.evaluation.plots import draw_confusion
+from rsnas.evaluation.totals import Totals
 from rsnas.imagery.grid import ASSUMED_PIXEL_SIZE
+from rsnas.imagery.raster import RGB
+from rsnas.imagery.scene import Scene
 from rsnas.inference.classifier import Classifier, predict_images
 from rsnas.inference.model import Model, predict_classes
 from rsnas.polygonize.instances import separate_instances
 from rsnas.records import Failure, Progress
 from rsnas.results.evaluate import ClassifierScores, SegmentationScores
+
+# Segments a scene, with the pixel size to declare if it has none. The context gives the file of the
+# polygons or, without them, of the mask.
+Segmenter = Callable[[Scene, float | None], AbstractContextManager[Path]]
 
 _MAX_LISTED_CLASSES = 12
 
@@ -37,7 +49,8 @@ _log = logging.getLogger(__name__)
 class SegmentationMetrics:
     """The pixel metrics and, for buildings, the object metrics of a model over many images.
 
-    Training, search, export and `rsnas evaluate` all measure a model with this.
+    Training, search and export measure a model with this, since it is far quicker than making
+    polygons. A pixel is taken to have the card's finest size, which is that of the training data.
 
     Attributes:
         confusion: The confusion matrix of the labelled pixels.
@@ -48,11 +61,7 @@ class SegmentationMetrics:
         self._card = card
         self.confusion = ConfusionMatrix(len(card.classes))
         self.objects = ObjectCounts()
-        if card.imagery.pixel_size:
-            finest, coarsest = card.imagery.pixel_size
-            self._pixel_area = finest * coarsest
-        else:
-            self._pixel_area = ASSUMED_PIXEL_SIZE**2
+        self._pixel_area = min(card.imagery.pixel_size or [ASSUMED_PIXEL_SIZE]) ** 2
         self._min_pixels = max(1, round(PolygonOptions().min_area / self._pixel_area))
 
     def add(
@@ -96,16 +105,18 @@ class SegmentationMetrics:
 def evaluate_segmenter(
     model: Model,
     truth: GroundTruth,
+    segment: Segmenter,
     *,
     split: Split | None,
     resolution: float | None,
     progress: Progress,
 ) -> SegmentationScores:
-    """Return a segmentation model's metrics on a dataset.
+    """Return the metrics of what `rsnas segment` gives with a model for a dataset's images.
 
     Args:
         model: The model.
         truth: A dataset with images/ and labels/.
+        segment: Runs the model.
         split: The split to use; None for test, else val, else the whole dataset.
         resolution: The pixel size in metres of images without georeferencing.
         progress: Called for each image.
@@ -130,27 +141,27 @@ def evaluate_segmenter(
         "%s: evaluating on %d images (%s) of %s", model.path, len(pairs), split_name, truth.path
     )
 
-    has_objects = card.kind == "buildings"
-    metrics = SegmentationMetrics(card)
-    for done, pair in enumerate(pairs):
+    declared = dataset.imagery.pixel_size[0] if dataset.imagery.pixel_size else None
+    # As in `segment`, a net that was trained on default tags takes the bands in order, and bands
+    # whose order is unknown do not pass for named ones.
+    is_settled = all(dataset.imagery.bands) and card.imagery.bands != (*RGB, None)
+    band_order = dataset.band_order if is_settled else None
+    totals = Totals(card.kind, card.classes)
+    for done, files in enumerate(pairs):
         progress(f"evaluating {model.path.name}", done / len(pairs))
-        for example in dataset.read(pair, card.imagery):
-            target = example.instance_ids() if has_objects else lookup[example.labels]
-            (probs,) = model.predict([example.patch])
-            metrics.add(target, example.labels != IGNORE_INDEX, probs)
-
-    pixel_scores = metrics.pixel_scores()
-    return SegmentationScores(
-        input=str(model.path),
-        split=split_name,
-        images=len(pairs),
-        pixel_accuracy=pixel_scores.pixel_accuracy,
-        mean_iou=pixel_scores.mean_iou,
-        iou=pixel_scores.iou,
-        f1=pixel_scores.f1,
-        objects=metrics.objects.to_record() if has_objects else None,
-        notes=model.notes,
-    )
+        with ExitStack() as stack:
+            scene = stack.enter_context(open_with_band_order(files.image, band_order))
+            resolution = None if scene.grid.pixel_size else declared
+            result = stack.enter_context(segment(scene, resolution))
+            prediction = stack.enter_context(open_prediction(result, truth))
+            # A mask does not tell buildings from land cover with the same two classes.
+            prediction = replace(
+                prediction, path=files.image, kind=card.kind, resolution=resolution
+            )
+            with dataset.labels_of(files).align(files.image, scene.grid, prediction.grid) as labels:
+                totals.add(Comparison(prediction, labels, lookup, progress=lambda fraction: None))
+    totals.notes = model.notes
+    return totals.scores(model.path, split=split_name)
 
 
 def evaluate_classifier(

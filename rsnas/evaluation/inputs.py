@@ -54,6 +54,7 @@ class Prediction:
         classes: Its classes.
         labels: Its content, on `grid`.
         extent: What defined the area that is evaluated, in words.
+        resolution: The pixel size in metres that the user declared, if the grid has none.
     """
 
     path: Path
@@ -62,6 +63,7 @@ class Prediction:
     classes: tuple[LabelClass, ...]
     labels: AlignedLabels
     extent: str
+    resolution: float | None = None
 
 
 class GroundTruth:
@@ -149,6 +151,13 @@ class GroundTruth:
             yield aligned, lookup
 
 
+def mask_of(prediction: Path) -> Path:
+    """Return a mask itself, and for polygons where `rsnas segment` writes their mask."""
+    return (
+        prediction.with_name(prediction.stem + MASK_ENDING) if is_vector(prediction) else prediction
+    )
+
+
 @contextmanager
 def open_prediction(path: Path, truth: GroundTruth) -> Iterator[Prediction]:
     """Open a mask or a polygon file.
@@ -156,7 +165,7 @@ def open_prediction(path: Path, truth: GroundTruth) -> Iterator[Prediction]:
     Polygons cover the extent of the mask beside them or, without one, their bounding box.
     """
     has_polygons = is_vector(path)
-    mask_path = path.with_name(path.stem + MASK_ENDING) if has_polygons else path
+    mask_path = mask_of(path)
     if not mask_path.exists():
         yield _polygons_without_mask(path, truth)
         return

@@ -87,18 +87,22 @@ class BoundaryIoU:
 
     Args:
         width_px: The width of the bands, in pixels.
+
+    Attributes:
+        intersection: The number of pixels that lie in both bands.
+        union: The number that lie in either.
     """
 
     def __init__(self, width_px: int) -> None:
         y, x = np.ogrid[-width_px : width_px + 1, -width_px : width_px + 1]
         self._disk = (x * x + y * y <= width_px**2).astype(np.uint8)
-        self._intersection = 0
-        self._union = 0
+        self.intersection = 0
+        self.union = 0
 
     @property
     def iou(self) -> float | None:
         """The boundary IoU of all the windows counted so far."""
-        return ratio(self._intersection, self._union)
+        return ratio(self.intersection, self.union)
 
     def add(
         self,
@@ -119,8 +123,8 @@ class BoundaryIoU:
         """
         true_band = self._boundary_band(truth, valid)[core]
         predicted_band = self._boundary_band(predicted, valid)[core]
-        self._intersection += int(np.count_nonzero(true_band & predicted_band))
-        self._union += int(np.count_nonzero(true_band | predicted_band))
+        self.intersection += int(np.count_nonzero(true_band & predicted_band))
+        self.union += int(np.count_nonzero(true_band | predicted_band))
 
     def _boundary_band(
         self, mask: NDArray[np.bool_], valid: NDArray[np.bool_]

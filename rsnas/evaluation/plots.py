@@ -1,40 +1,15 @@
-"""What `rsnas evaluate --map` writes: a map of matched buildings, or a confusion matrix."""
+"""The confusion matrix that `rsnas evaluate --map` draws for a classifier."""
 
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import shapely
 from numpy.typing import NDArray
-from PIL import Image, ImageDraw
-
-from rsnas.evaluation.objects import PolygonArray
-from rsnas.imagery.grid import Grid
-from rsnas.imagery.render import draw_polygons
-from rsnas.vector.features import Footprints
-from rsnas.vector.writer import layer_writer
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-_TRUE_POSITIVE_COLOR = (0, 158, 115)
-_FALSE_NEGATIVE_COLOR = (0, 114, 178)
-_FALSE_POSITIVE_COLOR = (230, 159, 0)
-_OUTLINE_COLOR = (0, 0, 0)
-# These two follow the order of the fields of `MatchedPolygons`.
-_LAYER_CLASSES = ("hit", "miss", "false find")
-_LEGEND = {
-    "true positives": _TRUE_POSITIVE_COLOR,
-    "false negatives": _FALSE_NEGATIVE_COLOR,
-    "false positives": _FALSE_POSITIVE_COLOR,
-}
-_MAX_MAP_SIDE = 4096
-_LEGEND_HEIGHT = 24
-_LEGEND_ENTRY_WIDTH = 160
-_LEGEND_MARGIN = 6
-_SWATCH_SIDE = 12
 
 _DPI = 120
 _POINTS_PER_INCH = 72
@@ -51,34 +26,6 @@ _MAX_ANNOTATED_CLASSES = 50
 _CJK_FONTS = {"Noto Sans CJK SC", "Noto Sans CJK JP", "Microsoft YaHei", "PingFang SC", "SimHei"}
 
 
-class MatchedPolygons(NamedTuple):
-    """The buildings of an evaluation, by the outcome of matching.
-
-    Attributes:
-        true_positives: The predicted polygons that have a match.
-        false_negatives: The ground-truth polygons that have none.
-        false_positives: The predicted polygons that have none.
-    """
-
-    true_positives: PolygonArray
-    false_negatives: PolygonArray
-    false_positives: PolygonArray
-
-
-def write_match_map(path: Path, grid: Grid, polygons: MatchedPolygons) -> None:
-    """Write polygons in a grid's pixels as a PNG or, for any other suffix, as a vector layer.
-
-    In a layer, the class of a true positive is "hit", that of a false negative is "miss", and that
-    of a false positive is "false find".
-    """
-    if path.suffix.lower() == ".png":
-        _draw_match_map(grid, polygons).save(path)
-        return
-    with layer_writer(path, grid, _LAYER_CLASSES) as layer:
-        for class_index, group in enumerate(polygons):
-            layer.write(_as_footprints(group, grid, class_index))
-
-
 def draw_confusion(path: Path, matrix: NDArray[np.int64], class_names: Sequence[str]) -> None:
     """Write a confusion matrix, whose rows are the true classes, as a PNG.
 
@@ -92,44 +39,6 @@ def draw_confusion(path: Path, matrix: NDArray[np.int64], class_names: Sequence[
         warnings.filterwarnings("ignore", "Glyph")
         figure = _confusion_figure(matrix, class_names)
         figure.savefig(path, format="png", dpi=_DPI, bbox_inches="tight")
-
-
-def _as_footprints(polygons: PolygonArray, grid: Grid, class_index: int) -> Footprints:
-    # Clipping can split a polygon, and leave lines or points beside it.
-    parts = shapely.get_parts(polygons)
-    parts = parts[shapely.area(parts) > 0]
-    return Footprints(
-        geometry=grid.to_map(parts),
-        class_index=np.full(len(parts), class_index, np.uint8),
-        area=shapely.area(parts) * (grid.pixel_area or np.nan),
-        confidence=np.full(len(parts), np.nan),
-        cut=~shapely.contains_properly(grid.window.box(), parts),
-    )
-
-
-def _draw_match_map(grid: Grid, polygons: MatchedPolygons) -> Image.Image:
-    scale = min(1, _MAX_MAP_SIDE / max(grid.width, grid.height))
-    width, height = round(grid.width * scale), round(grid.height * scale)
-    canvas_width = max(width, len(_LEGEND) * _LEGEND_ENTRY_WIDTH)
-    canvas = np.full((height + _LEGEND_HEIGHT, canvas_width, 3), 255, np.uint8)
-    for group, color in zip(polygons, _LEGEND.values(), strict=True):
-        draw_polygons(canvas, group, scale, color=color, filled=True)
-    predicted = np.concatenate([polygons.true_positives, polygons.false_positives])
-    draw_polygons(canvas, predicted, scale, color=_OUTLINE_COLOR)
-    # A false negative often lies under a false positive that merged or split it.
-    draw_polygons(canvas, polygons.false_negatives, scale, color=_FALSE_NEGATIVE_COLOR)
-    image = Image.fromarray(canvas)
-    _draw_legend(image, polygons, top=height + _LEGEND_MARGIN)
-    return image
-
-
-def _draw_legend(image: Image.Image, polygons: MatchedPolygons, top: int) -> None:
-    draw = ImageDraw.Draw(image)
-    for index, (group, (name, color)) in enumerate(zip(polygons, _LEGEND.items(), strict=True)):
-        left = _LEGEND_MARGIN + index * _LEGEND_ENTRY_WIDTH
-        right, bottom = left + _SWATCH_SIDE, top + _SWATCH_SIDE
-        draw.rectangle((left, top, right, bottom), color)
-        draw.text((right + _LEGEND_MARGIN, top), f"{name}: {len(group)}", "black")
 
 
 def _confusion_figure(matrix: NDArray[np.int64], class_names: Sequence[str]) -> "Figure":

@@ -8,17 +8,18 @@ from rsnas.records import Record
 
 @dataclass(frozen=True, kw_only=True)
 class SegmentationScores(Record):
-    """The metrics that `rsnas evaluate` gives a mask, a polygon file or a segmentation model.
+    """The metrics that `rsnas evaluate` gives a mask, polygons, a folder or a segmenter.
 
     A metric with nothing to count is null.
 
     Attributes:
         split: The split that a model was evaluated on.
-        images: The number of images in it.
-        extent: What defined the area over which a mask or polygons were evaluated.
-        unlabelled_share: The fraction of that area that the ground truth does not cover.
+        images: The number of images in it, or of a folder's scenes that have labels.
+        extent: What defined the area over which one mask or polygon file was evaluated.
+        unlabelled_share: The fraction of the predicted area that the ground truth does not cover.
         pixel_accuracy: The fraction of pixels with the right class.
-        mean_iou: The mean IoU of the classes that are present or predicted.
+        mean_iou: The mean IoU of the classes that are present or predicted. For buildings it
+            is the two-class mean of building and background.
         iou: The IoU of each class.
         f1: The pixel F1 of each class.
         objects: For buildings, the `precision`, `recall` and `f1` of one-to-one matches at an
@@ -38,12 +39,12 @@ class SegmentationScores(Record):
 
 @dataclass(frozen=True, kw_only=True)
 class FootprintScores(SegmentationScores):
-    """The metrics that `rsnas evaluate` adds for a building mask or building polygons.
+    """The metrics that `rsnas evaluate` adds for buildings.
 
     Attributes:
         boundary_iou: The IoU of the 1 m bands just inside the outlines.
         polis_m: The mean PoLiS distance between matched outlines, in metres.
-        polis_px: The same in pixels, if there is no georeferencing.
+        polis_px: The same in pixels, if their size is unknown.
         corner_ratio: The predicted corners for each true corner, over matched buildings.
         map: The file that `--map` wrote.
     """

@@ -123,7 +123,7 @@ def test_each_image_of_a_folder_gets_its_own_shapes(rsnas, stub, form):
     ] == counts
     assert {record["unlabelled_share"] for record in records} == {0}
     assert rsnas("segment", "in", "-m", stub, "-o", "out").code == 0
-    scores = rsnas("evaluate", "out", "--truth", labels).records
+    scores = rsnas("evaluate", *sorted(Path("out").glob("*.gpkg")), "--truth", labels).records
     assert [record["objects"]["hits"] for record in scores] == counts
     scores = rsnas("evaluate", "out/b.mask.tif", "--truth", labels).record
     assert scores["iou"]["building"] == pytest.approx(5 / 64, 1e-4)

@@ -56,13 +56,16 @@ def test_bands_that_were_each_stretched_still_show_nir_but_not_red(rsnas, bands)
 
 
 def test_a_plain_dataset_gets_one_order_from_all_its_images(rsnas, stub, bands):
-    pixels = stack(bands, ORDERS[1])
+    mask = (bands["red"] > 120).astype(np.uint8)
     # The last image is so small that its own pixels show no order.
-    for name, rows in {"a": np.s_[:250], "b": np.s_[250:500], "c": np.s_[500:508, :8]}.items():
-        write_raster(Path(f"set/images/{name}.tif"), pixels[:, *np.index_exp[rows]], None)
-        write_raster(Path(f"set/labels/{name}.tif"), (bands["red"] > 120)[rows].view("u1"), None)
+    parts = {"a": np.s_[:250, :], "b": np.s_[250:500, :], "c": np.s_[500:508, :8]}
+    for folder, order in (("set", ORDERS[1]), ("rgb", "red,green,blue")):
+        for name, part in parts.items():
+            write_raster(Path(f"{folder}/images/{name}.tif"), stack(bands, order)[:, *part], None)
+            write_raster(Path(f"{folder}/labels/{name}.tif"), mask[part], None)
     assert rsnas("info", "set").record["imagery"]["bands"] == ORDERS[1].split(",")
-    assert rsnas("evaluate", stub, "--truth", "set").record["iou"]["building"] > 0.9
+    expected = rsnas("evaluate", stub, "--truth", "rgb").record
+    assert rsnas("evaluate", stub, "--truth", "set").record == expected
 
 
 def test_declared_names_are_trusted(rsnas, bands):

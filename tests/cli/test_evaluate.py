@@ -10,6 +10,7 @@ from PIL import Image
 
 from rsnas.card import LabelClass, ValueRange
 from tests.helpers.builders import (
+    UTM,
     draw_houses,
     ground_box,
     north_up,
@@ -71,14 +72,53 @@ def test_polygons_without_their_mask_are_evaluated_within_their_bounds(rsnas, se
     assert record["objects"]["truth"] == 3
 
 
-def test_map_shows_true_positives_false_negatives_and_false_positives(rsnas, segmented):
-    for name in ("map.gpkg", "map.png"):
-        assert rsnas("evaluate", "out/a.gpkg", "--truth", "truth.tif", "--map", name).record
-    drawn = geopandas.read_file("map.gpkg").set_index("class").geometry
-    assert sorted(drawn.index) == ["false find", "hit", "hit", "miss"]
-    assert drawn["miss"].equals(ground_box(*TRUE[2]))
-    image = Image.open("map.png")
-    assert len({image.getpixel(p) for p in [(20, 20), (20, 70), (60, 70), (90, 90)]}) == 4
+def test_the_map_layer_has_each_outcome_and_the_fields_of_the_ground_truth(rsnas, segmented):
+    shapes = [None, *(ground_box(*box) for box in TRUE)]
+    fields = {"osm_id": [9, 2**40, 11, 12], "class": ["hut", "house", "=shed", "barn"]}
+    write_polygons(Path("osm.geojson"), shapes, to_crs=4326, **fields)
+    write_polygons(Path("area.gpkg"), [ground_box(0, 0, 100, 50), ground_box(0, 50, 40, 100)])
+    for name, area in (("all.fgb", "all.gpkg"), ("part.gpkg", "area.gpkg")):
+        options = ("--truth", "osm.geojson", "--labelled-area", area, "--map", name)
+        assert rsnas("evaluate", "out", *options).record["map"] == name
+    assert sorted(geopandas.read_file("all.fgb")["class"]) == ["false find", "hit", "hit", "miss"]
+    drawn = geopandas.read_file("part.gpkg", layer="part")
+    drawn = drawn.fillna({"osm_id": 0, "truth_class": "", "iou": 0})
+    assert sorted(drawn[["class", "osm_id", "truth_class", "iou"]].to_numpy().tolist()) == [
+        ["hit", 11, "=shed", 0.6],
+        ["hit", 2**40, "house", 1],
+        ["miss", 12, "barn", 0],
+        ["unlabelled", 0, "", 0],
+    ]
+    assert drawn.set_index("class").geometry["miss"].hausdorff_distance(shapes[3]) < 0.01
+
+
+@pytest.mark.parametrize("crs", [UTM, None])
+def test_the_png_map_is_drawn_over_the_imagery(rsnas, stub, crs):
+    pixels = draw_houses(96, 96, PREDICTED)
+    pixels[2, 85:, 85:] = 220
+    scene = write_raster(Path("a.png"), pixels, crs)
+    write_raster(Path("truth.png"), draw_houses(96, 96, TRUE)[0] // 220, None)
+    assert rsnas("segment", scene, "-m", stub, "-o", "out").record
+    command = ("evaluate", "out", "--truth", "truth.png", "--overwrite", "--map")
+    assert "would replace the input" in rsnas(*command, scene).error
+
+    def draw(*options):
+        """Return the warning, and the colours of a hit, a miss, a false find and a blue corner."""
+        record = rsnas(*command, "map.png", *options).record
+        centers = np.array([(20, 20), (70, 20), (70, 60), (90, 90)]) * 8
+        return record.get("warning"), np.array(Image.open("map.png"))[*centers.T].tolist()
+
+    warning, (hit, miss, false_find, corner) = draw()
+    assert warning is None
+    assert corner == pytest.approx([0, 0, 255], abs=1)
+    assert hit[0] > hit[1] > 50 > hit[2]
+    assert miss[2] > 80 > miss[0]
+    assert false_find[0] > false_find[2] > 50
+    Path("moved").mkdir()
+    for file in Path().glob("a.png*"):
+        file.rename(Path("moved", file))
+    assert "--image" in draw()[0]
+    assert draw("--image", "moved/a.png") == (None, [hit, miss, false_find, corner])
 
 
 def test_ground_truth_of_another_place_is_an_error(rsnas, segmented, tmp_path):
@@ -100,7 +140,50 @@ def test_a_model_is_evaluated_on_the_test_split_with_one_confusion_matrix(rsnas,
     record = rsnas("evaluate", stub, "--truth", "set").record
     assert (record["split"], record["images"]) == ("test", 2)
     assert record["iou"]["building"] == pytest.approx(1100 / 2100, 1e-5)
+    assert record["mean_iou"] == pytest.approx((1100 / 2100 + 17900 / 18900) / 2, 1e-5)
     assert record["objects"]["f1"] == 0.75
+    assert record["polis_px"] == pytest.approx(2.5 / 3, abs=0.002)
+    declared = rsnas("evaluate", stub, "--truth", "set", "--resolution", 0.5).record
+    assert declared["polis_m"] == pytest.approx(1.25 / 3, abs=0.001)
+
+
+def test_a_model_gets_the_scores_of_what_segment_writes_with_it(rsnas):
+    # At 0.25 m, the speck is under 4 m² and the shed is over it. The hole is filled.
+    shed, speck = (80, 80, 90, 90), (40, 85, 47, 92)
+    pixels = draw_houses(100, 100, [*PREDICTED, shed, speck])
+    pixels[0, 15:20, 15:20] = 20
+    mask = draw_houses(100, 100, [*TRUE, shed])[0] > 120
+    scene = write_raster(Path("set/images/a.tif"), pixels, transform=north_up(0.25))
+    write_raster(Path("set/labels/a.png"), mask * np.uint8(255), None)
+    model = stub_model(Path("wide.onnx"), pixel_size=(0.1, 4))
+    record = rsnas("evaluate", model, "--truth", "set").record
+    assert record["iou"]["building"] == pytest.approx(800 / 1800, 1e-5)
+    assert [record["objects"][key] for key in ("hits", "predicted", "truth")] == [3, 4, 4]
+    unfiltered = rsnas("evaluate", model, "--truth", "set", "--no-polygons").record
+    assert unfiltered["iou"]["building"] == pytest.approx((800 - 25) / (1800 + 49), 1e-5)
+    assert rsnas("segment", scene, "-m", model, "-o", "out").record
+    written = rsnas("evaluate", "out", "--truth", "set/labels").record
+    assert (written["iou"], written["objects"]) == (record["iou"], record["objects"])
+
+
+def test_a_folder_gets_one_pooled_score_without_its_unlabelled_scenes(rsnas, stub):
+    for name, predicted, true in [
+        ("a", PREDICTED, TRUE),
+        ("b", TRUE[:1], TRUE[:1]),
+        ("c", TRUE, []),
+    ]:
+        write_raster(Path(f"in/{name}.tif"), draw_houses(100, 100, predicted))
+        if true:
+            write_raster(Path(f"labels/{name}.tif"), draw_houses(100, 100, true)[0] // 220)
+    assert rsnas("segment", "in", "-m", stub, "-o", "out").code == 0
+    record = rsnas("evaluate", "out", "--truth", "labels").record
+    assert (record["images"], record["objects"]["f1"]) == (2, 0.75)
+    assert record["iou"]["building"] == pytest.approx(1100 / 2100, 1e-5)
+    assert record["polis_m"] == pytest.approx(1.25 / 3, abs=0.001)
+    assert "1 of 3 scenes have no labels" in record["warning"]
+    # A score of only the readable scenes would be mistaken for that of the folder.
+    Path("out/b.mask.tif").write_text("junk")
+    assert "b.mask.tif" in rsnas("evaluate", "out", "--truth", "labels").error
 
 
 def test_whu_one_bit_labels_are_not_inverted(rsnas, data):
@@ -116,7 +199,7 @@ def test_a_folder_of_predictions_pairs_with_a_folder_of_labels(rsnas, segmented)
     Path("labels").mkdir()
     shutil.copy("truth.tif", "labels/a_label.tif")
     record = rsnas("evaluate", "out", "--truth", "labels").record
-    assert (record["input"], record["objects"]["hits"]) == (str(Path("out/a.gpkg")), 2)
+    assert (record["input"], record["images"], record["objects"]["hits"]) == ("out", 1, 2)
 
 
 def test_an_instance_raster_is_read_as_buildings_only_with_kind_buildings(
@@ -155,16 +238,16 @@ def test_the_png_map_outlines_a_false_negative_under_a_false_positive(rsnas, seg
     covered = ground_box(54, 64, 64, 74)
     truth = write_polygons(tmp_path / "small.gpkg", [ground_box(*TRUE[2]), covered])
     assert rsnas("evaluate", "out/a.gpkg", "--truth", truth, "--map", "map.png").record
-    image = Image.open("map.png")
-    assert image.getpixel((20, 70)) in {image.getpixel((x, 69)) for x in (53, 54)}
+    # The map is 7.68 times the scene's size.
+    assert [0, 160, 255] in np.array(Image.open("map.png"))[530, 412:418].tolist()
 
 
 def test_stale_polygons_in_a_folder_are_not_evaluated(rsnas, stub, town):
     segment = ("segment", town / "town.tif", "-m", stub, "-o", "out")
     assert rsnas(*segment).record
     assert rsnas(*segment, "--overwrite", "-f", "fgb").record
-    record = rsnas("evaluate", "out", "--truth", town / "houses.gpkg").record
-    assert record["input"] == "out/town.fgb"
+    Path("out/town.gpkg").write_text("junk")
+    assert rsnas("evaluate", "out", "--truth", town / "houses.gpkg").record["objects"]["f1"] == 1
 
 
 def test_the_map_never_replaces_the_labelled_area(rsnas, stub, town):

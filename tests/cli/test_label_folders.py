@@ -63,7 +63,7 @@ def test_tile_and_evaluate_pair_each_scene_with_its_own_vector_file(rsnas, stub)
     counts = [r["train"]["buildings"] + r["val"]["buildings"] for r in outcome.records[:3]]
     assert counts == [16, 6, 0]
     assert rsnas("segment", "in", "-m", stub, "-o", "out").code == 0
-    scores = rsnas("evaluate", "out", "--truth", "in").records
+    scores = rsnas("evaluate", *sorted(Path("out").glob("*.gpkg")), "--truth", "in").records
     assert [record["objects"]["hits"] for record in scores[:3]] == [16, 6, 0]
 
 

@@ -220,3 +220,33 @@ def test_alpha_is_thresholded_in_a_palette_and_in_another_crs_too(tile):
     for name in ("mask.png", "mask.tif"):
         assert tile(name, "--overwrite").record["kind"] == "buildings"
         assert (mosaic_tiles("labels") == (alpha > 127)).all()
+
+
+def _misspell_a_ring(path):
+    path.write_text(path.read_text().replace("LinearRing>", "Ring>", 2))
+
+
+def _misspell_a_polygon(path):
+    path.write_text(path.read_text().replace("gml:Polygon", "gml:Poly", 2))
+
+
+def _overstate_a_point_count(path):
+    table = max(path.glob("*.gdbtable"))
+    # A shape starts with its type, and its numbers of points and of rings.
+    table.write_bytes(table.read_bytes().replace(b"\x05\x05\x01", b"\x05\x7f\x01", 1))
+
+
+@pytest.mark.parametrize(
+    ("name", "driver", "damage"),
+    [
+        ("a.kml", "KML", _misspell_a_ring),
+        ("a.gml", "GML", _misspell_a_polygon),
+        ("a.gdb", "OpenFileGDB", _overstate_a_point_count),
+    ],
+)
+def test_an_unreadable_geometry_of_kml_gml_or_gdb_is_refused(tile, name, driver, damage):
+    shapes = [None, *(ground_box(*box) for box in HOUSES)]
+    geopandas.GeoDataFrame(geometry=shapes, crs=UTM).to_file(name, driver=driver)
+    assert tile(name).record["labels_skipped"] == 1
+    damage(Path(name))
+    assert "cannot be read" in tile(name, "--overwrite").error
