@@ -4,7 +4,7 @@ Each file is checked to be complete. It is written in place, since commands stag
 """
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -124,6 +124,7 @@ def cog_writer(
     classes: Sequence[LabelClass] = (),
     threads: int = 1,
     scaling: Scaling | None = None,
+    tags: Mapping[str, str] | None = None,
 ) -> Iterator[WriteWindow]:
     """Yield a function that writes windows of a COG, in any order.
 
@@ -139,6 +140,7 @@ def cog_writer(
         classes: For a raster of class indices, the classes that give its colour map.
         threads: The number of threads for overviews and compression.
         scaling: The scale and offset of each band.
+        tags: Metadata of the whole file.
     """
     options = _CLASS_SCRATCH_OPTIONS if classes else _SCRATCH_OPTIONS
     with scratch_folder(path) as scratch:
@@ -148,6 +150,7 @@ def cog_writer(
         ) as raster:
             raster.descriptions = tuple(bands)
             _tag_scaling(raster, scaling)
+            raster.update_tags(**(tags or {}))
             if set(RGB) <= set(bands):
                 colors = [name if name in RGB else "undefined" for name in bands]
                 raster.colorinterp = [ColorInterp[color] for color in colors]

@@ -61,6 +61,7 @@ class MosaicScene(Scene):
         self._first_grid = first.grid
         self.bands = first.bands
         self.dtype = first.dtype
+        self.scaling = first.scaling
         try:
             windows = [self._locate(index) for index in range(len(paths))]
             extent = self._extent(windows)
