@@ -12,15 +12,17 @@ from benchmarks.common import argument_parser, data_folder
 from rsnas.imagery.band_order import BGRN, NRGB, RGBN, infer_band_order
 from rsnas.imagery.open import open_scene, scenes_in
 
-# The weights and limits were chosen on the first four.
-FOLDERS = (
-    "buildings/cities",
-    "buildings/accra",
-    "buildings/desert",
-    "landcover/gid5/train",
-    "buildings/christchurch/test",
-    "buildings/xbd",
-)
+# Each with its pixel size in metres. The weights and limits were chosen on the first five.
+FOLDERS = {
+    "buildings/cities": 0.3,
+    "buildings/accra": 0.3,
+    "buildings/boston": 1,
+    "buildings/desert": 1,
+    "landcover/gid5/train": 4,
+    "landcover/gid5/test": 4,
+    "buildings/christchurch/test": 0.3,
+    "buildings/xbd": 0.5,
+}
 TILES_PER_FOLDER = 50
 
 
@@ -29,7 +31,7 @@ def main() -> None:
     argument_parser(__doc__).parse_args()
     data = data_folder()
     print("| Tiles | RGB, NIR | BGR, NIR | NIR, RGB |\n|---|---|---|---|")
-    for folder in FOLDERS:
+    for folder, pixel_size in FOLDERS.items():
         images = scenes_in(data / folder / "images")
         counts = {order: Counter[str]() for order in (RGBN, BGRN, NRGB)}
         for image in images[:: 1 + len(images) // (TILES_PER_FOLDER + 1)]:
@@ -38,7 +40,7 @@ def main() -> None:
             nir = 40 + 0.3 * (red + green) + 4 * (2 * green - red - blue).clip(0)
             bands = {"red": red, "green": green, "blue": blue, "nir": nir.clip(0, 255)}
             for order, count in counts.items():
-                found = infer_band_order(np.stack([bands[name] for name in order]))
+                found = infer_band_order(np.stack([bands[name] for name in order]), pixel_size)
                 count["right" if found == order else "wrong" if found else "refused"] += 1
         cells = (f"{c['right']} / {c['refused']} / {c['wrong']}" for c in counts.values())
         print(f"| `{folder}` | {' | '.join(cells)} |")

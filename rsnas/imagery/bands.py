@@ -91,9 +91,14 @@ def match_bands(
 
 
 def _infer_names(scene: Scene) -> Scene:
-    names = infer_band_order(scene.sample()) or _FOUR_UNTAGGED
+    names = _inferred_order(scene) or _FOUR_UNTAGGED
     _log.info("%s: by its pixels, it has %s", scene.path, _describe_bands(names))
     return BandView(scene, range(len(names)), names)
+
+
+def _inferred_order(scene: Scene) -> tuple[str, ...] | None:
+    pixel_size = scene.grid.pixel_size
+    return infer_band_order(scene.sample(), min(pixel_size) if pixel_size else None)
 
 
 def _suggest_numbers(scene: Scene, wanted: tuple[str | None, ...]) -> str:
@@ -101,7 +106,7 @@ def _suggest_numbers(scene: Scene, wanted: tuple[str | None, ...]) -> str:
     if scene.bands == _FOUR_UNTAGGED and set(wanted) <= set(RGBN):
         # Satellites deliver their bands by wavelength, and 8-bit products are made for display.
         usual = RGBN if scene.dtype == np.uint8 else BGRN
-        order = infer_band_order(scene.sample()) or usual
+        order = _inferred_order(scene) or usual
         numbers = ",".join(str(order.index(name) + 1) for name in wanted)
         return f"{numbers} if they are {', '.join(order)}"
     return ",".join(str(min(index + 1, len(scene.bands))) for index in range(len(wanted)))

@@ -1,5 +1,6 @@
 """Any raster that GDAL reads, as a `Scene` with band names and a validity mask."""
 
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -44,6 +45,8 @@ _BAND_ALIASES = {
     "near-infrared": "nir",
     "panchromatic": "pan",
 }
+# The USDA's name for a sheet of NAIP, such as m_3712213_sw_10_060_20200524.tif.
+_NAIP_NAME = re.compile(r"(^|[/\\])m_\d{7}_[ns][ew]_\d\d_(h|\d+)(_\d{8})+\.(tif|jp2)\b")
 _VECTOR_SUFFIXES = (*VECTOR_FORMAT_SUFFIXES.values(), ".geojsonl", ".kml", ".gml")
 _BASE_CACHE_BYTES = 48 * 2**20
 _ALPHA_SAMPLE_SIDE = 512
@@ -238,7 +241,7 @@ def _read_band_names(dataset: DatasetReader, indexes: list[int]) -> tuple[str | 
         return described
     tagged = tuple(band_name(dataset.colorinterp[index - 1].name) for index in indexes)
     if tagged == (*RGB, None):
-        return DefaultTags(tagged)
+        return (*RGB, "nir") if _NAIP_NAME.search(dataset.name) else DefaultTags(tagged)
     return RGB if len(indexes) == len(RGB) and not all(tagged) else tagged
 
 

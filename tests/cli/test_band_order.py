@@ -5,8 +5,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import rasterio
+from PIL import Image
 
-from tests.helpers.builders import read_band, write_raster
+from tests.helpers.builders import north_up, read_band, write_raster
 
 ORDERS = ["red,green,blue,nir", "blue,green,red,nir", "nir,red,green,blue"]
 
@@ -66,6 +67,17 @@ def test_a_plain_dataset_gets_one_order_from_all_its_images(rsnas, stub, bands):
     assert rsnas("info", "set").record["imagery"]["bands"] == ORDERS[1].split(",")
     expected = rsnas("evaluate", stub, "--truth", "rgb").record
     assert rsnas("evaluate", stub, "--truth", "set").record == expected
+
+
+@pytest.mark.parametrize("order", ORDERS[:2])
+def test_bluish_sand_is_refused_unless_it_is_named_as_a_sheet_of_naip(rsnas, stub, data, order):
+    (image, *_) = sorted((data / "buildings/desert/images").iterdir())[60:]
+    red, green, blue = np.moveaxis(np.asarray(Image.open(image)), -1, 0)
+    sand = {"red": red, "green": green, "blue": blue, "nir": red // 2 + green // 3}
+    scene = write_raster(Path("a.tif"), stack(sand, order), transform=north_up(1))
+    assert "--bands" in rsnas("segment", scene, "-m", stub, "-o", "out").error
+    sheet = scene.rename("m_3511423_sw_11_060_20220614.tif")
+    assert rsnas("info", sheet).record["bands"] == ORDERS[0].split(",")
 
 
 def test_declared_names_are_trusted(rsnas, bands):
