@@ -115,6 +115,20 @@ def test_a_coregistration_fallback_is_recorded_and_warned_of(rsnas, tmp_path):
     assert "kept the RPC alignment" in outcome.stderr
 
 
+def test_mss_that_lies_far_from_pan_is_aligned_or_else_refused(rsnas, tmp_path):
+    cameras = Cameras.synthetic(768)
+    land = standins.synthetic_imagery(1024)
+    folder = standins.imagery_package(tmp_path / NAME, cameras, hills, land, (70, -45))
+    record = rsnas("info", folder).record
+    assert record["shift_pan_px"] == pytest.approx((70, -45), abs=1)
+    assert "warning" not in record
+
+    other = standins.imagery_package(tmp_path / "other", cameras, hills, land[::-1].copy())
+    (other / f"{NAME}-PAN1.tiff").replace(folder / f"{NAME}-PAN1.tiff")
+    assert "--no-pansharpen" in rsnas("info", folder).error
+    assert rsnas("info", folder, "--no-pansharpen").code == 0
+
+
 def test_a_cut_off_archive_does_not_stop_the_batch(rsnas, delivery, tmp_path):
     broken = tmp_path / "GF2_broken.tar.gz"
     broken.write_bytes(delivery[0].read_bytes()[:-2000])

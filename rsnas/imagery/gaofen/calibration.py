@@ -51,6 +51,9 @@ _GAINS = {
         2022: (0.1923, 0.1743, 0.1784, 0.1668, 0.1912),
     },
 }
+# Products up to this year still state the table's last gains. Before that they changed by up to 30%
+# from one year to the next.
+_LAST_YEAR_OF_GAINS = 2025
 # In W / (m2 sr um). The offsets of all other years are zero.
 _OFFSETS = {
     ("GF2", "PMS1", 2014): (-0.6077, -0.8765, -0.9742, -0.7652, -0.7233),
@@ -162,18 +165,17 @@ class ReflectanceView(SceneView):
         return self._look_up_coefficients(metadata)
 
     def _look_up_coefficients(self, metadata: Metadata) -> _Coefficients:
-        """Return the table's coefficients for the year nearest to the image's."""
+        """Return the table's coefficients for the image's year."""
         year = metadata.time.year
         gains_by_year = _GAINS.get(metadata.instrument, {})
-        nearest = min(gains_by_year, key=lambda known: abs(known - year), default=year)
-        gains = np.take(gains_by_year.get(nearest, [math.nan] * len(_BANDS)), self._table_columns)
+        last = max(gains_by_year, default=year)
+        row = last if last < year <= _LAST_YEAR_OF_GAINS else year
+        gains = np.take(gains_by_year.get(row, [math.nan] * len(_BANDS)), self._table_columns)
         if np.isnan(gains).any():
             instrument = " ".join(metadata.instrument)
             raise self._gains_error(f"no gain is known for {instrument} in {year}")
-        if nearest != year:
-            self.notes.fall_back(f"no gains are known for {year}: used those of {nearest}")
-        offsets = _OFFSETS.get((*metadata.instrument, nearest), [0.0] * len(_BANDS))
-        return _Coefficients(gains, np.take(offsets, self._table_columns), f"table for {nearest}")
+        offsets = _OFFSETS.get((*metadata.instrument, row), [0.0] * len(_BANDS))
+        return _Coefficients(gains, np.take(offsets, self._table_columns), f"table for {row}")
 
     def _gains_error(self, cause: str) -> RsnasError:
         bands = ", ".join(map(str, self.bands))

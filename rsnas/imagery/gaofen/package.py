@@ -27,6 +27,7 @@ from rsnas.imagery.gaofen.members import (
     member_name,
     packages_among,
 )
+from rsnas.imagery.gaofen.offset import coregister_from_afar
 from rsnas.imagery.gaofen.pansharpen import PansharpenedScene, fit_pansharpening
 from rsnas.imagery.gdal import find_sidecars
 from rsnas.imagery.grid import Window
@@ -176,6 +177,8 @@ def _build_scene(package: Package, options: OrthoOptions, resources: ExitStack) 
     notes = notes.merge(terrain_notes)
     if is_pair:
         pair, matches = coregister(images["mss"], images["pan"], terrain)
+        if not matches:
+            pair, matches = coregister_from_afar(pair, terrain, must_align=is_pansharpened)
         images["mss"] = pair.mss
         notes = notes.merge(pair.notes)
     warp = plan_warp(

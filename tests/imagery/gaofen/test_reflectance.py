@@ -51,9 +51,9 @@ def test_the_calibration_offsets_of_2014_are_applied(package):
     np.testing.assert_allclose(radiance[0], 0.1585 * digital_numbers[0] - 0.8765, rtol=1e-3)
 
 
-def test_a_year_beyond_the_gain_table_is_reported_as_a_fallback(package):
+def test_the_gains_of_2022_hold_in_2024(package):
     notes = calibrate(package, xml_text(CenterTime="2024-05-10 11:20:00"))[2]
-    assert notes["fallbacks"] == ["no gains are known for 2024: used those of 2022"]
+    assert notes["reflectance"]["gains_source"] == "table for 2022"
 
 
 @pytest.mark.parametrize("stated", ["", "65.1"])
@@ -67,6 +67,7 @@ def test_a_missing_solar_zenith_or_an_elevation_is_replaced(package, stated):
     [
         (xml_text(SensorID="PMS2", CenterTime="2015-05-10 11:20:00"), "PAN", None, "no gain is"),
         (xml_text(SatelliteID="GF1"), "MSS", None, "no gain is known for GF1 PMS1 in 2020"),
+        (xml_text(CenterTime="2026-05-10 11:20:00"), "MSS", None, "in 2026; pass --gains"),
         (xml_text(SatelliteID="GF6"), "MSS", None, "solar irradiance of GF6"),
         (xml_text(), "MSS", (0.1,), "one for each of blue, green, red, nir"),
         (xml_text(AbsCeof="0,0,0,0"), "MSS", None, "AbsCeof in the XML gives"),
@@ -74,7 +75,7 @@ def test_a_missing_solar_zenith_or_an_elevation_is_replaced(package, stated):
         (xml_text(SolarZenith="95"), "MSS", None, "not above the horizon"),
         ("<ProductMetaData>", "MSS", None, "is damaged"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_reflectance_is_refused_when_the_calibration_is_unknown(
     package, xml, named, gains, message
