@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from rsnas.card import ValueRange
 from rsnas.imagery.grid import Window
-from rsnas.imagery.ground import BLOCK_SIZE, block_means, find_ground
+from rsnas.imagery.ground import BLOCK_SIZE, block_means, find_ground, fine_detail
 from rsnas.imagery.scene import PATCH_SIZE, Patch, Scene, measure_values, read_sample, select_pixels
 from rsnas.imagery.views import StretchedScene
 
@@ -24,6 +24,8 @@ from rsnas.imagery.views import StretchedScene
 _PROBE_POSITIONS = (0.05, 0.25, 0.5, 0.75)
 _PROBE_SIZE = 128
 _MIN_PROBE_FRACTION = 0.01
+# Highlights with less fine detail than this, in grey levels, may be cloud over dark ground.
+_MIN_HIGHLIGHT_DETAIL = 2.5
 # As fractions of the model's range: a dark scene stays below the one, a hazy one above the other.
 _MAX_DARK_LEVEL = 0.58
 _MIN_HAZE_LEVEL = 0.4
@@ -47,7 +49,8 @@ def match_exposure(scene: Scene, wanted: ValueRange) -> Scene:
     if any(_is_well_exposed(scene.read(window), wanted) for window in _probes(extent)):
         return scene
 
-    sample = _ground_of(read_sample(scene.read, extent))
+    pixels, valid = read_sample(scene.read, extent)
+    sample = Patch(pixels, find_ground(pixels, valid))
     ground = select_pixels(*sample)
     fault = _find_fault(ground, wanted, _MIN_SAMPLE_FRACTION)
     current = measure_values(ground)
@@ -78,23 +81,33 @@ def _probes(extent: Window) -> Iterator[Window]:
 
 
 def _is_well_exposed(probe: Patch, wanted: ValueRange) -> bool:
-    pixels = select_pixels(*_ground_of(probe))
-    return bool(pixels.size) and _find_fault(pixels, wanted, _MIN_PROBE_FRACTION) is None
-
-
-def _ground_of(sample: Patch) -> Patch:
-    return Patch(sample.pixels, find_ground(*sample))
+    pixels = select_pixels(probe.pixels, find_ground(*probe, keep_cloud=True))
+    if not pixels.size or _find_fault(pixels, wanted, _MIN_PROBE_FRACTION):
+        return False
+    # The filter makes detail of a slope that meets the probe's edge.
+    inner = np.s_[2:-2, 2:-2]
+    detail = fine_detail(probe.pixels.mean(axis=0, dtype=np.float32))[inner]
+    is_highlight = (probe.valid & _is_highlight(probe.pixels, wanted))[inner]
+    return bool(np.sum(detail[is_highlight] >= _MIN_HIGHLIGHT_DETAIL) > is_highlight.sum() / 2)
 
 
 def _find_fault(pixels: NDArray[Any], wanted: ValueRange, min_fraction: float) -> str | None:
     """Return "dark" or "hazy" if (bands, pixels) lack the model's highlights or its shadows."""
-    low, high = np.mean(wanted.low), np.mean(wanted.high)
     min_count = min_fraction * pixels.shape[1]
-    if np.count_nonzero(pixels.max(axis=0) > low + _MAX_DARK_LEVEL * (high - low)) < min_count:
+    if np.count_nonzero(_is_highlight(pixels, wanted)) < min_count:
         return "dark"
-    if np.count_nonzero(pixels.min(axis=0) < low + _MIN_HAZE_LEVEL * (high - low)) < min_count:
+    if np.count_nonzero(pixels.min(axis=0) < _level(wanted, _MIN_HAZE_LEVEL)) < min_count:
         return "hazy"
     return None
+
+
+def _is_highlight(pixels: NDArray[Any], wanted: ValueRange) -> NDArray[np.bool_]:
+    return np.asarray(pixels.max(axis=0) > _level(wanted, _MAX_DARK_LEVEL))
+
+
+def _level(values: ValueRange, fraction: float) -> float:
+    low, high = np.mean(values.low), np.mean(values.high)
+    return float(low + fraction * (high - low))
 
 
 def _shows_objects(sample: Patch) -> bool:

@@ -34,22 +34,38 @@ _LARGE_CLOUD_AREA = 512
 _SMALL_CLOUD_AREA = 16
 # A cloud fades out over this many blocks.
 _CLOUD_MARGIN = 8
+# Small clouds are this many times as bright as the land's highlights, and their edges have at most
+# this fraction of the sharpness of the land's. Those of roofs have about as much as the land's.
+_MIN_SMALL_CLOUD_BRIGHTNESS = 1.5
+_MAX_CLOUD_SHARPNESS = 0.45
 
 
-def find_ground(pixels: NDArray[Any], valid: NDArray[np.bool_]) -> NDArray[np.bool_]:
+def find_ground(
+    pixels: NDArray[Any], valid: NDArray[np.bool_], *, keep_cloud: bool = False
+) -> NDArray[np.bool_]:
     """Return the valid pixels that are neither cloud, snow nor fill; all if none would be left.
 
     Args:
         pixels: Shape (bands, height, width).
         valid: Shape (height, width), as is the result.
+        keep_cloud: Keep cloud and snow that are not saturated, which saves most of the time.
     """
     if not valid.any():
         return valid
     ground = valid & ~_find_clipped(pixels, valid)
-    # In 8 bits, cloud is no brighter than sand or roofs, and spoils nothing.
-    if pixels.dtype != np.uint8 and min(valid.shape) >= BLOCK_SIZE:
-        ground &= ~_find_cloud(pixels.mean(axis=0, dtype=np.float32), valid, unclipped=ground)
-    return ground if ground.any() else valid
+    if not ground.any():
+        return valid
+    if keep_cloud or min(valid.shape) < BLOCK_SIZE:
+        return ground
+    brightness = pixels.mean(axis=0, dtype=np.float32)
+    ground &= ~_find_small_clouds(brightness, ground)
+    clear = ground & ~_find_cloud(brightness, valid, unclipped=ground)
+    return clear if clear.any() else ground
+
+
+def fine_detail(plane: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Return the size of the detail at the scale of pixels, of which a soft edge has none."""
+    return _detail(plane - cv2.blur(plane, (3, 3)))
 
 
 def block_means(plane: NDArray[Any]) -> NDArray[np.float32]:
@@ -66,6 +82,38 @@ def _find_clipped(pixels: NDArray[Any], valid: NDArray[np.bool_]) -> NDArray[np.
     is_black = (brightest == low) & (low <= 0)
     is_white = (darkest == high) & (high.item() in WHITE_LEVELS)
     return is_black | is_white
+
+
+def _find_small_clouds(
+    brightness: NDArray[np.float32], ground: NDArray[np.bool_]
+) -> NDArray[np.bool_]:
+    """Return clouds that may be as small as roofs, with a margin. Their soft edges tell them."""
+    nothing = np.zeros(ground.shape, bool)
+    blocks = block_means(brightness)
+    is_ground = block_means(ground) == 1
+    if not is_ground.any():
+        return nothing
+    midway = np.percentile(blocks[is_ground], (25, 99)).mean()
+    is_bright = is_ground & (blocks > midway)
+    if not is_bright.any():
+        return nothing
+    is_land = _away_from(is_bright, is_ground)
+    highlights = np.percentile(blocks[is_land], 98)
+    if np.median(blocks[is_bright]) < _MIN_SMALL_CLOUD_BRIGHTNESS * highlights:
+        return nothing
+
+    square = np.ones((3, 3), np.uint8)
+    bright = (brightness > midway).view(np.uint8)
+    inner = cv2.erode(ground.view(np.uint8), square, iterations=2) > 0
+    edge = inner & (cv2.morphologyEx(bright, cv2.MORPH_GRADIENT, square) > 0)
+    land = _to_pixels(is_land, ground.shape) & (bright == 0)
+    # Sharpness is the fine detail for a given step in brightness.
+    detail = fine_detail(brightness)
+    steps = cv2.morphologyEx(brightness, cv2.MORPH_GRADIENT, square)
+    edge_sharpness, land_sharpness = (
+        detail[part].sum() / (steps[part].sum() or np.nan) for part in (edge, land & inner)
+    )
+    return ~land if edge_sharpness < _MAX_CLOUD_SHARPNESS * land_sharpness else nothing
 
 
 def _find_cloud(
@@ -89,7 +137,7 @@ def _find_cloud(
     # Bright fields are suspect at first too. They are cleared if the rest has highlights like them.
     midway = math.sqrt(land_level * np.percentile(blocks[is_valid], 99))
     is_suspect = is_smooth & (blocks > max(midway, _MIN_CLOUD_BRIGHTNESS * land_level))
-    rest = is_unclipped & ~_grow_regions(is_suspect, _SMALL_CLOUD_AREA)
+    rest = _away_from(_large_regions(is_suspect, _SMALL_CLOUD_AREA), is_unclipped)
     if not rest.any():
         return nothing
     highlights = np.percentile(blocks[rest], 98)
@@ -98,9 +146,8 @@ def _find_cloud(
     if not is_bright.any() or not _is_cloud(is_bright, blocks / highlights, roughness):
         return nothing
     # A cloud thins out until it is no brighter than the land.
-    cloud = _grow_regions(is_smooth & (blocks > highlights), _SMALL_CLOUD_AREA).view(np.uint8)
-    in_pixels = cv2.resize(cloud, valid.shape[::-1], interpolation=cv2.INTER_NEAREST)
-    return (in_pixels > 0) | (brightness > limit)
+    cloud = _large_regions(is_smooth & (blocks > highlights), _SMALL_CLOUD_AREA)
+    return ~_to_pixels(_away_from(cloud, is_unclipped), valid.shape) | (brightness > limit)
 
 
 def _is_cloud(is_bright: NDArray[np.bool_], levels: NDArray[Any], roughness: NDArray[Any]) -> bool:
@@ -108,7 +155,7 @@ def _is_cloud(is_bright: NDArray[np.bool_], levels: NDArray[Any], roughness: NDA
     median_roughness = np.median(roughness[is_bright])
     if np.percentile(levels[is_bright], 75) > _MAX_ROOF_BRIGHTNESS:
         return bool(median_roughness < _MAX_CLOUD_ROUGHNESS)
-    large = _grow_regions(is_bright & (roughness < _MAX_CLOUD_ROUGHNESS), _LARGE_CLOUD_AREA)
+    large = _large_regions(is_bright & (roughness < _MAX_CLOUD_ROUGHNESS), _LARGE_CLOUD_AREA)
     return bool(large.any() and median_roughness < _MAX_MEDIAN_ROUGHNESS)
 
 
@@ -123,12 +170,26 @@ def _measure_land(levels: NDArray[Any], textures: NDArray[Any]) -> tuple[float, 
     return float(level), float(np.median(textures[is_land] / levels[is_land]))
 
 
-def _grow_regions(mask: NDArray[np.bool_], min_area: int) -> NDArray[np.bool_]:
-    """Return the connected regions of at least `min_area` blocks, each with a cloud's margin."""
+def _large_regions(mask: NDArray[np.bool_], min_area: int) -> NDArray[np.bool_]:
+    """Return the connected regions of at least `min_area` blocks."""
     _, labels, stats, _ = cv2.connectedComponentsWithStats(mask.view(np.uint8))
-    large = mask & np.asarray(stats[:, cv2.CC_STAT_AREA] >= min_area)[np.asarray(labels, np.int32)]
-    kernel = np.ones((2 * _CLOUD_MARGIN + 1,) * 2, np.uint8)
-    return cv2.dilate(large.view(np.uint8), kernel).astype(bool)
+    return mask & np.asarray(stats[:, cv2.CC_STAT_AREA] >= min_area)[np.asarray(labels, np.int32)]
+
+
+def _away_from(cloud: NDArray[np.bool_], ground: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """Return the blocks of ground beyond a margin around cloud.
+
+    Where clouds crowd, the margin shrinks so that half of the ground between them is left.
+    """
+    between = ground & ~cloud
+    if not between.any():
+        return between
+    distances = cv2.distanceTransform((~cloud).view(np.uint8), cv2.DIST_C, 3)
+    return between & (distances >= np.median(distances[between].clip(max=_CLOUD_MARGIN + 1)))
+
+
+def _to_pixels(blocks: NDArray[np.bool_], shape: tuple[int, ...]) -> NDArray[np.bool_]:
+    return cv2.resize(blocks.view(np.uint8), shape[::-1], interpolation=cv2.INTER_NEAREST) > 0
 
 
 def _detail(plane: NDArray[np.float32]) -> NDArray[np.float32]:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from rsnas.imagery.collar import Collar, find_collars
 from rsnas.imagery.grid import Window
+from rsnas.imagery.holes import Holes
 from rsnas.imagery.raster import RasterScene
 from rsnas.imagery.scene import Patch, read_sample
 from rsnas.utils.paths import Source
@@ -30,19 +31,28 @@ _MAX_RIM_DIFFERENCE = 64
 
 
 class CleanRaster(RasterScene):
-    """A raster without its collar and fill, and with the shadows that its nodata value hides."""
+    """A raster without collar, holes and fill, and with the shadows that its nodata hides."""
 
     def __init__(self, path: Source) -> None:
         self._collar_lock = threading.Lock()
         super().__init__(path)
         # The maker of a mask knew more than the pixels tell, as did `rsnas tile` from the scene.
         self._is_trusted = self._has_mask or self.has_known_values
+        colors = (0, 255) if self.dtype == np.uint8 else (0,)
+        self._holes = [Holes(self._read_with_holes, self.grid.window, color) for color in colors]
 
     def read(self, window: Window) -> Patch:
         """Read a window, with the corrected mask."""
-        pixels, valid = super().read(window)
         if self._is_trusted:
-            return Patch(pixels, valid)
+            return super().read(window)
+        patch = self._read_with_holes(window)
+        for holes in self._holes:
+            if (is_hole := holes.mask(patch, window)) is not None:
+                patch.valid[is_hole] = False
+        return patch
+
+    def _read_with_holes(self, window: Window) -> Patch:
+        pixels, valid = super().read(window)
         if self._can_clip_to_nodata and not valid.all():
             valid |= self._clipped_ground(window, valid)
         if self.dtype != np.uint8:

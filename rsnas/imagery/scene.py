@@ -113,7 +113,9 @@ class Scene(ABC):
             pixels, valid = read_sample(self.read, self.grid.window)
             if not valid.any():
                 self.notes.warn("every pixel is nodata")
-            self._values = measure_values(select_pixels(pixels, find_ground(pixels, valid)))
+            # In 8 bits, cloud is no brighter than sand or roofs, and spoils nothing.
+            ground = find_ground(pixels, valid, keep_cloud=self.dtype == np.uint8)
+            self._values = measure_values(select_pixels(pixels, ground))
         return self._values
 
     def sample(self) -> NDArray[Any]:

@@ -44,7 +44,7 @@ def segment(rsnas, stub):
     return run
 
 
-@pytest.mark.parametrize("share", [0.04, 0.5])
+@pytest.mark.parametrize("share", [0.09, 0.5])
 @pytest.mark.parametrize(
     ("dtype", "value", "is_fill"),
     [
@@ -53,7 +53,7 @@ def segment(rsnas, stub):
         ("float32", -9999, True),
         ("float32", np.finfo("float32").min, True),
         ("int16", -32768, True),
-        ("uint16", 0, False),
+        ("uint16", 0, True),
     ],
 )
 def test_saturation_and_fill_do_not_spoil_the_stretch(segment, share, dtype, value, is_fill):
@@ -76,6 +76,22 @@ def test_soft_cloud_over_half_a_scene_does_not_spoil_the_stretch(rsnas, segment,
     low, high = np.percentile(TOWN[0], (2, 98))
     expected = np.clip((TOWN[0] - low) * 255 / (high - low), 0, 255)
     assert abs(read_band(record["output"]) - expected)[opacity == 0].mean() < 8
+
+
+@pytest.mark.parametrize("brightness", [1600, 3000])
+def test_many_small_clouds_do_not_spoil_the_value_range(rsnas, brightness):
+    opacity = np.clip((grain(16, seed=1) - 0.45) * 3, 0, 1)
+    ground = TOWN * 3.0 + 200
+    pixels = ground * (1 - opacity) + brightness * opacity
+    record = rsnas("info", write_raster(Path("a.tif"), pixels.astype(np.uint16))).record
+    assert record["values"]["high"][0] == pytest.approx(np.percentile(ground, 98), abs=20)
+
+
+def test_small_bright_roofs_among_dark_ground_are_not_taken_for_cloud(rsnas):
+    roofs = cv2.GaussianBlur(TRUTH * 1500.0, (0, 0), 0.6)
+    pixels = roofs + 300 + 40 * grain(2)
+    record = rsnas("info", write_raster(Path("a.tif"), pixels.astype(np.uint16))).record
+    assert record["values"]["high"][0] > 1700
 
 
 def test_cloud_over_hazy_blurred_ground_does_not_spoil_the_value_range(rsnas):
@@ -108,8 +124,21 @@ def test_white_in_imagery_that_uses_all_16_bits_is_not_fill(segment):
 )
 def test_a_collar_is_nodata_but_a_roof_of_its_color_is_not(segment, value, is_collar):
     pixels = np.where(is_collar, np.uint8(value), TOWN)
+    pixels[:, 129:231, 129:231] = 40 if value == 0 else 215  # a lens blurs its edge
     pixels[:, 130:230, 130:230] = value
     assert (segment(pixels)[0] == np.where(is_collar, 255, pixels[0] > 120)).all()
+
+
+@pytest.mark.parametrize(("value", "dtype"), [(0, "uint8"), (255, "uint8"), (0, "float32")])
+def test_a_hole_is_nodata_but_a_large_roof_or_shadow_of_its_color_is_not(segment, value, dtype):
+    is_hole = (ROWS - 110) ** 2 + (COLUMNS - 130) ** 2 < 95**2
+    roof = np.zeros((SIDE, SIDE))
+    roof[225:378, 215:378] = 1.3
+    opacity = cv2.GaussianBlur(roof, (0, 0), 1).clip(0, 1)
+    pixels = np.where(is_hole, value, np.rint(TOWN * (1 - opacity) + value * opacity))
+    mask, _ = segment(pixels.astype(dtype))
+    assert (mask[is_hole] != 255).sum() < 10
+    assert (mask[~is_hole] != 255).all()
 
 
 def test_a_white_roof_in_a_corner_is_no_collar(segment):
@@ -164,10 +193,15 @@ def test_the_corrected_mask_is_the_same_in_any_window():
     pixels[:, np.tile(grain(12) > 0.4, (2, 2))] = 0
     pixels[:, 300:310, 50:700] = 0
     pixels[:, np.add(*np.mgrid[: 2 * SIDE, : 2 * SIDE]) > 900] = 255
-    with open_scene(write_raster(Path("a.tif"), pixels, nodata=0)) as scene:
+    is_hole = np.abs(np.mgrid[-150:618, -451:317]).sum(axis=0) < 140
+    pixels[:, is_hole] = 255
+    path = write_raster(Path("a.tif"), pixels, nodata=0)
+    with open_scene(path) as scene:
         extent = scene.grid.window
         whole = scene.read(extent).valid
-        assert not whole[305, 50:590].any()
+    assert not whole[305, 50:590].any()
+    assert whole[is_hole].mean() < 0.005
+    with open_scene(path) as scene:
         for window in extent.blocks(150):
             assert (scene.read(window).valid == whole[window.slices_in(extent)]).all()
 
@@ -181,9 +215,13 @@ def test_dark_and_hazy_imagery_is_corrected(segment, gain, offset, fault):
     assert record.get("stretched", "")[:4] == fault
 
 
-def test_a_white_cloud_does_not_hide_that_imagery_is_dark(segment):
-    mask, _ = segment(np.where(abs(ROWS - 192) < 60, np.uint8(255), TOWN // 4))
-    assert (mask == TRUTH)[abs(ROWS - 192) >= 60].all()
+@pytest.mark.parametrize("brightness", [160, 255])
+@pytest.mark.parametrize(
+    "opacity", [abs(ROWS - 192) < 60, np.clip(4 * grain(96, seed=1), 0, 1)], ids=["hard", "soft"]
+)
+def test_a_cloud_does_not_hide_that_imagery_is_dark(segment, brightness, opacity):
+    mask, _ = segment((TOWN // 4 * (1.0 - opacity) + brightness * opacity).astype(np.uint8))
+    assert (mask == TRUTH)[opacity == 0].all()
 
 
 @pytest.mark.parametrize(
