@@ -59,7 +59,11 @@ class ClassifyJob(Job[ClassifyConfig, ClassifyResult]):
         """Yield a record for each image, in order."""
         config = self.config
         predictions = predict_images(
-            self.classifier, sources, bands=config.bands, threads=config.threads
+            self.classifier,
+            sources,
+            bands=config.bands,
+            white_level=config.white_level,
+            threads=config.threads,
         )
         for prediction in predictions:
             yield prediction if isinstance(prediction, Failure) else self._result(prediction)

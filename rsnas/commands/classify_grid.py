@@ -17,7 +17,7 @@ from rsnas.config.commands.classify import GridConfig
 from rsnas.config.groups import PolygonOptions
 from rsnas.config.values import VECTOR_FORMAT_SUFFIXES
 from rsnas.errors import RsnasError
-from rsnas.imagery.chips import match_colors
+from rsnas.imagery.chips import match_colors, match_white_level
 from rsnas.imagery.geotiff import cog_writer
 from rsnas.imagery.open import CLASSES_ENDING, iter_scenes, open_scene
 from rsnas.imagery.preprocess import declared_pixel_size, match_value_range, require_fine_enough
@@ -77,7 +77,10 @@ class ClassifyGridJob(SceneJob[GridConfig, GridResult]):
             cached_rows = min(int(2 * max(BLOCK_PIXELS, *cells.cell_size)), _MAX_CACHED_ROWS)
             with limit_gdal_cache(original, cached_rows):
                 scene = match_colors(original, card.imagery.bands, self.config.bands)
-                scene = match_value_range(scene, card.imagery.values)
+                if self.config.white_level:
+                    scene = match_white_level(scene, card.imagery.values, self.config.white_level)
+                else:
+                    scene = match_value_range(scene, card.imagery.values)
                 polygons, counts, pixels = self._classify_cells(scene, cells, files, progress)
 
         pixel_area = scene.grid.pixel_area

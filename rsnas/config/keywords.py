@@ -167,6 +167,7 @@ class ClassifyKeywords(TypedDict, total=False):
     skip_existing: bool
     threads: int | None
     top: int
+    white_level: float | None
 
 
 class GridKeywords(TypedDict, total=False):
@@ -182,6 +183,7 @@ class GridKeywords(TypedDict, total=False):
     shard: tuple[int, int] | str | None
     skip_existing: bool
     threads: int | None
+    white_level: float | None
 
 
 class EvaluateKeywords(TypedDict, total=False):

@@ -17,6 +17,7 @@ from rasterio.enums import MaskFlags
 from rasterio.io import DatasetReader
 
 from rsnas.card import ImagerySpec, ValueRange
+from rsnas.errors import RsnasError
 from rsnas.imagery import gdal
 from rsnas.imagery.bands import BandChoice, choose_bands, gray_as_rgb, match_bands
 from rsnas.imagery.grid import Grid, Window
@@ -39,6 +40,8 @@ _CACHED_ROWS = 4096
 # Snow and cloud are a few times brighter than a dataset's 98th percentile. An image that is
 # brighter by this factor must be in other units.
 _MAX_BRIGHTNESS = 16
+# Image editors and libraries scale 8-bit values to these when they change the type.
+_SCALED_WHITE_LEVELS = (1, 255 * 256, 255 * 257)
 _FAST_PATH_DRIVERS = {".jpg": "JPEG", ".jpeg": "JPEG", ".png": "PNG"}
 _DECODE_ERRORS = (*gdal.GDAL_ERRORS, OSError, ValueError)
 
@@ -46,7 +49,11 @@ _log = logging.getLogger(__name__)
 
 
 def read_image(
-    path: Source, spec: ImagerySpec, size: int, bands: BandChoice | None = None
+    path: Source,
+    spec: ImagerySpec,
+    size: int,
+    bands: BandChoice | None = None,
+    white_level: float | None = None,
 ) -> tuple[Patch, Grid, Notes]:
     """Read a whole image as the input of a classifier.
 
@@ -55,6 +62,7 @@ def read_image(
         spec: The imagery that the classifier was trained on.
         size: The side of the chip, in pixels.
         bands: The value of `--bands`.
+        white_level: The value of `--white-level`.
 
     Returns:
         The chip, the image's own grid, and notes on what was done to it.
@@ -70,7 +78,10 @@ def read_image(
         # A tile carries the value range of its scene, and a large image is a scene.
         has_scene_range = is_large or source.has_known_values
         scene = match_colors(source, spec.bands, bands)
-        scene = _match_chip_values(scene, spec.values, has_scene_range=has_scene_range)
+        if white_level:
+            scene = match_white_level(scene, spec.values, white_level)
+        else:
+            scene = _match_chip_values(scene, spec.values, has_scene_range=has_scene_range)
         patch = read_resized(scene, window, spec.values, height=size, width=size)
         notes = source.notes.merge(scene.notes)
         _log.debug("%s: resized from %s to %d pixels; %s", path, window.shape, size, notes.facts)
@@ -102,6 +113,20 @@ def match_colors(scene: Scene, wanted: Bands, choice: BandChoice | None = None) 
     if wanted == _GRAY and chosen.bands == RGB:
         return _GrayView(chosen)
     return match_bands(scene, wanted, choice)
+
+
+def match_white_level(scene: Scene, wanted: ValueRange, level: float) -> Scene:
+    """Scale all bands alike, so that `level` becomes white in the model's units.
+
+    For a model of more than 8 bits, white is the 98th percentile of its brightest band.
+    """
+    white = 255 if wanted.bits == 8 else max(wanted.high)
+    count = len(scene.bands)
+    current = ValueRange(bits=None, low=(0,) * count, high=(level,) * count)
+    target = ValueRange(bits=wanted.bits, low=(0,) * count, high=(white,) * count)
+    view = StretchedScene(scene, target, current=current)
+    view.notes.add(stretched=f"{level:g} to the model's {white:g}")
+    return view
 
 
 def open_image(path: Source) -> Scene:
@@ -164,23 +189,36 @@ class _GrayView(SceneView):
 
 
 def _match_chip_values(scene: Scene, wanted: ValueRange, *, has_scene_range: bool) -> Scene:
-    """Do `match_value_range` for one small image, which says little about its sensor's range."""
+    """Do `match_value_range` for one small image, which says little about its sensor's range.
+
+    Raises:
+        RsnasError: If it needs a stretch, which would make a dark sea as bright as a town.
+    """
     if _is_in_model_units(scene, wanted):
         return scene  # a dark image stays dark
+    if not has_scene_range and wanted.bits == 8 and (level := _white_of_scaled_bytes(scene)):
+        return match_white_level(scene, wanted, level)
     stretched = match_value_range(scene, wanted)
     if "stretched" not in stretched.notes.facts or has_scene_range:
         return stretched
-    # Stretching each band would make a calm sea look like a town. One gain for all bands keeps
-    # the colours and the contrast.
-    current = scene.values()
-    wanted_mean = np.mean([wanted.low, wanted.high])
-    current_mean = np.mean([current.low, current.high])
-    if min(wanted_mean, current_mean) <= 0:
-        return stretched
-    low, high = (np.array([current.low, current.high]) * wanted_mean / current_mean).tolist()
-    scaled = StretchedScene(scene, ValueRange(bits=wanted.bits, low=low, high=high))
-    scaled.notes = stretched.notes
-    return scaled
+    raise RsnasError(
+        f"{scene.path}: its {scene.dtype} values are not in the model's units, and a small image "
+        "does not show how bright it is; convert it, or give classify the value that is white as "
+        "--white-level"
+    )
+
+
+def _white_of_scaled_bytes(scene: Scene) -> float | None:
+    """Return the value of white if an image is 8-bit imagery that was saved in another type."""
+    if scene.dtype == np.uint8:
+        return None
+    pixels = scene.sample().astype(np.float32)
+    for level in _SCALED_WHITE_LEVELS:
+        as_bytes = pixels * (255 / level)
+        rounded = np.rint(as_bytes).clip(0, 255)
+        if rounded.any() and np.allclose(as_bytes, rounded, rtol=0, atol=1e-3):
+            return level if level > 1 or scene.dtype.kind == "f" else None
+    return None
 
 
 def _is_in_model_units(scene: Scene, wanted: ValueRange) -> bool:

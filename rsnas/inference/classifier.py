@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from itertools import count, islice
@@ -105,6 +105,7 @@ def predict_images(
     sources: Iterable[Source],
     *,
     bands: BandChoice | None = None,
+    white_level: float | None = None,
     threads: int | None = None,
 ) -> Iterator[ImagePrediction | Failure]:
     """Classify images, and yield the predictions in order.
@@ -112,7 +113,8 @@ def predict_images(
     Each thread both reads and runs its chunk of the images, so no core waits for another.
     """
     threads = threads or available_cores()
-    predict = partial(_predict_chunk, classifier, bands)
+    read = partial(_read, classifier, bands, white_level)
+    predict = partial(_predict_chunk, classifier, read)
     chunks = _growing_chunks(sources, classifier, threads)
     with closing(map_ahead(predict, chunks, threads)) as predicted_chunks:
         for predictions in predicted_chunks:
@@ -146,10 +148,10 @@ def _growing_chunks(
 
 
 def _predict_chunk(
-    classifier: Classifier, bands: BandChoice | None, chunk: list[Source]
+    classifier: Classifier, read: Callable[[Source], _Image], chunk: list[Source]
 ) -> list[ImagePrediction | Failure]:
     with shared_gdal_env():
-        images = [attempt(partial(_read, classifier, bands), source) for source in chunk]
+        images = [attempt(read, source) for source in chunk]
     chips = [image.chip for image in images if not isinstance(image, Failure)]
     probs = iter(classifier.classify(chips))
     return [
@@ -157,9 +159,11 @@ def _predict_chunk(
     ]
 
 
-def _read(classifier: Classifier, bands: BandChoice | None, source: Source) -> _Image:
+def _read(
+    classifier: Classifier, bands: BandChoice | None, white_level: float | None, source: Source
+) -> _Image:
     chip, grid, notes = read_image(
-        source, classifier.card.imagery, classifier.input_size, bands=bands
+        source, classifier.card.imagery, classifier.input_size, bands=bands, white_level=white_level
     )
     valid_pixels = int(np.count_nonzero(chip.valid))
     if not valid_pixels:
@@ -170,8 +174,6 @@ def _read(classifier: Classifier, bands: BandChoice | None, source: Source) -> _
         classifier.require_extent(source, meters, remedy=remedy)
     elif min(grid.window.shape) > _MAX_DOWNSCALING * classifier.image_size:
         notes.warn("far larger than the training images; --grid classifies it cell by cell")
-    if "stretched" in notes.facts:
-        notes.warn("not of the model's type, so its brightness is guessed; convert the images")
     return _Image(source, chip, nodata_fraction=1 - valid_pixels / chip.valid.size, notes=notes)
 
 

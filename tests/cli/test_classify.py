@@ -77,13 +77,34 @@ def test_nodata_counts_as_the_mean_and_bands_can_be_chosen(rsnas, colors):
     assert rsnas("classify", "four.tif", "-m", colors, "--bands", "3,2,1").record["label"] == "red"
 
 
-def test_a_12_bit_model_leaves_a_dark_image_dark_and_warns_of_an_8_bit_one(rsnas):
+def test_a_12_bit_model_leaves_a_dark_image_dark_and_asks_about_an_8_bit_one(rsnas):
     model = stub_classifier(Path("deep.onnx"), scale=10, bits=12)
     write_raster(Path("dark.tif"), painted([["dark"]]).astype(np.uint16) * 10)
     write_picture(Path("bytes.png"), "red")
     dark, other = rsnas("classify", "dark.tif", "bytes.png", "-m", model).records
-    assert (dark["label"], "warning" in dark, "warning" in other) == ("dark", False, True)
-    assert other["label"] == "red"
+    assert dark["label"] == "dark"
+    assert "--white-level" in other["error"]
+    assert (
+        rsnas("classify", "bytes.png", "-m", model, "--white-level", 255).record["label"] == "red"
+    )
+
+
+@pytest.mark.parametrize(
+    ("scale", "dtype", "options"),
+    [(257, "uint16", []), (1 / 255, "float32", []), (20, "uint16", ["--white-level", 5100])],
+)
+def test_images_of_another_type_keep_their_brightness(rsnas, colors, scale, dtype, options):
+    names = ["dark", "grey", "white"]
+    files = [
+        write_raster(Path(f"{name}.tif"), (painted([[name]]) * float(scale)).astype(dtype))
+        for name in names
+    ]
+    records = rsnas("classify", *files, "-m", colors, *options).records
+    assert [record["label"] for record in records] == names
+    if options:
+        assert "--white-level" in rsnas("classify", "dark.tif", "-m", colors).error
+        record = rsnas("classify", "dark.tif", "-m", colors, "--grid", "-o", "out", *options).record
+        assert record["cells"]["dark"] == 1
 
 
 def test_an_image_of_another_extent_than_the_training_images_is_refused(rsnas, colors):

@@ -27,6 +27,13 @@ class ClassifierOptions(OverwriteOptions, BandOptions, InferenceOptions, BatchOp
     model: Path = option(
         ..., "An ONNX classifier from rsnas export.", metavar="MODEL", aliases=("-m",)
     )
+    white_level: float | None = option(
+        None,
+        "The pixel value that is white, such as 3000, for images of another value type than the "
+        "model's. 0 is black.",
+        metavar="VALUE",
+        gt=0,
+    )
 
 
 class ClassifyConfig(ClassifierOptions):
