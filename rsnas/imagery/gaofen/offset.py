@@ -20,6 +20,7 @@ from rsnas.imagery.ortho.terrain import Terrain
 
 _MAX_OFFSET = 60
 _PATCH_SIZE = 64
+_MIN_CORRELATION = 0.5
 # The patches' centres, as fractions of the image's sides.
 _POSITIONS = (0.2, 0.4, 0.6, 0.8)
 # Land has detail of this fraction of its brightness. Sea and cloud have less.
@@ -32,35 +33,36 @@ def coregister_from_afar(
     """Do `coregister` again for a pair without tie points, from the offset of a wider search.
 
     Raises:
-        RsnasError: If that fails too, though MSS shows land and the images `must_align`.
+        RsnasError: If the images `must_align`, and MSS shows land that PAN does not.
     """
     mss = pair.mss
-    offsets = list(_patch_offsets(pair))
+    patches = list(_patch_offsets(pair))
+    offsets = [offset for offset, correlation in patches if correlation >= _MIN_CORRELATION]
     if not offsets:
+        if must_align and 2 * len(patches) > len(_POSITIONS) ** 2:
+            raise RsnasError(
+                f"{pair.pan.scene.path}: does not show the ground of {mss.scene.path.name} within "
+                f"{_MAX_OFFSET} of its pixels; check that each RPB belongs to its TIFF, or pass "
+                "--no-pansharpen"
+            )
         return pair, []
     offset = np.median(offsets, axis=0)
     shift = VectorField.tabulate(mss.scene.grid.window, lambda at: np.full(at.shape, offset))
     moved, matches = coregister(
         RawImage(mss.scene, ShiftedModel(mss.model, shift)), pair.pan, terrain
     )
-    if matches:
-        shifts = (offset + [match.shift for match in matches]) * pair.ratio
-        moved.notes.add(
-            shift_pan_px=np.median(shifts, axis=0).round(2).tolist(),
-            largest_shift_pan_px=round(float(np.linalg.norm(shifts, axis=1).max()), 2),
-        )
-        return moved, matches
-    if must_align and 2 * len(offsets) > len(_POSITIONS) ** 2:
-        raise RsnasError(
-            f"{pair.pan.scene.path}: does not show the ground of {mss.scene.path.name} within "
-            f"{_MAX_OFFSET} of its pixels; check that each RPB belongs to its TIFF, or pass "
-            "--no-pansharpen"
-        )
-    return pair, []
+    if not matches:
+        return pair, []
+    shifts = (offset + [match.shift for match in matches]) * pair.ratio
+    moved.notes.add(
+        shift_pan_px=np.median(shifts, axis=0).round(2).tolist(),
+        largest_shift_pan_px=round(float(np.linalg.norm(shifts, axis=1).max()), 2),
+    )
+    return moved, matches
 
 
-def _patch_offsets(pair: ImagePair) -> Iterator[Points]:
-    """Yield the (x, y) shift at which each patch of land is most like PAN."""
+def _patch_offsets(pair: ImagePair) -> Iterator[tuple[Points, float]]:
+    """Yield the (x, y) shift at which each patch of land is most like PAN, and how like."""
     image = pair.mss.scene.grid.window
     sigma = DEFAULT_BLUR * pair.ratio
     for y, x in product(_POSITIONS, repeat=2):
@@ -75,5 +77,7 @@ def _patch_offsets(pair: ImagePair) -> Iterator[Points]:
         positions = pair.mss_to_pan.over(window.pad(_MAX_OFFSET))
         pan = read_chip(pair.pan.scene, bounding_window(positions), blur_radius(sigma))
         search = high_pass(pan.blurred(sigma).sample(positions, cv2.INTER_LINEAR))
-        *_, peak = cv2.minMaxLoc(cv2.matchTemplate(search, detail, cv2.TM_CCOEFF_NORMED))
-        yield _MAX_OFFSET - np.array(peak, float)
+        _, correlation, _, peak = cv2.minMaxLoc(
+            cv2.matchTemplate(search, detail, cv2.TM_CCOEFF_NORMED)
+        )
+        yield _MAX_OFFSET - np.array(peak, float), correlation
