@@ -31,7 +31,7 @@ from rsnas.evaluation.objects import corner_counts, match_polygons, polis
 from rsnas.imagery.grid import Grid
 from rsnas.imagery.open import open_scene
 from rsnas.imagery.preprocess import preprocess_scene
-from rsnas.inference.model import BUNDLED_MODEL, Model
+from rsnas.inference.model import BUNDLED_MODEL, Model, resolve_model
 from rsnas.polygonize.contours import BuildingContours, find_corners, link_rings
 from rsnas.polygonize.labeling import OUTSIDE, label_components
 from rsnas.polygonize.regularize.overlaps import OverlapResolver
@@ -49,6 +49,7 @@ _TOUCHING_M = 0.001
 _MIN_WALL_M = 2
 # A raw wall is simplified by this much, or its length would be that of the pixel staircase.
 _STAIRCASE_M = 0.5
+_OUTLINE_POINTS = 100
 _MAX_QUOTED_CHARACTERS = 2000
 
 
@@ -69,6 +70,7 @@ def main() -> None:
         help="a Python that has geoai-py and buildingregulariser; without it, only rsnas runs",
     )
     arguments = parser.parse_args()
+    arguments.model = resolve_model(arguments.model)
 
     model_grid = _model_grid(arguments.scene, arguments.model)
     grid = _in_meters(model_grid)
@@ -219,12 +221,15 @@ def _measure(
     is_common = np.isin(matches.truth, common)
     true_shapes = truth[matches.truth[is_common]]
     shapes = polygons[matches.predicted[is_common]]
+    right_angles = corner_counts(polygons, 89) - corner_counts(polygons, 91)
     return {
         "polygons": len(polygons),
         "invalid": invalid,
         "iou": round((true_mask & mask).sum() / (true_mask | mask).sum(), 4),
         "object_f1": round(matches.counts.f1 or 0, 4),
         "polis_m": round(polis(true_shapes, shapes).mean(), 4),
+        "outline_distance_m": round(_outline_distance(true_shapes, shapes), 4),
+        "right_angles": round(right_angles.sum() / corner_counts(polygons).sum(), 3),
         "median_corners": np.median(corner_counts(polygons)),
         "corner_ratio": round(corner_counts(shapes).sum() / corner_counts(true_shapes).sum(), 2),
         "shared_walls": shared_walls,
@@ -232,6 +237,14 @@ def _measure(
         "overlaps": int((overlap_areas > _TOUCHING_M**2).sum()),
         "overlap_m2": round(overlap_areas.sum(), 2),
     }
+
+
+def _outline_distance(truth: Polygons, polygons: Polygons) -> float:
+    """Return PoLiS from evenly spaced points, so that the number of vertices does not matter."""
+    outlines = shapely.boundary([truth, polygons])[..., None]
+    fractions = np.linspace(0, 1, _OUTLINE_POINTS, endpoint=False)
+    points = shapely.line_interpolate_point(outlines, fractions, normalized=True)
+    return float(shapely.distance(points, outlines[::-1]).mean())
 
 
 def _count_gaps(raw: Polygons, polygons: Polygons) -> tuple[int, int]:

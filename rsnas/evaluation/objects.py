@@ -164,9 +164,11 @@ def polis(truth: PolygonArray, predicted: PolygonArray) -> NDArray[np.float64]:
     return (_mean_vertex_distance(truth, predicted) + _mean_vertex_distance(predicted, truth)) / 2
 
 
-def corner_counts(polygons: PolygonArray) -> NDArray[np.intp]:
+def corner_counts(
+    polygons: PolygonArray, min_degrees: float = _MIN_CORNER_DEGREES
+) -> NDArray[np.intp]:
     """Return the number of vertices at which each polygon's outline turns, holes included."""
-    _, polygon_of_corner = _corners(polygons, _MIN_CORNER_DEGREES)
+    _, polygon_of_corner = _corners(polygons, min_degrees)
     return np.bincount(polygon_of_corner, minlength=len(polygons))
 
 

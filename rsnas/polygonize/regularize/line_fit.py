@@ -39,7 +39,7 @@ _OBLIQUE = 2
 OBLIQUE_PENALTY_FACTOR = 3.5
 # A true diagonal is straight, and the rounded corner of a blob is not. So an oblique wall pays
 # this many times over for any residual beyond that of a pixel staircase.
-_ROUGHNESS_FACTOR = 5
+_ROUGHNESS_FACTOR = 15
 _STAIRCASE_RESIDUAL_PER_LENGTH = 0.1
 # The limit keeps the search linear in the length of an arc. Longer walls are merged afterwards.
 _MAX_SEGMENTS_PER_WALL = 24
