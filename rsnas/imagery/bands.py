@@ -7,8 +7,9 @@ import numpy as np
 
 from rsnas.card import ImagerySpec
 from rsnas.errors import RsnasError, UsageError
+from rsnas.imagery.band_names import BAND_NAMES, band_name
 from rsnas.imagery.band_order import BGRN, RGBN, infer_band_order
-from rsnas.imagery.raster import BAND_NAMES, RGB, DefaultTags, band_name
+from rsnas.imagery.raster import RGB, DefaultTags
 from rsnas.imagery.scene import Scene
 from rsnas.imagery.views import BandView
 
@@ -16,6 +17,7 @@ from rsnas.imagery.views import BandView
 BandChoice = Sequence[int] | Sequence[str]
 
 _FOUR_UNTAGGED = (None,) * 4
+_WORLDVIEW = ("coastal", "blue", "green", "yellow", "red", "rededge", "nir", "nir2")
 
 _log = logging.getLogger(__name__)
 
@@ -109,6 +111,9 @@ def _suggest_numbers(scene: Scene, wanted: tuple[str | None, ...]) -> str:
         order = _inferred_order(scene) or usual
         numbers = ",".join(str(order.index(name) + 1) for name in wanted)
         return f"{numbers} if they are {', '.join(order)}"
+    if scene.bands == (None,) * len(_WORLDVIEW) and set(wanted) <= set(RGBN):
+        numbers = ",".join(str(_WORLDVIEW.index(name) + 1) for name in wanted)
+        return f"{numbers} if they are WorldView's"
     return ",".join(str(min(index + 1, len(scene.bands))) for index in range(len(wanted)))
 
 

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import rasterio
@@ -24,6 +25,7 @@ from rsnas.errors import (
     require_size,
 )
 from rsnas.imagery import gdal
+from rsnas.imagery.band_names import band_name, names_from_descriptions
 from rsnas.imagery.grid import Grid, Window
 from rsnas.imagery.orientation import UPRIGHT, read_orientation, turned
 from rsnas.imagery.prj import find_prj, read_prj
@@ -32,24 +34,15 @@ from rsnas.records import Notes
 from rsnas.utils.paths import Source, Url, raster_name, require_file
 
 RGB = ("red", "green", "blue")
-BAND_NAMES = (*RGB, "nir", "pan", "coastal", "rededge", "swir1", "swir2")
 # The GeoTIFF tag in which a tile keeps the value range of its scene.
 VALUES_TAG = "RSNAS_VALUES"
 
-_BAND_ALIASES = {
-    "r": "red",
-    "g": "green",
-    "b": "blue",
-    "n": "nir",
-    "near infrared": "nir",
-    "near-infrared": "nir",
-    "panchromatic": "pan",
-}
 # The USDA's name for a sheet of NAIP, such as m_3712213_sw_10_060_20200524.tif.
 _NAIP_NAME = re.compile(r"(^|[/\\])m_\d{7}_[ns][ew]_\d\d_(h|\d+)(_\d{8})+\.(tif|jp2)\b")
 _VECTOR_SUFFIXES = (*VECTOR_FORMAT_SUFFIXES.values(), ".geojsonl", ".kml", ".gml")
+_RAW_PREFIX = "GTIFF_RAW:"
 _BASE_CACHE_BYTES = 48 * 2**20
-_ALPHA_SAMPLE_SIDE = 512
+_REDUCED_SIDE = 512
 # In a true alpha band, at least this fraction of the visible pixels is fully opaque.
 _MIN_OPAQUE_FRACTION = 0.9
 
@@ -88,6 +81,7 @@ class RasterScene(Scene):
         self._indexes = [index for index in dataset.indexes if index != self._alpha_index]
         self._has_mask = dataset.mask_flag_enums[0] == [MaskFlags.per_dataset]
         self._palette = _read_palette(dataset)
+        self._stored_black = _read_stored_black(dataset)
         if self._palette is None:
             self.bands = _read_band_names(dataset, self._indexes)
             self.scaling = _read_scaling(dataset, self._indexes)
@@ -115,7 +109,7 @@ class RasterScene(Scene):
         if self._palette is not None:
             rgba = self._palette[:, pixels[0]]
             return Patch(rgba[:3], valid & (rgba[3] > 0))
-        return Patch(pixels, valid)
+        return Patch(self._stored_black - pixels if self._stored_black else pixels, valid)
 
     def close(self) -> None:
         """Close the dataset, once no thread is reading it."""
@@ -195,15 +189,9 @@ def grid_of(dataset: DatasetReader) -> Grid:
         return Grid(dataset.width, dataset.height)
     crs = dataset.crs or None
     is_local = not dataset.name.startswith("/vsi")
-    if crs is None and is_local and (prj := find_prj(Path(dataset.name))):
+    if crs is None and is_local and (prj := find_prj(Path(dataset.name.removeprefix(_RAW_PREFIX)))):
         crs = read_prj(prj, dataset.transform)
     return Grid(dataset.width, dataset.height, dataset.transform, crs=crs)
-
-
-def band_name(text: str | None) -> str | None:
-    """Return the one of `BAND_NAMES` that a description such as "R" or "NIR" means, if any."""
-    name = (text or "").strip().lower()
-    return name if name in BAND_NAMES else _BAND_ALIASES.get(name)
 
 
 def _open_local(path: Path) -> DatasetReader:
@@ -213,7 +201,27 @@ def _open_local(path: Path) -> DatasetReader:
     # GDAL loads and parses these whole whenever it opens the image.
     for sidecar in (f"{path.name}.aux.xml", f"{path.stem}.xml", f"{path.stem}.XML"):
         require_size(path.parent / sidecar, MAX_RASTER_XML_BYTES, "move it away from the image")
-    return rasterio.open(raster_name(path))
+    dataset = rasterio.open(raster_name(path))
+    return _without_false_cmyk(dataset) if dataset.driver == "GTiff" else dataset
+
+
+def _without_false_cmyk(dataset: DatasetReader) -> DatasetReader:
+    """Reopen a TIFF for its stored bands, if GDAL would wrongly convert them from CMYK.
+
+    MATLAB and Pillow tag any four bands as CMYK. True inks have a colour profile, or no black.
+    """
+    is_cmyk = dataset.tags(ns="IMAGE_STRUCTURE").get("SOURCE_COLOR_SPACE") == "CMYK"
+    if not is_cmyk or dataset.tags(ns="COLOR_PROFILE"):
+        return dataset
+    stored = rasterio.open(_RAW_PREFIX + dataset.name)
+    wanted, other = (stored, dataset) if _read_reduced(stored, 4).any() else (dataset, stored)
+    other.close()
+    return wanted
+
+
+def _read_reduced(dataset: DatasetReader, index: int) -> NDArray[Any]:
+    shape = tuple(min(side, _REDUCED_SIDE) for side in dataset.shape)
+    return np.asarray(dataset.read(index, out_shape=shape))
 
 
 def _find_problem(dataset: DatasetReader) -> str | None:
@@ -236,8 +244,8 @@ def _find_problem(dataset: DatasetReader) -> str | None:
 
 def _read_band_names(dataset: DatasetReader, indexes: list[int]) -> tuple[str | None, ...]:
     """Name the bands by their descriptions, or else by their colour interpretation."""
-    described = tuple(band_name(dataset.descriptions[index - 1]) for index in indexes)
-    if any(described):
+    descriptions = [dataset.descriptions[index - 1] or "" for index in indexes]
+    if described := names_from_descriptions(descriptions):
         return described
     tagged = tuple(band_name(dataset.colorinterp[index - 1].name) for index in indexes)
     if tagged == (*RGB, None):
@@ -255,8 +263,7 @@ def _find_alpha_band(dataset: DatasetReader) -> int | None:
     index = dataset.colorinterp.index(ColorInterp.alpha) + 1
     if band_name(dataset.descriptions[index - 1]):
         return None
-    shape = tuple(min(side, _ALPHA_SAMPLE_SIDE) for side in dataset.shape)
-    alpha = dataset.read(index, out_shape=shape)
+    alpha = _read_reduced(dataset, index)
     visible = alpha[alpha > 0]
     is_mask = not visible.size or (visible == visible.max()).mean() >= _MIN_OPAQUE_FRACTION
     return index if is_mask else None
@@ -270,6 +277,16 @@ def _read_palette(dataset: DatasetReader) -> NDArray[np.uint8] | None:
     for value, color in dataset.colormap(1).items():
         table[:, value] = color
     return table
+
+
+def _read_stored_black(dataset: DatasetReader) -> int:
+    """Return the value of black, which is the largest one in a TIFF whose zero is white."""
+    dtype = np.dtype(dataset.dtypes[0])
+    is_gray = dataset.count == 1 and dtype.kind == "u"
+    if not is_gray or "MINISWHITE" not in dataset.tags(ns="IMAGE_STRUCTURE"):
+        return 0
+    bits = int(dataset.tags(1, ns="IMAGE_STRUCTURE").get("NBITS", 8 * dtype.itemsize))
+    return (1 << bits) - 1
 
 
 def _read_scaling(dataset: DatasetReader, indexes: list[int]) -> Scaling | None:

@@ -80,6 +80,41 @@ def test_bluish_sand_is_refused_unless_it_is_named_as_a_sheet_of_naip(rsnas, stu
     assert rsnas("info", sheet).record["bands"] == ORDERS[0].split(",")
 
 
+@pytest.mark.parametrize(
+    ("descriptions", "names"),
+    [
+        (("Band 1 (Blue)", "green_560nm", "RED band"), "blue,green,red"),
+        (("Red Edge", "Near-IR1", "Near Infra-Red 2", "Coastal Blue"), "rededge,nir,nir,coastal"),
+        (("B2", "B3", "B4"), "blue,green,red"),
+        (("B08", "B04", "B03", "B02"), "nir,red,green,blue"),
+        (("B1", "B2", "B3", "B4"), "-,-,-,-"),
+        (("red_river.tif",) * 3, "red,green,blue"),
+    ],
+)
+def test_descriptions_name_the_bands_as_other_tools_write_them(rsnas, descriptions, names):
+    pixels = np.full((len(descriptions), 8, 8), 500, np.uint16)
+    found = rsnas("info", write_raster(Path("a.tif"), pixels, names=descriptions)).record["bands"]
+    assert ",".join(name or "-" for name in found) == names
+
+
+def test_four_bands_that_are_tagged_as_cmyk_are_not_converted_but_inks_are(rsnas, stub, bands):
+    pixels = np.dstack(stack(bands, ORDERS[2]))
+    Image.frombytes("CMYK", (512, 512), pixels.tobytes()).save("bands.tif")
+    Image.fromarray(pixels[..., 1:]).convert("CMYK").save("inks.tif")
+    command = ("-m", stub, "--no-polygons", "-o", "out")
+    assert "--bands 2,3,4 " in rsnas("segment", "bands.tif", *command).error
+    for arguments in (["bands.tif", "--bands", "2,3,4"], ["inks.tif"]):
+        mask = read_band(rsnas("segment", *arguments, *command).record["mask"])
+        assert (mask == (bands["red"] > 120))[bands["red"] != 120].all()
+
+
+@pytest.mark.parametrize(("dtype", "bits"), [("uint8", 8), ("uint16", 11)])
+def test_a_tiff_whose_zero_is_white_is_read_as_it_is_shown(rsnas, dtype, bits):
+    shown = np.arange(20, 84, dtype=dtype).reshape(8, 8)
+    scene = write_raster(Path("a.tif"), 2**bits - 1 - shown, photometric="miniswhite", nbits=bits)
+    assert (read_band(rsnas("tile", scene, "--whole", "-o", "out").record["output"]) == shown).all()
+
+
 def test_declared_names_are_trusted(rsnas, bands):
     scene = write_raster(Path("a.tif"), stack(bands, ORDERS[1]))
     command = ("tile", scene, "--bands", "red,green,blue,-", "--rgb8", "--whole", "-o", "out")
