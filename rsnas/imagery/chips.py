@@ -199,7 +199,7 @@ def _match_chip_values(scene: Scene, wanted: ValueRange, *, has_scene_range: boo
     if not has_scene_range and wanted.bits == 8 and (level := _white_of_scaled_bytes(scene)):
         return match_white_level(scene, wanted, level)
     stretched = match_value_range(scene, wanted)
-    if "stretched" not in stretched.notes.facts or has_scene_range:
+    if "stretched" not in stretched.notes.facts or has_scene_range or not scene.sample().size:
         return stretched
     raise RsnasError(
         f"{scene.path}: its {scene.dtype} values are not in the model's units, and a small image "

@@ -58,13 +58,16 @@ class Collar(NamedTuple):
         return in_row | (y < top[x]) | (y >= len(left) - bottom[x])
 
 
-def find_collars(read: Read, extent: Window) -> list[Collar]:
-    """Return a scene's collars. Unless a corner is black or white, only the corners are read."""
+def find_collars(read: Read, extent: Window, *, is_lossy: bool) -> list[Collar]:
+    """Return a scene's collars. Unless a corner is black or white, only the corners are read.
+
+    If the scene's compression `is_lossy`, a collar of its nodata value counts too, for its ringing.
+    """
     values = set()
     for top, left in product((0, extent.height - 1), (0, extent.width - 1)):
         pixels, valid = read(Window(left, top, 1, 1))
         value = pixels[0].item()
-        if valid.all() and value in _COLORS and (pixels == value).all():
+        if (is_lossy or valid.all()) and value in _COLORS and (pixels == value).all():
             values.add(value)
     collars = (_trace(read, extent, value) for value in sorted(values))
     return [collar for collar in collars if collar]

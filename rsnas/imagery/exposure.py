@@ -5,7 +5,7 @@ and roads lies in objects with sharp edges and pale highlights. That of water, f
 in fine grain, slow gradients or one hue, and to amplify it would invent objects.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import product
 from typing import Any
 
@@ -25,7 +25,9 @@ _PROBE_POSITIONS = (0.05, 0.25, 0.5, 0.75)
 _PROBE_SIZE = 128
 _MIN_PROBE_FRACTION = 0.01
 # Highlights with less fine detail than this, in grey levels, may be cloud over dark ground.
+# That takes a quarter of all pixels below this fraction of the model's range.
 _MIN_HIGHLIGHT_DETAIL = 2.5
+_MAX_DARK_QUARTILE = 0.3
 # As fractions of the model's range: a dark scene stays below the one, a hazy one above the other.
 _MAX_DARK_LEVEL = 0.58
 _MIN_HAZE_LEVEL = 0.4
@@ -46,7 +48,7 @@ def match_exposure(scene: Scene, wanted: ValueRange) -> Scene:
     extent = scene.grid.window
     if min(extent.shape) < _MIN_SIDE:
         return scene
-    if any(_is_well_exposed(scene.read(window), wanted) for window in _probes(extent)):
+    if _is_well_exposed(map(scene.read, _probes(extent)), wanted):
         return scene
 
     pixels, valid = read_sample(scene.read, extent)
@@ -80,10 +82,22 @@ def _probes(extent: Window) -> Iterator[Window]:
         yield probe.intersection(extent)
 
 
-def _is_well_exposed(probe: Patch, wanted: ValueRange) -> bool:
-    pixels = select_pixels(probe.pixels, find_ground(*probe, keep_cloud=True))
-    if not pixels.size or _find_fault(pixels, wanted, _MIN_PROBE_FRACTION):
-        return False
+def _is_well_exposed(probes: Iterable[Patch], wanted: ValueRange) -> bool:
+    """Return whether a probe has both shadows and highlights, and those cannot be cloud."""
+    has_full_range = False
+    levels = []
+    for probe in probes:
+        pixels = select_pixels(probe.pixels, find_ground(*probe, keep_cloud=True))
+        levels.append(pixels.max(axis=0))
+        if pixels.size and not _find_fault(pixels, wanted, _MIN_PROBE_FRACTION):
+            has_full_range = True
+            if _has_sharp_highlights(probe, wanted):
+                return True
+    dark_level = _level(wanted, _MAX_DARK_QUARTILE)
+    return has_full_range and bool(np.percentile(np.concatenate(levels), 25) > dark_level)
+
+
+def _has_sharp_highlights(probe: Patch, wanted: ValueRange) -> bool:
     # The filter makes detail of a slope that meets the probe's edge.
     inner = np.s_[2:-2, 2:-2]
     detail = fine_detail(probe.pixels.mean(axis=0, dtype=np.float32))[inner]

@@ -46,10 +46,21 @@ class Holes:
         self._cells = Window(0, 0, extent.width // _CELL_SIZE, extent.height // _CELL_SIZE)
         self._lock = threading.Lock()
 
-    def mask(self, patch: Patch, window: Window) -> NDArray[np.bool_] | None:
-        """Return which pixels of a window are in a hole; None if plainly none is."""
-        if not self._may_hold_square(patch):
-            return None
+    def remove_from(self, patch: Patch, window: Window) -> None:
+        """Mark the holes in a window as not valid."""
+        # Most windows end at their first band.
+        if not cv2.countNonZero(_square_centers(patch.pixels[0] == self._value)):
+            return
+        centers = _square_centers(self._is_flat(patch))
+        outlines, _ = cv2.findContours(centers, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
+        for left, top, width, height in map(cv2.boundingRect, outlines):
+            box = Window(window.left + left, window.top + top, width, height)
+            part = box.pad(_MIN_WIDTH).intersection(window)
+            if (is_hole := self._mask(part)) is not None:
+                patch.valid[part.slices_in(window)] &= ~is_hole
+
+    def _mask(self, window: Window) -> NDArray[np.bool_] | None:
+        """Return which pixels of a window are in a hole; None if none is."""
         around = _to_cells(window).pad(_REACH_CELLS).intersection(self._cells)
         if not (around.width and around.height):
             return None
@@ -79,14 +90,6 @@ class Holes:
 
     def _is_flat(self, patch: Patch) -> NDArray[np.bool_]:
         return np.asarray(patch.valid & (patch.pixels == self._value).all(axis=0))
-
-    def _may_hold_square(self, patch: Patch) -> bool:
-        """Return whether a flat square may overlap a patch. Most windows end here."""
-        if self._value not in patch.pixels[0]:
-            return False
-        flat = self._is_flat(patch).view(np.uint8)
-        padded = np.pad(flat, _MIN_WIDTH // 2, constant_values=1)
-        return bool(cv2.erode(padded, _square(_MIN_WIDTH)).any())
 
     def _flat_cells(self, cells: Window) -> NDArray[np.bool_]:
         is_flat = np.zeros(cells.shape, bool)
@@ -132,6 +135,13 @@ class Holes:
         near_step, far_step = (np.median(np.concatenate(steps)) for steps in (near, far))
         min_step = 0 if patch.pixels.dtype.kind == "f" else _MIN_EDGE_STEP
         return bool(near_step >= max(_MIN_EDGE_HARDNESS * far_step, min_step))
+
+
+def _square_centers(is_flat: NDArray[np.bool_]) -> NDArray[np.uint8]:
+    """Return the centres of the flat squares that may overlap a window, which gains a margin."""
+    margins = (_MIN_WIDTH // 2,) * 4
+    padded = cv2.copyMakeBorder(is_flat.view(np.uint8), *margins, cv2.BORDER_CONSTANT, value=[1])
+    return np.asarray(cv2.erode(padded, _square(_MIN_WIDTH)), np.uint8)
 
 
 def _square(side: int) -> NDArray[np.uint8]:

@@ -11,6 +11,7 @@ from typing import Any
 import cv2
 import numpy as np
 from numpy.typing import NDArray
+from rasterio.enums import Compression
 
 from rsnas.imagery.collar import Collar, find_collars
 from rsnas.imagery.grid import Window
@@ -47,8 +48,7 @@ class CleanRaster(RasterScene):
             return super().read(window)
         patch = self._read_with_holes(window)
         for holes in self._holes:
-            if (is_hole := holes.mask(patch, window)) is not None:
-                patch.valid[is_hole] = False
+            holes.remove_from(patch, window)
         return patch
 
     def _read_with_holes(self, window: Window) -> Patch:
@@ -68,7 +68,8 @@ class CleanRaster(RasterScene):
 
     @cached_property
     def _collars(self) -> list[Collar]:
-        return find_collars(super().read, self.grid.window)
+        is_lossy = self.dataset.compression in (Compression.jpeg, Compression.webp)
+        return find_collars(super().read, self.grid.window, is_lossy=is_lossy)
 
     @cached_property
     def _can_clip_to_nodata(self) -> bool:

@@ -147,10 +147,11 @@ def test_a_white_roof_in_a_corner_is_no_collar(segment):
     assert (segment(pixels)[0] == (pixels[0] > 120)).all()
 
 
-def test_a_collar_takes_its_jpeg_ringing_with_it(segment):
+@pytest.mark.parametrize("nodata", [None, 255])
+def test_a_collar_takes_its_jpeg_ringing_with_it(segment, nodata):
     is_collar = COLUMNS + ROWS / 3 > 300
     jpeg = {"compress": "jpeg", "photometric": "ycbcr", "jpeg_quality": 85, "tiled": True}
-    mask, _ = segment(np.where(is_collar, np.uint8(255), TOWN), **jpeg)
+    mask, _ = segment(np.where(is_collar, np.uint8(255), TOWN), nodata=nodata, **jpeg)
     assert (mask[is_collar] != 255).sum() < 20
     assert (mask[~is_collar] == 255).mean() < 0.005
 
