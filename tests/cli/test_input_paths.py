@@ -40,8 +40,7 @@ def test_unusual_file_names_pass_through_segment_and_evaluate(rsnas, stub, layer
     stems = {path.stem for path in Path("输出 1").glob(f"*.{layer}")}
     assert stems == {name.rpartition(".")[0] for name in names}
     evaluated = rsnas("evaluate", "输出 1", "--truth", truth)
-    assert evaluated.code == 0, evaluated.stderr
-    assert [record["objects"]["f1"] for record in evaluated.records] == [1] * 4
+    assert (evaluated.record["images"], evaluated.record["objects"]["f1"]) == (4, 1)
 
 
 def test_sidecars_hidden_files_and_system_folders_are_not_scenes(rsnas):

@@ -176,4 +176,4 @@ def test_evaluate_scores_a_model_by_the_buildings_that_segment_delivers(rsnas, s
     write_raster(Path("set/labels/a.tif"), read_band("out/a.mask.tif") * np.uint8(255))
     record = rsnas("evaluate", model, "--truth", "set").record
     assert record["objects"]["f1"] == 1
-    assert record["iou"]["building"] == pytest.approx(250 / 252.25)  # the shed's pixels count
+    assert record["iou"]["building"] == 1

@@ -56,4 +56,4 @@ def test_png_and_tiff_inputs_give_the_same_metrics(rsnas, stub):
     write_raster(Path("b.tif"), PIXELS)
     truth = write_raster(Path("truth.png"), (PIXELS[0] > 120) * np.uint8(255), None)
     assert rsnas("segment", "a.png", "b.tif", "-m", stub, "--no-polygons", "-o", "out").code == 0
-    assert [r["mean_iou"] for r in rsnas("evaluate", "out", "--truth", truth).records] == [1, 1]
+    assert rsnas("evaluate", "out", "--truth", truth).record["mean_iou"] == 1

@@ -6,7 +6,6 @@ import geopandas
 import pytest
 
 from rsnas.config.values import VECTOR_FORMAT_SUFFIXES
-from rsnas.vector.writer import LayerWriter
 from tests.helpers.builders import draw_houses, street_plan, write_raster
 
 PIXELS = draw_houses(128, 128, street_plan(128, 128))
@@ -35,13 +34,11 @@ def test_an_interrupted_command_leaves_the_earlier_layer(
     }[command]
     assert rsnas(command, *arguments).record
     before = {file: file.read_bytes() for file in Path("out").iterdir()}
-    write = LayerWriter.write
 
-    def write_and_interrupt(self, footprints):
-        write(self, footprints)
-        if self.count:
-            raise KeyboardInterrupt
+    def interrupt(polygons):
+        raise KeyboardInterrupt
 
-    monkeypatch.setattr(LayerWriter, "write", write_and_interrupt)
+    # Every layer's writer calls this, once its file is open.
+    monkeypatch.setattr("shapely.orient_polygons", interrupt)
     assert rsnas(command, *arguments, "--overwrite").code == 130
     assert {file: file.read_bytes() for file in Path("out").iterdir()} == before
