@@ -19,6 +19,7 @@ from rsnas.config.commands.classify import ClassifyConfig, GridConfig
 from rsnas.config.commands.evaluate import EvaluateConfig
 from rsnas.config.commands.export import ExportConfig
 from rsnas.config.commands.info import InfoConfig
+from rsnas.config.commands.polygonize import PolygonizeConfig
 from rsnas.config.commands.search import SearchConfig
 from rsnas.config.commands.segment import SegmentConfig
 from rsnas.config.commands.tile import PrepareConfig, TileConfig
@@ -30,6 +31,7 @@ from rsnas.results.classify import ClassifyResult, GridResult
 from rsnas.results.evaluate import ClassifierScores, FootprintScores, SegmentationScores
 from rsnas.results.export import ExportResult
 from rsnas.results.info import DocumentInfo, SceneInfo, SystemInfo
+from rsnas.results.polygonize import LayerResult, PolygonizeResult
 from rsnas.results.search import SearchResult
 from rsnas.results.segment import SegmentResult
 from rsnas.results.tile import PrepareResult, TileResult
@@ -44,6 +46,8 @@ __all__ = [
     "Failure",
     "FootprintScores",
     "GridResult",
+    "LayerResult",
+    "PolygonizeResult",
     "PrepareResult",
     "Record",
     "RsnasError",
@@ -60,6 +64,7 @@ __all__ = [
     "evaluate",
     "export",
     "info",
+    "polygonize",
     "search",
     "segment",
     "tile",
@@ -211,6 +216,30 @@ def segment(
 
     config = SegmentConfig.model_validate({"output": output, "model": model, **options})
     return list(segment(_sources(inputs), config, progress))
+
+
+def polygonize(
+    inputs: Inputs,
+    output: PathLike,
+    *,
+    progress: Progress = silent,
+    **options: Unpack[keywords.PolygonizeKeywords],
+) -> list[PolygonizeResult | Failure]:
+    """Turn any tool's masks into footprints or land-cover polygons, as `rsnas polygonize` does.
+
+    Args:
+        inputs: One or more masks, folders or URLs.
+        output: The folder to write the polygons into or, for one mask, their file.
+        progress: Called with the name of the current activity and the fraction finished.
+        **options: The flags of `rsnas polygonize`, such as `shape`, `format` and `zones`.
+
+    Returns:
+        A record for each mask.
+    """
+    from rsnas.commands.polygonize import polygonize
+
+    config = PolygonizeConfig.model_validate({"output": output, **options})
+    return list(polygonize(_sources(inputs), config, progress))
 
 
 def classify(

@@ -24,6 +24,7 @@ from rsnas.config.commands.classify import ClassifyConfig, GridConfig
 from rsnas.config.commands.evaluate import EvaluateConfig
 from rsnas.config.commands.export import ExportConfig
 from rsnas.config.commands.info import InfoConfig
+from rsnas.config.commands.polygonize import PolygonizeConfig
 from rsnas.config.commands.search import SearchConfig
 from rsnas.config.commands.segment import SegmentConfig
 from rsnas.config.commands.tile import PrepareConfig, TileConfig
@@ -38,6 +39,7 @@ API_CONFIGS = {
     "train": TrainConfig,
     "export": ExportConfig,
     "segment": SegmentConfig,
+    "polygonize": PolygonizeConfig,
     "classify": ClassifyConfig,
     "classify_grid": GridConfig,
     "evaluate": EvaluateConfig,

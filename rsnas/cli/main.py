@@ -18,6 +18,7 @@ from rsnas.config.commands.classify import ClassifyConfig, GridConfig
 from rsnas.config.commands.evaluate import EvaluateConfig
 from rsnas.config.commands.export import ExportConfig
 from rsnas.config.commands.info import InfoConfig
+from rsnas.config.commands.polygonize import PolygonizeConfig
 from rsnas.config.commands.search import SearchConfig
 from rsnas.config.commands.segment import SegmentConfig
 from rsnas.config.commands.tile import PrepareConfig, TileConfig
@@ -166,6 +167,31 @@ def segment(scenes: Scenes, config: SegmentConfig, progress: Progress) -> Iterab
     from rsnas.commands.segment import segment
 
     return segment(read_inputs(scenes), config, progress)
+
+
+@add_command(app, PolygonizeConfig)
+def polygonize(
+    masks: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="MASK",
+            help="Binary, probability, instance or class rasters, folders, URLs of COGs, or - for "
+            "a list on stdin.",
+        ),
+    ],
+    config: PolygonizeConfig,
+    progress: Progress,
+) -> Iterable[Record]:
+    """Turn any tool's masks into building footprints or land-cover polygons.
+
+    \b
+    Examples:
+      rsnas polygonize masks/ -o out/
+      rsnas polygonize mask.tif --zones wards.gpkg -o out/
+    """
+    from rsnas.commands.polygonize import polygonize
+
+    return polygonize(read_inputs(masks), config, progress)
 
 
 @add_command(

@@ -2,9 +2,10 @@
 
 import copy
 import logging
+import os
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Self
@@ -12,11 +13,10 @@ from typing import Self
 import numpy as np
 
 from rsnas.batch.cache import OutputCache
-from rsnas.batch.runner import SceneJob, run_scenes
+from rsnas.commands.layer_job import LayerJob, run_layer_job
 from rsnas.config.commands.segment import SegmentConfig
 from rsnas.config.groups import PolygonOptions
-from rsnas.config.values import VECTOR_FORMAT_SUFFIXES
-from rsnas.errors import RsnasError, UsageError
+from rsnas.errors import RsnasError
 from rsnas.imagery.mosaic import MosaicScene
 from rsnas.imagery.open import (
     MASK_ENDING,
@@ -28,8 +28,10 @@ from rsnas.imagery.open import (
 from rsnas.imagery.preprocess import declared_pixel_size, preprocess_scene
 from rsnas.imagery.raster import limit_gdal_cache
 from rsnas.imagery.scene import Scene
-from rsnas.inference.model import BUNDLED_MODEL, Model, predict_classes, resolve_model
-from rsnas.inference.outputs import crs_notes, write_outputs
+from rsnas.inference.mask_check import require_imagery
+from rsnas.inference.model import BUNDLED_MODEL, Model, OutputSpec, predict_classes, resolve_model
+from rsnas.inference.outputs import OutputWriter
+from rsnas.inference.preview import Preview
 from rsnas.inference.sliding_window import WINDOW_SIZE, Region, WindowPrediction, predict_windows
 from rsnas.records import Failure, Progress
 from rsnas.results.segment import SegmentResult
@@ -46,33 +48,45 @@ def segment(
     inputs: Iterable[Source], config: SegmentConfig, progress: Progress
 ) -> Iterator[SegmentResult | Failure]:
     """Segment each scene, and yield its record as its files appear in `config.output`."""
-    model_path = resolve_model(config.model) if config.model else BUNDLED_MODEL
+    model_path, graph = find_model(config.model)
     layer = config.named_layer
-    config = config.model_copy(update={"model": model_path})
-    if layer:
-        implied = {"output": layer.parent, "format": layer.suffix[1:], "polygons": True}
-        config = config.model_copy(update=implied)
+    implied = {"polygons": True} if layer else {}
+    config = config.with_output_folder().model_copy(update={"model": model_path, **implied})
     sources = list(iter_scenes(inputs, config.output))
-    if layer and len(sources) > 1 and not config.mosaic:
-        raise UsageError(
-            f"-o {layer}: names one layer, but there are {len(sources)} scenes; give -o a folder, "
-            "or pass --mosaic"
-        )
     job = SegmentJob(
         config,
         OutputCache.for_config(config, sources),
         mosaic_tiles=sources if config.mosaic else [],
+        graph=graph,
     )
     job.check_model()
-    scenes = [_MOSAIC] if job.mosaic_tiles else sources
-    return run_scenes(job, scenes, progress, stems=[layer.stem] * len(scenes) if layer else None)
+    return run_layer_job(job, [_MOSAIC] if job.mosaic_tiles else sources, layer, progress)
+
+
+def find_model(model: Path | None) -> tuple[Path, bytes | None]:
+    """Return the file that `--model` stands for and, if that is a run's checkpoint, its export."""
+    path = resolve_model(model) if model else BUNDLED_MODEL
+    # Path.is_dir raises for a name that is too long.
+    if not os.path.isdir(path) and path.suffix != ".safetensors":  # noqa: PTH112
+        return path, None
+    # These import torch, which an ONNX model does not need.
+    from rsnas.export.onnx import export_in_fp32
+    from rsnas.training.checkpoint import checkpoint_path
+
+    return checkpoint_path(path), export_in_fp32(path)
 
 
 @dataclass
-class SegmentJob(SceneJob[SegmentConfig, SegmentResult]):
-    """Segments a scene or, if there are `mosaic_tiles`, the mosaic of them."""
+class SegmentJob(LayerJob[SegmentConfig, SegmentResult]):
+    """Segments a scene or, if there are `mosaic_tiles`, the mosaic of them.
+
+    Attributes:
+        mosaic_tiles: The inputs of `--mosaic`.
+        graph: The export of a run that was given as the model. A cluster's workers get it too.
+    """
 
     mosaic_tiles: Sequence[Source]
+    graph: bytes | None = field(default=None, repr=False)
 
     RESULT = SegmentResult
 
@@ -80,7 +94,8 @@ class SegmentJob(SceneJob[SegmentConfig, SegmentResult]):
     def stored_model(self) -> Model:
         """The model as its file has it, which is loaded once for all scenes."""
         assert self.config.model
-        return Model(self.config.model, self.local_device(self.config.device), tta=self.config.tta)
+        device = self.local_device(self.config.device)
+        return Model(self.config.model, device, tta=self.config.tta, graph=self.graph)
 
     @cached_property
     def model(self) -> Model:
@@ -118,22 +133,24 @@ class SegmentJob(SceneJob[SegmentConfig, SegmentResult]):
             )
         if self.model.card.kind == "cover":
             self.config.refuse(["threshold", "min_confidence"], "to land cover")
-        if not self.writes_polygons:
-            polygon_options = ["format", "min_confidence", *PolygonOptions.model_fields]
-            self.config.refuse(polygon_options, "without --polygons")
-        elif self.model.card.kind == "cover":
-            self.config.refuse(["tolerance"], "to land cover")
+        if self.writes_polygons:
+            if self.model.card.kind == "cover":
+                self.config.refuse(["tolerance"], "to land cover")
+            return
+        unused = ["min_confidence", *PolygonOptions.model_fields]
+        # The zones of land cover are counted from the mask, and take the format.
+        if self.model.card.kind == "buildings" or not self.config.zones:
+            unused += ["format", "zones"]
+        self.config.refuse(unused, "without --polygons")
 
     def outputs(self, scene_stem: str) -> dict[str, str]:
         """Return the names of the mask and of each optional file."""
-        endings = {"mask": MASK_ENDING}
-        if self.writes_polygons:
-            endings["vectors"] = VECTOR_FORMAT_SUFFIXES[self.config.format]
+        endings = {"mask": MASK_ENDING} | self.layer_endings(has_polygons=self.writes_polygons)
         if self.config.probabilities:
             endings["probabilities"] = PROBABILITY_ENDING
         if self.config.preview:
             endings["preview"] = PREVIEW_ENDING
-        return {field: scene_stem + ending for field, ending in endings.items()}
+        return {name: scene_stem + ending for name, ending in endings.items()}
 
     def parts(self, source: Source) -> Sequence[Source]:
         """Return the tiles of a mosaic, or else the scene itself."""
@@ -151,6 +168,8 @@ class SegmentJob(SceneJob[SegmentConfig, SegmentResult]):
         else:
             scene = open_tile(source)
         with scene:
+            if not self.config.bands:
+                require_imagery(scene)
             return self.segment_scene(scene, files, progress)
 
     def segment_scene(
@@ -178,33 +197,37 @@ class SegmentJob(SceneJob[SegmentConfig, SegmentResult]):
         predictions = predict_windows(
             self.model, scene, model_input, region=region, windows=windows, threads=threads
         )
+        preview = None
+        if "preview" in files:
+            preview = Preview(region.model_grid, card, has_polygons="vectors" in files)
         with (
             limit_gdal_cache(scene, window_size + window_size // 2),
-            write_outputs(files, region, card, options=config, threads=threads) as outputs,
+            ExitStack() as open_files,
             closing(predictions),
         ):
+            outputs = OutputWriter(
+                files,
+                region,
+                OutputSpec(card.kind, card.classes, card.thresholds),
+                options=config,
+                open_files=open_files,
+                resolution=config.resolution,
+                place_zones=self.zones_for(scene.path),
+                preview=preview,
+                threads=threads,
+            )
             for done, prediction in enumerate(predictions):
                 progress(f"segmenting {scene.path.name}", done / len(windows))
                 if config.threshold:
                     below_threshold += self._count_below_threshold(prediction)
                 outputs.add(prediction)
-
-        dropped = outputs.dropped_areas()
-        if config.threshold:
-            dropped["threshold"] = outputs.area_of(below_threshold)
-        has_pixel_area = scene.grid.pixel_area is not None
+            outputs.finish()
         return SegmentResult(
             input=str(scene.path),
             mask=files["mask"].name,
-            polygons=outputs.polygon_count,
-            area_m2=outputs.class_areas() if has_pixel_area else None,
-            area_px=None if has_pixel_area else outputs.class_areas(),
-            dropped_buildings=outputs.dropped_buildings,
-            dropped_m2=dropped if dropped and has_pixel_area else None,
-            dropped_px=dropped if dropped and not has_pixel_area else None,
-            nodata_share=outputs.nodata_fraction(),
             pixel_size=pixel_size,
-            notes=crs_notes(scene.grid).merge(scene.notes, model_input.notes, self.model.notes),
+            notes=outputs.notes.merge(scene.notes, model_input.notes, self.model.notes),
+            **outputs.totals(below_threshold if config.threshold else None),
         )
 
     def _count_below_threshold(self, prediction: WindowPrediction) -> int:

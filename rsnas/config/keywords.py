@@ -154,6 +154,29 @@ class SegmentKeywords(TypedDict, total=False):
     threshold: float | None
     tolerance: float | None
     tta: bool
+    zone_field: str | None
+    zones: PathLike | None
+
+
+class PolygonizeKeywords(TypedDict, total=False):
+    """The keywords of `api.polygonize`."""
+
+    building_value: int | None
+    classes: str | None
+    format: Literal["gpkg", "geojson", "fgb", "shp", "parquet"]
+    mask_type: Literal["binary", "probability", "instances", "classes"] | None
+    min_area: float
+    min_confidence: float
+    overwrite: bool
+    resolution: float | None
+    scheduler: str | None
+    shape: Literal["raw", "simple", "square"]
+    shard: tuple[int, int] | str | None
+    skip_existing: bool
+    threshold: float | None
+    tolerance: float | None
+    zone_field: str | None
+    zones: PathLike | None
 
 
 class ClassifyKeywords(TypedDict, total=False):

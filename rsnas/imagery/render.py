@@ -24,8 +24,11 @@ _HATCH_PERIOD = 8
 _HATCH_WIDTH = 3
 _SUBPIXEL_BITS = 4
 _EPSILON = 1e-9
+_SQUARE = np.ones((3, 3), np.uint8)
 # The casing of an outline keeps this fraction of the image's brightness.
 _CASING_BRIGHTNESS = 0.25
+# A larger image is shown reduced, where a line of one pixel would blend with its casing.
+_MAX_THIN_LINE_SIDE = 1280
 _MIN_LEGEND_FONT_PIXELS = 14
 # A legend's text is this fraction of the image's width, so it can be read when the image is fitted.
 _LEGEND_FONT_FRACTION = 1 / 60
@@ -114,13 +117,20 @@ class Outlines:
         """Outline polygons in any colour but black, over those that were added before."""
         draw_polygons(self._lines, polygons, self._scale, color)
 
+    def add_mask(self, mask: NDArray[np.bool_], color: Rgb) -> None:
+        """Outline the true pixels of a mask that has the image's shape."""
+        self._lines[mask & (cv2.erode(mask.view(np.uint8), _SQUARE) == 0)] = color
+
     def over(self, image: RgbImage) -> RgbImage:
         """Return a copy of an image with the outlines on it."""
-        is_line = self._lines.any(axis=2)
-        is_casing = cv2.dilate(np.asarray(is_line, np.uint8), np.ones((3, 3), np.uint8)) > 0
+        lines = self._lines
+        if max(lines.shape) > _MAX_THIN_LINE_SIDE:
+            lines = np.asarray(cv2.dilate(lines, _SQUARE[1:, 1:]), np.uint8)
+        is_line = lines.any(axis=2)
+        is_casing = cv2.dilate(np.asarray(is_line, np.uint8), _SQUARE) > 0
         result = image.copy()
         result[is_casing] = image[is_casing] * _CASING_BRIGHTNESS
-        result[is_line] = self._lines[is_line]
+        result[is_line] = lines[is_line]
         return result
 
 

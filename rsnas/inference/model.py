@@ -8,13 +8,13 @@ import logging
 from collections.abc import Callable, Sequence
 from itertools import groupby, product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from rsnas.card import ModelCard
+from rsnas.card import Kind, LabelClass, ModelCard, Thresholds
 from rsnas.errors import RsnasError, first_line
 from rsnas.imagery.scene import Patch
 from rsnas.inference.checks import as_model_error, read_graph, smoke_test, validate_model
@@ -38,6 +38,24 @@ _MAX_CAUSE_LENGTH = 200
 _log = logging.getLogger(__name__)
 
 
+class OutputSpec(NamedTuple):
+    """What the predictions of a model, or the pixels of a mask, stand for.
+
+    Attributes:
+        kind: Whether they show buildings or land cover.
+        classes: The classes, in the order of their indices.
+        thresholds: How probabilities become buildings.
+        has_probabilities: False for a mask that does not say how sure it is.
+        has_ids: Whether each building comes with an instance ID.
+    """
+
+    kind: Kind
+    classes: tuple[LabelClass, ...]
+    thresholds: Thresholds
+    has_probabilities: bool = True
+    has_ids: bool = False
+
+
 class Model:
     """An ONNX model that has passed validation, on the CPU or a GPU.
 
@@ -45,6 +63,7 @@ class Model:
         path: The model's file.
         device: `cpu`, `cuda`, or `auto` for a GPU if one works.
         tta: Whether `predict` uses test-time augmentation.
+        graph: The serialized model, if it was made in memory. `path` then only names it.
 
     Attributes:
         path: The model's file.
@@ -53,8 +72,10 @@ class Model:
         notes: The device and, if a GPU was found but not used, the reason.
     """
 
-    def __init__(self, path: Path, device: str = "cpu", *, tta: bool = False) -> None:
-        graph, card, session = open_model(path)
+    def __init__(
+        self, path: Path, device: str = "cpu", *, tta: bool = False, graph: bytes | None = None
+    ) -> None:
+        graph, card, session = open_model(path, graph)
         if card.precision == "fp16":
             graph = _in_fp16(graph, card)
             session = Session(graph)
@@ -137,13 +158,14 @@ def resolve_model(path: Path) -> Path:
     return path
 
 
-def open_model(path: Path) -> tuple[bytes, ModelCard, Session]:
-    """Read and validate a model's file.
+def open_model(path: Path, graph: bytes | None = None) -> tuple[bytes, ModelCard, Session]:
+    """Read and validate a model's file, or validate the `graph` that stands for it.
 
     Returns:
         The serialized graph, its card, and a CPU session that has passed the smoke test.
     """
-    graph = read_graph(path)
+    if graph is None:
+        graph = read_graph(path)
     try:
         card = validate_model(path, graph)
         session = Session(graph)
@@ -204,7 +226,7 @@ def quantize(probs: NDArray[np.float32]) -> NDArray[np.uint8]:
     return cv2.convertScaleAbs(rows, alpha=255).astype(np.uint8, copy=False).reshape(probs.shape)
 
 
-def predict_classes(card: ModelCard, probs: NDArray[Any]) -> NDArray[np.uint8]:
+def predict_classes(card: ModelCard | OutputSpec, probs: NDArray[Any]) -> NDArray[np.uint8]:
     """Return each pixel's class index: by a threshold for buildings, and else by the argmax.
 
     Args:

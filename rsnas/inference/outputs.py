@@ -1,63 +1,36 @@
-"""Stream the predictions for a scene into a mask, probabilities, polygons and a preview."""
+"""Stream the predictions for a scene into a mask, probabilities, polygons, zones and a preview."""
 
 import logging
-import math
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import cv2
 import numpy as np
-from numpy.typing import NDArray
-from PIL import Image
+from affine import Affine
 
-from rsnas.card import IGNORE_INDEX, ModelCard
+from rsnas.card import IGNORE_INDEX, output_names
 from rsnas.config.groups import PolygonOptions
 from rsnas.imagery.geotiff import cog_writer
-from rsnas.imagery.grid import Grid, Window
-from rsnas.imagery.render import draw_labels, draw_polygons, true_color
-from rsnas.imagery.scene import Patch
-from rsnas.inference.mask import MaskEditor, MaskWindow
-from rsnas.inference.model import predict_classes
+from rsnas.imagery.grid import Grid
+from rsnas.inference.mask import MaskWindow
+from rsnas.inference.model import OutputSpec, predict_classes
+from rsnas.inference.polygons import PolygonOutput
+from rsnas.inference.preview import Preview
 from rsnas.inference.sliding_window import Region, WindowPrediction
 from rsnas.polygonize.buildings import BuildingPolygonizer
-from rsnas.polygonize.landcover import LandCoverPolygonizer
 from rsnas.records import Notes
-from rsnas.vector.features import Footprints
-from rsnas.vector.writer import LayerWriter, layer_writer
+from rsnas.vector.zonal_statistics import BuildingTally, CoverTally
+from rsnas.vector.zones import PlaceZones
 
-_MAX_PREVIEW_SIDE = 4096
-_OUTLINE_COLOR = (255, 255, 0)
+# The tag in which a building model's probabilities keep its thresholds, for `rsnas polygonize`.
+THRESHOLDS_TAG = "RSNAS_THRESHOLDS"
 _BYTE_VALUES = 256
 
 _log = logging.getLogger(__name__)
-
-
-@contextmanager
-def write_outputs(
-    paths: Mapping[str, Path],
-    region: Region,
-    card: ModelCard,
-    *,
-    options: PolygonOptions,
-    threads: int,
-) -> Iterator["OutputWriter"]:
-    """Yield a writer for a scene's predictions. Its files are complete when the context ends.
-
-    Args:
-        paths: The file for "mask", and for any of "probabilities", "vectors" and "preview".
-        region: The part of the scene that is predicted.
-        card: The model's card.
-        options: How the mask is polygonized.
-        threads: The number of threads that compress the rasters.
-    """
-    with ExitStack() as open_files:
-        writer = OutputWriter(
-            paths, region, card, options=options, threads=threads, open_files=open_files
-        )
-        yield writer
-        writer.finish()
 
 
 def crs_notes(grid: Grid) -> Notes:
@@ -70,72 +43,98 @@ def crs_notes(grid: Grid) -> Notes:
 
 
 class OutputWriter:
-    """Writes each window's prediction to every output. `write_outputs` makes one.
+    """Writes each window's prediction to every output. Call `finish` after the last.
 
     Rasters lie on the native grid. Polygons are made on the model grid, where the detail is. What
     they drop or fill is dropped or filled in the mask too, and so in the areas and the preview.
+
+    Args:
+        paths: The file for any of "mask", "probabilities", "vectors", "zones" and "preview".
+        region: The part of the scene that is predicted.
+        spec: What the predictions stand for.
+        options: How the mask is polygonized.
+        open_files: Closes the files, which are then complete.
+        resolution: The native pixel size in metres, for a scene that has none of its own.
+        place_zones: Returns the zones on a grid, if there is a file for them.
+        preview: The preview to draw, if there is a file for it.
+        threads: The number of threads that compress the rasters.
     """
 
     def __init__(
         self,
         paths: Mapping[str, Path],
         region: Region,
-        card: ModelCard,
+        spec: OutputSpec,
         *,
         options: PolygonOptions,
-        threads: int,
         open_files: ExitStack,
+        resolution: float | None,
+        place_zones: PlaceZones | None,
+        preview: Preview | None = None,
+        threads: int = 1,
     ) -> None:
         self._paths = paths
-        self._card = card
+        self._spec = spec
         self._grid = region.native_grid
         self._model_grid = region.model_grid
+        self._preview = preview
         self._histogram = np.zeros(_BYTE_VALUES, np.int64)
-        mask_writer = cog_writer(
-            paths["mask"],
-            self._grid,
-            [None],
-            dtype=np.uint8,
-            nodata=IGNORE_INDEX,
-            classes=card.classes,
-            threads=threads,
-        )
-        self._write_mask = open_files.enter_context(mask_writer)
+
+        measured_grid = _with_resolution(self._model_grid, self._grid, resolution)
+        self._building_tally = None
+        self._cover_tally = None
+        if place_zones and spec.kind == "buildings":
+            self._building_tally = BuildingTally(place_zones(measured_grid))
+        elif place_zones:
+            zones = place_zones(_with_resolution(self._grid, self._grid, resolution))
+            self._cover_tally = CoverTally(zones, [label.name for label in spec.classes])
+        self._tally = self._building_tally or self._cover_tally
+
+        self._write_mask = None
+        if "mask" in paths:
+            mask_writer = cog_writer(
+                paths["mask"],
+                self._grid,
+                [None],
+                dtype=np.uint8,
+                nodata=IGNORE_INDEX,
+                classes=spec.classes,
+                threads=threads,
+            )
+            self._write_mask = open_files.enter_context(mask_writer)
 
         self._write_probs = None
         if "probabilities" in paths:
+            thresholds = spec.thresholds.model_dump_json(exclude={"confidence"})
             probs_writer = cog_writer(
                 paths["probabilities"],
                 self._grid,
-                card.outputs,
+                output_names(spec.kind, spec.classes),
                 dtype=np.float32,
                 nodata=np.nan,
                 threads=threads,
+                tags={THRESHOLDS_TAG: thresholds} if spec.kind == "buildings" else None,
             )
             self._write_probs = open_files.enter_context(probs_writer)
 
-        self._preview = _Preview(region.model_grid, card) if "preview" in paths else None
         self._polygons = None
         if "vectors" in paths:
-            names = [label.name for label in card.classes]
-            layer = open_files.enter_context(
-                layer_writer(paths["vectors"], region.model_grid, names)
-            )
-            self._polygons = _PolygonOutput(
-                layer, region, card, options=options, preview=self._preview
+            self._polygons = PolygonOutput(
+                paths["vectors"],
+                region,
+                measured_grid,
+                spec=spec,
+                options=options,
+                tally=self._building_tally,
+                preview=preview,
+                open_files=open_files,
             )
 
     @property
-    def polygon_count(self) -> int | None:
-        """The number of polygons written; None if there is no layer."""
-        return self._polygons.layer.count if self._polygons else None
-
-    @property
-    def dropped_buildings(self) -> dict[str, int] | None:
-        """The number of buildings that each option dropped; None without a layer of buildings."""
-        if self._polygons and isinstance(self._polygons.polygonizer, BuildingPolygonizer):
-            return dict(self._polygons.polygonizer.dropped)
-        return None
+    def notes(self) -> Notes:
+        """The warnings about the coordinates and the zones."""
+        notes = crs_notes(self._grid)
+        return notes.merge(self._tally.zones.notes) if self._tally else notes
 
     def add(self, prediction: WindowPrediction) -> None:
         """Write one window. The windows must come row by row."""
@@ -147,145 +146,81 @@ class OutputWriter:
             self._preview.add_imagery(prediction)
         classes = prediction.mask
         if self._model_grid != self._grid and (self._polygons or self._preview):
-            classes = predict_classes(self._card, prediction.probs)
+            classes = predict_classes(self._spec, prediction.probs)
             classes[~prediction.patch.valid] = IGNORE_INDEX
         window = MaskWindow(prediction.native, prediction.mask, prediction.core, classes)
         self._add_to_mask(self._polygons.add(prediction, window) if self._polygons else [window])
 
     def finish(self) -> None:
-        """Write what remains after the last window, and the preview."""
+        """Write what remains after the last window, the zones and the preview."""
         if self._polygons:
             self._add_to_mask(self._polygons.finish())
-            _log.info("%s: %d polygons", self._paths["vectors"].name, self.polygon_count)
+            _log.info("%s: %d polygons", self._paths["vectors"].name, self._polygons.layer.count)
+        if self._tally:
+            self._tally.write(self._paths["zones"])
         if self._preview:
             self._preview.save(self._paths["preview"])
 
-    def class_areas(self) -> dict[str, float]:
-        """Return each class's area in the mask: square metres, or pixels without georeferencing."""
-        return {
-            label.name: self.area_of(int(count))
-            for label, count in zip(self._card.classes, self._histogram, strict=False)
+    def totals(self, below_threshold: int | None = None) -> dict[str, Any]:
+        """Return the counts and areas of a `LayerResult`, by the names of its fields.
+
+        Args:
+            below_threshold: The number of pixels that `--threshold` dropped, if it was given.
+        """
+        unit = "m2" if self._grid.pixel_area else "px"
+        counts = zip(self._spec.classes, self._histogram.tolist(), strict=False)
+        totals: dict[str, Any] = {
+            f"area_{unit}": {label.name: self._area_of(count) for label, count in counts},
+            "nodata_share": float(self._histogram[IGNORE_INDEX] / self._histogram.sum()),
         }
+        dropped = {}
+        if self._polygons:
+            polygonizer = self._polygons.polygonizer
+            totals["polygons"] = self._polygons.layer.count
+            if isinstance(polygonizer, BuildingPolygonizer):
+                totals["dropped_buildings"] = dict(polygonizer.dropped)
+            scale = abs(self._model_grid.transform.determinant / self._grid.transform.determinant)
+            for option, pixels in polygonizer.dropped_pixels.items():
+                dropped[option] = self._area_of(pixels * scale)
+        if below_threshold is not None:
+            dropped["threshold"] = self._area_of(below_threshold)
+        if self._building_tally:
+            totals["outside_zones"] = self._building_tally.outside
+        return totals | {f"dropped_{unit}": dropped or None}
 
-    def dropped_areas(self) -> dict[str, float]:
-        """Return the area that each option of the polygons dropped, in the same unit."""
-        if not self._polygons:
-            return {}
-        scale = abs(self._model_grid.transform.determinant / self._grid.transform.determinant)
-        dropped = self._polygons.polygonizer.dropped_pixels
-        return {option: self.area_of(pixels * scale) for option, pixels in dropped.items()}
-
-    def area_of(self, pixels: float) -> float:
-        """Convert a number of the mask's pixels to the unit of the areas."""
+    def _area_of(self, pixels: float) -> float:
+        """Convert a number of the mask's pixels to square metres, if their size is known."""
         return round(pixels * (self._grid.pixel_area or 1), 1)
-
-    def nodata_fraction(self) -> float:
-        """Return the fraction of the mask that is nodata."""
-        return float(self._histogram[IGNORE_INDEX] / self._histogram.sum())
 
     def _add_to_mask(self, windows: Iterable[MaskWindow]) -> None:
         for native, mask, core, classes in windows:
-            self._write_mask(native, mask)
+            if self._write_mask:
+                self._write_mask(native, mask)
             counts = cv2.calcHist(
                 [mask], channels=[0], mask=None, histSize=[_BYTE_VALUES], ranges=[0, _BYTE_VALUES]
             )
             self._histogram += counts.ravel().astype(np.int64)
+            if self._cover_tally:
+                self._cover_tally.add(native, mask)
             if self._preview:
                 self._preview.add_classes(core, classes)
 
 
-class _PolygonOutput:
-    """Polygonizes windows on the model grid, into a layer and onto any preview.
+@dataclass(frozen=True, kw_only=True)
+class _DeclaredGrid(Grid):
+    """A grid without a CRS, whose pixel width and height in metres the user has declared."""
 
-    `add` and `finish` return the windows of the mask that are now final.
-    """
+    declared_size: tuple[float, float]
 
-    def __init__(
-        self,
-        layer: LayerWriter,
-        region: Region,
-        card: ModelCard,
-        *,
-        options: PolygonOptions,
-        preview: "_Preview | None",
-    ) -> None:
-        self.layer = layer
-        self._preview = preview
-        self._editor = MaskEditor(region)
-        grid = region.model_grid
-        on_edits = self._editor.edit
-        self.polygonizer: BuildingPolygonizer | LandCoverPolygonizer
-        if card.kind == "buildings":
-            self.polygonizer = BuildingPolygonizer(
-                grid, card.thresholds, options, on_edits=on_edits
-            )
-        else:
-            background = 0 if card.classes[0].name == "background" else None
-            self.polygonizer = LandCoverPolygonizer(grid, options, background, on_edits=on_edits)
-
-    def add(self, prediction: WindowPrediction, window: MaskWindow) -> Iterable[MaskWindow]:
-        core = prediction.core
-        # At the edge of a downsampled scene, a window can be narrower than one model pixel.
-        if not core.width or not core.height:
-            return [window]
-        self._editor.hold(window)
-        probs = prediction.probs
-        if isinstance(self.polygonizer, BuildingPolygonizer):
-            building, outline = probs
-            self._write(self.polygonizer.add(core, building, outline, valid=prediction.patch.valid))
-        else:
-            self._write(self.polygonizer.add(core, window.classes, probs.max(axis=0)))
-        return self._editor.release(self.polygonizer.settled_rows)
-
-    def finish(self) -> Iterable[MaskWindow]:
-        self._write(self.polygonizer.finish())
-        return self._editor.release(self.polygonizer.settled_rows)
-
-    def _write(self, footprints: Footprints) -> None:
-        self.layer.write(footprints)
-        if self._preview:
-            self._preview.add_outlines(footprints.geometry)
+    @cached_property
+    def to_meters(self) -> Affine:
+        return Affine.scale(*self.declared_size)
 
 
-class _Preview:
-    """An RGB image of the result over the imagery, built up window by window on the model grid.
-
-    A large scene is decimated: only every `step`-th row and column is drawn.
-    """
-
-    def __init__(self, grid: Grid, card: ModelCard) -> None:
-        self._grid = grid
-        self._card = card
-        self._step = math.ceil(max(grid.width, grid.height) / _MAX_PREVIEW_SIDE)
-        shape = (math.ceil(grid.height / self._step), math.ceil(grid.width / self._step), 3)
-        self._image = np.zeros(shape, np.uint8)
-        self._outlines = np.zeros(shape, np.uint8)
-
-    def add_imagery(self, prediction: WindowPrediction) -> None:
-        """Draw a window's imagery."""
-        drawn, target = self._decimate(prediction.core)
-        patch = Patch(prediction.patch.pixels[:, *drawn], prediction.patch.valid[drawn])
-        target[:] = true_color(patch, self._card.imagery.bands, self._card.imagery.values)
-
-    def add_classes(self, core: Window, classes: NDArray[np.uint8]) -> None:
-        """Tint a window whose imagery has been drawn."""
-        drawn, target = self._decimate(core)
-        tinted = draw_labels(target, classes[drawn], self._card.classes)
-        np.copyto(target, tinted, where=classes[drawn][..., None] != IGNORE_INDEX)
-
-    def add_outlines(self, polygons: NDArray[Any]) -> None:
-        """Draw polygons that are in map coordinates."""
-        in_pixels = self._grid.to_pixels(polygons)
-        draw_polygons(self._outlines, in_pixels, 1 / self._step, color=_OUTLINE_COLOR)
-
-    def save(self, path: Path) -> None:
-        is_outline = self._outlines.any(axis=2, keepdims=True)
-        Image.fromarray(np.where(is_outline, self._outlines, self._image)).save(path)
-
-    def _decimate(self, core: Window) -> tuple[tuple[slice, slice], NDArray[np.uint8]]:
-        """Return the rows and columns of a window that are drawn, and their part of the image."""
-        step = self._step
-        drawn = slice(-core.top % step, None, step), slice(-core.left % step, None, step)
-        edges = (core.left, core.top, core.right, core.bottom)
-        target = Window.between(*(math.ceil(edge / step) for edge in edges))
-        return drawn, self._image[target.slices_in(self._grid.window)]
+def _with_resolution(grid: Grid, native: Grid, resolution: float | None) -> Grid:
+    """Return a grid that measures in metres, if the `native` grid's `resolution` is given."""
+    if resolution is None:
+        return grid
+    to_native = ~native.transform @ grid.transform
+    size = to_native.a * resolution, to_native.e * resolution
+    return _DeclaredGrid(grid.width, grid.height, grid.transform, declared_size=size)

@@ -60,6 +60,7 @@ class WindowPrediction(NamedTuple):
         core: The window on the model grid.
         patch: The model's input over `core`.
         probs: The probabilities times 255 over `core`, of shape (outputs, h, w).
+        instances: The instance IDs over `core`, if they were read from a mask.
     """
 
     native: Window
@@ -68,6 +69,7 @@ class WindowPrediction(NamedTuple):
     core: Window
     patch: Patch
     probs: NDArray[np.uint8]
+    instances: NDArray[np.uint32] | None = None
 
 
 class Region:

@@ -29,12 +29,18 @@ from rsnas.polygonize.components import Component, ComponentCollector
 from rsnas.polygonize.contours import BuildingContours, build_polygons, find_corners, link_rings
 from rsnas.polygonize.edits import Edits, EditSink, box_pixels, ignore_edits, pixels_inside
 from rsnas.polygonize.instances import apply_threshold, separate_instances
-from rsnas.polygonize.labeling import OUTSIDE, areas_and_sums, fill_enclosed_gaps, labelled_pixels
+from rsnas.polygonize.labeling import (
+    OUTSIDE,
+    areas_and_sums,
+    fill_enclosed_gaps,
+    label_instances,
+    labelled_pixels,
+)
 from rsnas.polygonize.packing import PackedImage, pack_components, split_into_batches
 from rsnas.polygonize.ragged import Bools, Ints
 from rsnas.polygonize.regularize.overlaps import OverlapResolver
 from rsnas.polygonize.regularize.regularizer import Regularizer
-from rsnas.vector.features import Footprints, measure_footprints, metric_areas
+from rsnas.vector.features import Buildings, Footprints, measure_footprints, metric_areas
 
 # Complete components wait until their boxes hold this many pixels, so that each numpy call has
 # enough to do.
@@ -59,6 +65,8 @@ class BuildingPolygonizer:
         thresholds: How probabilities become buildings.
         options: The shape of the polygons, and their minimum area.
         on_edits: Gets the pixels of the dropped buildings and of the filled holes.
+        has_ids: Whether `add` gets instance IDs in place of an outline. They then separate the
+            buildings, exactly.
 
     Attributes:
         dropped: The number of buildings that were dropped, under "min_area" and "min_confidence".
@@ -72,6 +80,8 @@ class BuildingPolygonizer:
         thresholds: Thresholds,
         options: PolygonOptions,
         on_edits: EditSink = ignore_edits,
+        *,
+        has_ids: bool = False,
     ) -> None:
         self.dropped = Counter(min_area=0, min_confidence=0)
         self.dropped_pixels = self.dropped.copy()
@@ -80,6 +90,7 @@ class BuildingPolygonizer:
         self._thresholds = thresholds
         self._options = options
         self._on_edits = on_edits
+        self._has_ids = has_ids
         self._pixel_area = abs(grid.metric_transform.determinant)
         self._min_pixels = options.min_area / self._pixel_area
         self._collector = ComponentCollector(grid)
@@ -87,8 +98,9 @@ class BuildingPolygonizer:
         self._overlaps = OverlapResolver(grid, self._regularizer.max_shift_pixels)
         self._complete: list[Component] = []
         self._waited_pixels = 0
-        # The raw outline, in pixels, of each building that `_overlaps` holds.
+        # The raw outline, in pixels, and the ID of each building that `_overlaps` holds.
         self._held_outlines = np.empty(0, object)
+        self._held_ids = np.empty(0, np.uint32)
         self._first_held_row = grid.height
         _log.info(
             "polygonizing buildings with shape %s; dropping those under %.1f pixels",
@@ -100,15 +112,16 @@ class BuildingPolygonizer:
         self,
         window: Window,
         building: NDArray[np.uint8],
-        outline: NDArray[np.uint8] | None,
+        outline: NDArray[Any] | None,
         valid: Bools,
-    ) -> Footprints:
+    ) -> Buildings:
         """Take the next window, and return the buildings that are ready, if any.
 
         Args:
             window: Where the arrays lie in the grid.
             building: The building probability times 255, (H, W).
-            outline: The outline probability times 255, (H, W), if the model predicts one.
+            outline: The outline probability times 255, (H, W), if the model predicts one. With
+                `has_ids`, each pixel's instance ID as uint32.
             valid: False at nodata, (H, W).
         """
         mask = apply_threshold(building, self._thresholds.building) & valid
@@ -123,7 +136,7 @@ class BuildingPolygonizer:
         rows_below = Window.between(0, window.bottom, width, height)
         open_boxes = [component.box for component in self._collector.open_components]
         pending = [rest_of_row, rows_below, *open_boxes]
-        footprints = Footprints.empty()
+        footprints = Buildings.empty()
         self._waited_pixels += mask.size
         is_full = sum(component.box_pixels for component in self._complete) >= _BATCH_PIXELS
         if is_full or self._waited_pixels >= _MAX_WAIT_PIXELS:
@@ -132,40 +145,44 @@ class BuildingPolygonizer:
         self.settled_rows = min(self._first_held_row, *(box.top for box in unsettled if box.width))
         return footprints
 
-    def finish(self) -> Footprints:
+    def finish(self) -> Buildings:
         """Return the buildings that remain after the last window."""
         self.settled_rows = self._grid.height
         return self._flush(pending=[])
 
-    def _flush(self, pending: list[Window]) -> Footprints:
+    def _flush(self, pending: list[Window]) -> Buildings:
         """Polygonize the complete components. `pending` is where more buildings may yet appear."""
         raw = []
         all_filled = []
         for batch in split_into_batches(self._complete):
-            contours, filled = self._trace(batch)
+            contours, ids, filled = self._trace(batch)
             all_filled.append(filled)
             _log.debug("traced %d buildings in %d components", len(contours), len(batch))
             if not len(contours):
                 continue
             outlines = contours.rings.polygons()
             if self._options.shape == "raw":
-                raw.append(self._footprints(self._grid.to_map(outlines), contours))
+                footprints = self._footprints(self._grid.to_map(outlines), contours)
+                raw.append(Buildings.of(footprints, ids))
             else:
                 polygons = self._regularizer.regularize(contours)
                 self._overlaps.add(self._footprints(polygons, contours), contours.neighbors)
                 self._held_outlines = np.concatenate([self._held_outlines, outlines])
+                self._held_ids = np.concatenate([self._held_ids, ids])
         self._complete = []
         self._waited_pixels = 0
         # These come after every batch's drops, because a filled hole can hold a dropped building.
         for filled in all_filled:
             self._on_edits(Edits.of(filled, _BUILDING))
-        return Footprints.concat([*raw, self._release(pending)])
+        return Buildings.concat([*raw, self._release(pending)])
 
-    def _release(self, pending: list[Window]) -> Footprints:
+    def _release(self, pending: list[Window]) -> Buildings:
         """Return the regularized buildings that are final, without those that shrank too far."""
         is_held = self._overlaps.within_reach(pending)
         outlines = self._held_outlines[~is_held]
+        ids = self._held_ids[~is_held]
         self._held_outlines = self._held_outlines[is_held]
+        self._held_ids = self._held_ids[is_held]
         tops = shapely.bounds(self._held_outlines)[:, 1]
         self._first_held_row = int(tops.min(initial=self._grid.height))
 
@@ -174,7 +191,7 @@ class BuildingPolygonizer:
         is_large = (areas > 0) & (areas >= self._options.min_area * (1 - _AREA_RTOL))
         self._count_dropped("min_area", shapely.area(outlines[~is_large]))
         self._on_edits(Edits.of(pixels_inside(outlines[~is_large]), _BACKGROUND))
-        return regularized[is_large]
+        return Buildings.of(regularized, ids)[is_large]
 
     def _drop_specks(self, components: Sequence[Component]) -> None:
         """Drop components whose very boxes are too small, without the cost of tracing them."""
@@ -193,9 +210,12 @@ class BuildingPolygonizer:
 
     def _separate(self, packed: PackedImage) -> tuple[NDArray[np.int32], Bools, NDArray[Any]]:
         """Return the label image, which labels are kept, and the confidence of each kept one."""
-        labels = separate_instances(
-            packed.building, packed.outline, self._thresholds, pixel_area=self._pixel_area
-        )
+        if self._has_ids and packed.outline is not None:
+            labels = label_instances(packed.outline, packed.building > 0)
+        else:
+            labels = separate_instances(
+                packed.building, packed.outline, self._thresholds, pixel_area=self._pixel_area
+            )
         labels = np.ascontiguousarray(labels)
         areas, prob_sums = areas_and_sums(labels, packed.building)
         areas[0] = 0
@@ -207,10 +227,15 @@ class BuildingPolygonizer:
         self._on_edits(Edits.of(packed.to_scene(labelled_pixels(labels, is_dropped)), _BACKGROUND))
         return labels, is_kept, prob_sums[is_kept] / areas[is_kept] / 255
 
-    def _trace(self, components: Sequence[Component]) -> tuple[BuildingContours, Ints]:
-        """Return the contours of the kept buildings, and the x and y of their filled holes."""
+    def _trace(
+        self, components: Sequence[Component]
+    ) -> tuple[BuildingContours, NDArray[np.uint32], Ints]:
+        """Return the kept buildings' contours and IDs, and the x and y of their filled holes."""
         packed = pack_components(components)
         labels, is_kept, confidence = self._separate(packed)
+        ids = np.zeros(len(is_kept), np.uint32)
+        if self._has_ids and packed.outline is not None:
+            ids[labels] = packed.outline
         # The kept buildings are numbered from 1. The last entry is the one that OUTSIDE reads.
         new_label = np.append(np.cumsum(is_kept) * is_kept, OUTSIDE).astype(np.int32)
 
@@ -242,7 +267,7 @@ class BuildingPolygonizer:
         contours = BuildingContours(
             rings=rings, component=building_component, confidence=confidence, cut=cut
         )
-        return contours, np.concatenate(filled)
+        return contours, ids[is_kept], np.concatenate(filled)
 
     def _footprints(self, polygons: NDArray[np.object_], contours: BuildingContours) -> Footprints:
         class_index = np.full(len(polygons), _BUILDING, np.uint8)

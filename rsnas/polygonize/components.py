@@ -18,7 +18,7 @@ the probabilities of each component for instance separation.
 import logging
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -151,12 +151,12 @@ class Part:
     Attributes:
         box: Its bounding box in the scene.
         building: The building probability times 255 within `box`, and 0 outside the part.
-        outline: The same for the outline probability, if the model predicts one.
+        outline: The same for the outline probability or the instance IDs, if there are any.
     """
 
     box: Window
     building: NDArray[np.uint8]
-    outline: NDArray[np.uint8] | None
+    outline: NDArray[Any] | None
 
 
 @dataclass(eq=False)
@@ -208,7 +208,7 @@ class ComponentCollector:
         mask: Bools,
         *,
         building: NDArray[np.uint8],
-        outline: NDArray[np.uint8] | None,
+        outline: NDArray[Any] | None,
         valid: Bools,
     ) -> list[Component]:
         """Take the next window, and return the components that no later window can add to.
@@ -217,7 +217,7 @@ class ComponentCollector:
             window: Where the arrays lie in the grid. Each has the window's shape.
             mask: The building pixels.
             building: The building probability times 255.
-            outline: The outline probability times 255, if the model predicts one.
+            outline: The outline probability times 255, or the instance IDs, if there are any.
             valid: False at nodata.
         """
         labels, parts = _split_into_parts(window, mask, building=building, outline=outline)
@@ -295,7 +295,7 @@ class ComponentCollector:
 
 
 def _split_into_parts(
-    window: Window, mask: Bools, *, building: NDArray[np.uint8], outline: NDArray[np.uint8] | None
+    window: Window, mask: Bools, *, building: NDArray[np.uint8], outline: NDArray[Any] | None
 ) -> tuple[NDArray[np.int32], list[Part]]:
     """Return the label image of a window's components, and the `Part` of each label from 1."""
     if not mask.any():

@@ -28,6 +28,16 @@ def label_components(mask: Bools) -> tuple[int, NDArray[np.int32]]:
     return count - 1, np.asarray(labels, np.int32)
 
 
+def label_instances(ids: NDArray[np.uint32], mask: Bools) -> NDArray[np.int32]:
+    """Return the label image of the 4-connected regions of equal IDs within a mask."""
+    # Between each two pixels goes a link, which is set if they have the same ID.
+    linked = np.zeros(np.multiply(mask.shape, 2), bool)
+    linked[::2, ::2] = mask
+    linked[::2, 1:-1:2] = mask[:, 1:] & (ids[:, 1:] == ids[:, :-1])
+    linked[1:-1:2, ::2] = mask[1:] & (ids[1:] == ids[:-1])
+    return label_components(linked)[1][::2, ::2]
+
+
 def row_runs(image: NDArray[Any]) -> tuple[Ints, Ints]:
     """Return the flat start index and the length of each run of equal pixels within a row."""
     is_start = np.ones(image.shape, bool)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,13 +21,13 @@ class PackedImage:
 
     Attributes:
         building: The building probability times 255.
-        outline: The outline probability times 255, if the model predicts one.
+        outline: The outline probability times 255, or the instance IDs, if there are any.
         cells: The x and y of the top left of each component's cell, (components, 2).
         shifts: What to add to a pixel of each cell to get that of the scene, (components, 2).
     """
 
     building: NDArray[np.uint8]
-    outline: NDArray[np.uint8] | None
+    outline: NDArray[Any] | None
     cells: Ints
     shifts: Ints
 
@@ -59,8 +60,8 @@ def pack_components(components: Sequence[Component]) -> PackedImage:
     cells, shape = _shelf_pack(boxes)
     shifts = np.array([(box.left, box.top) for box in boxes]) - cells
     building = np.zeros(shape, np.uint8)
-    has_outline = components[0].parts[0].outline is not None
-    outline = np.zeros(shape, np.uint8) if has_outline else None
+    first_outline = components[0].parts[0].outline
+    outline = None if first_outline is None else np.zeros(shape, first_outline.dtype)
     for component, (left, top) in zip(components, shifts.tolist(), strict=True):
         image_in_scene = Window(left, top, width=shape[1], height=shape[0])
         for part in component.parts:

@@ -84,6 +84,27 @@ class Footprints(Columns):
         return super().concat(parts) if parts else cls.empty()
 
 
+@dataclass(frozen=True)
+class Buildings(Footprints):
+    """The footprints of buildings.
+
+    Attributes:
+        instance: The ID that each had in an instance mask; 0 if the mask was of another type.
+    """
+
+    instance: NDArray[np.uint32]
+
+    @classmethod
+    def of(cls, footprints: Footprints, instance: NDArray[np.uint32]) -> Self:
+        """Add the IDs to footprints."""
+        return cls(**vars(footprints), instance=instance)
+
+    @classmethod
+    def empty(cls) -> Self:
+        """Return a table without rows."""
+        return cls.of(Footprints.empty(), np.empty(0, np.uint32))
+
+
 def metric_areas(polygons: NDArray[np.object_], grid: Grid) -> NDArray[np.float64]:
     """Return the areas in square metres of polygons in a grid's map coordinates.
 

@@ -1,8 +1,9 @@
 """Write polygons to a vector file, batch by batch, in the format that its suffix names."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import shapely
@@ -43,8 +44,8 @@ class LayerWriter:
         self._sink = sink
         self._class_names = np.array(class_names, object)
 
-    def write(self, footprints: Footprints) -> None:
-        """Number the footprints and write them."""
+    def write(self, footprints: Footprints, **more_fields: NDArray[Any]) -> None:
+        """Number the footprints and write them, with the values of the layer's `more_fields`."""
         attributes = {
             "id": np.arange(len(footprints)) + self.count + 1,
             "class": self._class_names[footprints.class_index],
@@ -52,12 +53,19 @@ class LayerWriter:
             "confidence": footprints.confidence.round(_CONFIDENCE_DECIMALS),
             "cut": footprints.cut,
         }
-        self._sink(footprints.geometry, attributes)
+        self._sink(footprints.geometry, attributes | more_fields)
         self.count += len(footprints)
 
 
 @contextmanager
-def layer_writer(path: Path, grid: Grid, class_names: Sequence[str]) -> Iterator[LayerWriter]:
+def layer_writer(
+    path: Path,
+    grid: Grid,
+    class_names: Sequence[str],
+    *,
+    more_fields: Mapping[str, FieldType] | None = None,
+    style: str | None = None,
+) -> Iterator[LayerWriter]:
     """Yield the writer of a new layer, which is complete when the context ends.
 
     Args:
@@ -65,8 +73,11 @@ def layer_writer(path: Path, grid: Grid, class_names: Sequence[str]) -> Iterator
             outputs.
         grid: The grid in whose map coordinates the footprints are.
         class_names: The name of each class index.
+        more_fields: The type of each field that follows those of `Footprints`.
+        style: A QGIS style, for a GeoPackage.
     """
-    with feature_writer(path, Schema(grid.crs, _FOOTPRINT_FIELDS)) as sink:
+    fields = {**_FOOTPRINT_FIELDS, **(more_fields or {})}
+    with feature_writer(path, Schema(grid.crs, fields, style=style)) as sink:
         yield LayerWriter(sink, class_names)
 
 

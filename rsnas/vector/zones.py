@@ -1,6 +1,6 @@
 """The zones of `--zones`: read once, placed on each scene's grid, and written back."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -161,6 +161,10 @@ class Zones:
             write(
                 self.file.geometry(self.rows), names | own.take(self.rows) | coverage | added.values
             )
+
+
+# `ZoneFile.on` for one image, whose grid is not yet chosen.
+PlaceZones = Callable[[Grid], Zones]
 
 
 def area_share(part: NDArray[Any], whole: NDArray[Any]) -> NDArray[np.float64]:

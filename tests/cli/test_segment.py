@@ -2,6 +2,7 @@
 
 import shutil
 from pathlib import Path
+from xml.etree import ElementTree
 
 import geopandas
 import numpy as np
@@ -244,13 +245,42 @@ def test_tta_undoes_its_flips_and_rotations(segment, tmp_path):
     assert (read_band("out/a.probability.tif") == TRUTH).all()
 
 
-def test_preview_shows_buildings_over_the_image(segment, tmp_path):
-    assert segment(write_raster(tmp_path / "a.tif", PIXELS), "--preview").record
+@pytest.mark.parametrize("polygons", ["--polygons", "--no-polygons"])
+def test_preview_outlines_buildings_in_a_bright_line_with_a_dark_casing(segment, polygons):
+    assert segment(write_raster(Path("a.tif"), PIXELS), "--preview", polygons).record
     preview = np.array(Image.open("out/a.preview.png"))
     assert preview.shape == (200, 300, 3)
     assert preview[30, 30].tolist() == [0, 0, 0]
-    assert preview[14, 16, 0] > 200
-    assert (preview[14, 4:8] == (255, 255, 0)).all(axis=1).any()
+    assert preview[14, 5:9].tolist() == [[0, 0, 0], [0, 229, 255], [63, 0, 0], [254, 0, 0]]
+
+
+def test_review_ranks_large_unsure_and_ragged_buildings_first(segment):
+    # A shed and a house, a house with a wing, and the three again at a probability of 0.73.
+    sure = draw_houses(
+        64, 160, [(8, 8, 16, 16), (30, 8, 60, 38), (80, 8, 110, 23), (80, 8, 95, 53)]
+    )
+    pixels = np.concatenate([sure, sure.clip(max=121)], axis=1)
+    assert segment(write_raster(Path("a.tif"), pixels)).record
+    found = geopandas.read_file("out/a.gpkg").sort_values("review")
+    assert found.review.between(0, 1).all()
+    assert (found.confidence > 0.9).tolist() == [True] * 3 + [False] * 3
+    assert (found.bounds.minx - LEFT).round().tolist() == [4, 15, 40] * 2
+    (qml,) = geopandas.read_file("out/a.gpkg", layer="layer_styles").styleQML
+    assert ElementTree.fromstring(qml).find("renderer-v2").get("attr") == "review"
+
+
+def test_sizes_are_in_metres_for_an_image_whose_resolution_is_declared(segment):
+    # The shed has 6.25 m², but would have under 4 at the 0.3 m that is otherwise assumed.
+    image = write_raster(Path("a.png"), draw_houses(64, 64, [(8, 8, 13, 13)]), None)
+    assert segment(image, "--resolution", 0.5).record
+    assert geopandas.read_file("out/a.gpkg").area_m2.tolist() == [6.25]
+
+
+def test_a_run_folder_gives_the_result_of_its_export(rsnas, town, run, model):
+    for source, folder in ((run, "run"), (model, "model")):
+        assert rsnas("segment", town / "town.tif", "-m", source, "-o", folder).record["polygons"]
+    assert (read_band("run/town.mask.tif") == read_band("model/town.mask.tif")).all()
+    assert "rsnas train" in rsnas("segment", town / "town.tif", "-m", town, "-o", "out").error
 
 
 def test_land_cover_gives_areas_and_polygons_on_request(segment, tmp_path):
