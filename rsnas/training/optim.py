@@ -1,6 +1,7 @@
 """Optimizers, learning-rate schedules, and the exponential moving average (EMA) of the weights.
 
-By default Muon trains the hidden layers, and AdamW the rest.
+By default Muon trains the hidden layers, and AdamW the rest. The first convolution takes its steps
+as if its input were whitened.
 """
 
 import copy
@@ -39,6 +40,12 @@ _NEWTON_SCHULZ_STEPS = 5
 _NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.775, 2.0315)
 _NORM_EPSILON = 1e-7
 
+# The correlation of adjacent pixels and of two bands in typical normalised imagery.
+_PIXEL_CORRELATION = 0.92
+_BAND_CORRELATION = 0.95
+# Patterns whose variance is below this are mostly noise, and are not amplified further.
+_WHITENING_EPSILON = 0.01
+
 _EMA_INTERVAL_STEPS = 8
 # The EMA reaches back over about this fraction of the steps so far, so it suits any budget.
 _EMA_HORIZON_FRACTION = 0.1
@@ -62,10 +69,12 @@ def make_optimizers(net: nn.Module, recipe: Recipe, dtype: torch.dtype) -> list[
         return [RMSpropTF(_param_groups(weights, recipe), alpha=0.9, eps=1.0, momentum=_MOMENTUM)]
 
     # Muon is for hidden layers only, so the input and output layers stay with AdamW.
-    hidden_names = [f"{layer}.weight" for layer in weighted_layers(net)[1:-1]]
+    first_name, *hidden_names, _ = (f"{layer}.weight" for layer in weighted_layers(net))
     muon_weights = {name: weights[name] for name in hidden_names if _suits_muon(weights[name])}
     adamw_weights = {name: weights[name] for name in weights if name not in muon_weights}
     adamw = torch.optim.AdamW(_param_groups(adamw_weights, recipe), betas=_ADAMW_BETAS, fused=True)
+    if first_name in weights and "backbone." not in first_name:
+        _step_in_whitened_space(adamw, weights[first_name])
     if not muon_weights:
         return [adamw]
     return [adamw, Muon(_param_groups(muon_weights, recipe), dtype)]
@@ -197,6 +206,34 @@ def _param_groups(weights: dict[str, nn.Parameter], recipe: Recipe) -> list[dict
         {"params": members, _LR_SCALE_KEY: lr_scale, _IS_DECAYED_KEY: is_decayed}
         for (lr_scale, is_decayed), members in groups.items()
     ]
+
+
+def _step_in_whitened_space(optimizer: Optimizer, kernel: Tensor) -> None:
+    """Precondition the steps of the kernel that reads the image, by PCA whitening of its input.
+
+    Nearly all the variance of a small patch is in its mean brightness. Colour and texture need
+    weights tens of times larger, which plain steps take most of a training to reach.
+    """
+    _, bands, height, width = kernel.shape
+    positions = torch.cartesian_prod(torch.arange(height), torch.arange(width)).double()
+    between_pixels = _PIXEL_CORRELATION ** torch.cdist(positions, positions)
+    between_bands = torch.full((bands, bands), _BAND_CORRELATION).double().fill_diagonal_(1)
+    pixel_variances, patterns = (part.to(kernel) for part in torch.linalg.eigh(between_pixels))
+    band_variances, colors = (part.to(kernel) for part in torch.linalg.eigh(between_bands))
+    stds = (torch.outer(band_variances, pixel_variances) + _WHITENING_EPSILON).sqrt()
+
+    @torch.no_grad()
+    def to_components(*_: Any) -> None:
+        for tensor, scale in ((kernel, stds), (kernel.grad, 1 / stds)):
+            if tensor is not None:
+                tensor.copy_((colors.T @ tensor.flatten(2) @ patterns * scale).view_as(kernel))
+
+    @torch.no_grad()
+    def to_pixels(*_: Any) -> None:
+        kernel.copy_((colors @ (kernel.flatten(2) / stds) @ patterns.T).view_as(kernel))
+
+    optimizer.register_step_pre_hook(to_components)
+    optimizer.register_step_post_hook(to_pixels)
 
 
 def _suits_muon(weight: Tensor) -> bool:
