@@ -31,6 +31,8 @@ _RESOLUTION_LOSS_RANGE = (1.2, 2.5)
 _MAX_BLURRED_GSD_FACTOR = 2
 _SHARPENING_RANGE = (0.3, 1.5)
 _NOISE_STD_RANGE = (0.004, 0.025)
+_CLOUD_CELLS_RANGE = (2, 10)  # bumps along a crop's side
+_CLOUD_BRIGHTNESS_RANGE = (0.75, 1.4)  # a stretch for the ground saturates most clouds
 # Under a cloud of this opacity a label cannot be verified, and under the next nothing shows.
 _THIN_CLOUD_OPACITY = 0.5
 _THICK_CLOUD_OPACITY = 0.9
@@ -80,11 +82,8 @@ def occlude(
     size = len(pixels)
     has_imagery = target != NO_IMAGERY
     if rng.random() < settings.cloud_prob:
-        density = sum(
-            _smooth_noise(size, 3**octave, rng) / 3 ** (octave - 1) for octave in (1, 2, 3)
-        )
-        opacity = np.clip(density * rng.uniform(0.7, 3) + 0.3, 0, 1)
-        cloud = rng.uniform(0.8, 1.05) + 0.02 * _smooth_noise(size, 12, rng)
+        opacity = _cloud_opacity(size, rng)
+        cloud = rng.uniform(*_CLOUD_BRIGHTNESS_RANGE) + 0.02 * _smooth_noise(size, 12, rng)
         pixels += opacity[..., None] * (cloud[..., None] - pixels)
         target[has_imagery & (opacity > _THIN_CLOUD_OPACITY)] = UNLABELLED
         is_hidden = opacity > _THICK_CLOUD_OPACITY
@@ -98,6 +97,16 @@ def occlude(
         return None
     target[has_imagery & is_hidden] = 0
     return is_hidden
+
+
+def _cloud_opacity(size: int, rng: Generator) -> NDArray[Any]:
+    """Draw anything from one bank of cloud to scattered puffs the size of roofs."""
+    cells = int(rng.integers(*_CLOUD_CELLS_RANGE))
+    roughness = rng.uniform(0, 0.4)
+    density = sum(
+        _smooth_noise(size, cells * 3**octave, rng) * roughness**octave for octave in range(3)
+    )
+    return np.clip((density - rng.uniform(-0.4, 0.6)) * rng.uniform(0.7, 4), 0, 1)
 
 
 def _cast_shadows(pixels: Pixels, rng: Generator) -> Pixels:

@@ -104,7 +104,8 @@ def test_a_building_is_learned_only_where_a_cloud_or_a_fill_leaves_it_visible(co
     statistics = BandStatistics((100,) * 3, (1,) * 3)
     crops = CropSampler([example], statistics, size=32, augmentation=augmentation).draw(50, 0, 0)
     redness = (crops.images[..., 0] - crops.images[..., 1]) / 200
-    assert redness[crops.targets == 1].min() > 0.49
+    # Half of the roof's light is left at least, but a bright cloud saturates some of its red.
+    assert redness[crops.targets == 1].min() > 0.35
     assert redness[crops.targets == 0].max() < 0.11
     assert not crops.teacher_probs[:, 0][crops.targets == 0].any()
     assert set(np.unique(crops.targets)) <= {0, 1, UNLABELLED}
