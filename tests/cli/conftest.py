@@ -70,6 +70,12 @@ def stub(tmp_path_factory):
     return stub_model(tmp_path_factory.mktemp("stub") / "stub.onnx")
 
 
+@pytest.fixture
+def scene(tmp_path):
+    """A town.tif of 256 pixels a side, with the houses of `street_plan`."""
+    return write_raster(tmp_path / "town.tif", draw_houses(256, 256, street_plan(256, 256)))
+
+
 @pytest.fixture(scope="session")
 def town(tmp_path_factory):
     """A folder with town.tif, its houses.gpkg, and nothing else."""

@@ -23,11 +23,6 @@ SMALL_HOUSES = street_plan(192, 192)
 SMALL_PIXELS = draw_houses(192, 192, SMALL_HOUSES)
 
 
-@pytest.fixture
-def scene(tmp_path):
-    return write_raster(tmp_path / "town.tif", draw_houses(256, 256, HOUSES))
-
-
 def tile_small_scene(rsnas, labels, *options):
     write_raster(Path("town.tif"), SMALL_PIXELS)
     return rsnas("tile", "town.tif", "--labels", labels, "--size", 64, *options, "-o", "tiles")

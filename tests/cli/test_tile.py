@@ -27,11 +27,6 @@ HOUSES = street_plan(256, 256)
 
 
 @pytest.fixture
-def scene(tmp_path):
-    return write_raster(tmp_path / "town.tif", draw_houses(256, 256, HOUSES))
-
-
-@pytest.fixture
 def houses(tmp_path):
     return write_polygons(tmp_path / "houses.gpkg", [ground_box(*box) for box in HOUSES])
 

@@ -24,11 +24,6 @@ from tests.helpers.tiles import mosaic_tiles
 HOUSES = street_plan(256, 256)
 
 
-@pytest.fixture
-def scene(tmp_path):
-    return write_raster(tmp_path / "town.tif", draw_houses(256, 256, HOUSES))
-
-
 @pytest.mark.parametrize(("name", "crs"), [("a.gpkg", UTM), ("a.geojson", 4326), ("a.shp", 3857)])
 def test_vector_labels_in_any_crs_are_rasterized_on_their_pixels(rsnas, scene, tmp_path, name, crs):
     labels = write_polygons(tmp_path / name, [ground_box(*box) for box in HOUSES], to_crs=crs)
