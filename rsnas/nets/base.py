@@ -73,6 +73,12 @@ def count_macs(net: nn.Module, bands: int, side: int = PROBE_SIZE) -> float:
     return counter.get_total_flops() / _FLOPS_PER_MAC / side**2
 
 
+def probe_image(net: nn.Module, bands: int, side: int | None = None) -> torch.Tensor:
+    """Return a small input for a net, on its device. A classifier needs its own `side`."""
+    side = side or PROBE_SIZE
+    return torch.ones(1, bands, side, side, device=next(net.parameters()).device)
+
+
 def _depthwise_layers(net: nn.Module) -> list[nn.Conv2d]:
     convolutions = (layer for layer in net.modules() if isinstance(layer, nn.Conv2d))
     return [layer for layer in convolutions if layer.groups == layer.in_channels > 1]

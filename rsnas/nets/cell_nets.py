@@ -72,7 +72,7 @@ def cell_shapes(genotype: Genotype) -> Iterator[CellShape]:
 
 
 class Cell(nn.Module):
-    """A cell whose four inner nodes sum operations on its two inputs and on each other.
+    """A cell whose inner nodes sum operations on its two inputs and on each other.
 
     Args:
         shape: Its place in the net.
@@ -108,17 +108,21 @@ class Cell(nn.Module):
             builders[op.operation](width, shape.stride(op.source)) for op in edge_ops
         )
 
+    @property
+    def inner_nodes(self) -> list[int]:
+        """The inner nodes, in the order in which the output concatenates them."""
+        return sorted({op.node for op in self.edge_ops})
+
     def forward(self, *inputs: Tensor) -> Tensor:
         """Map the outputs of the two preceding cells to the concatenated inner nodes."""
         nodes = {int(source): entry(inputs[int(source)]) for source, entry in self.entries.items()}
-        for node in INNER_NODES:
+        inner_nodes = self.inner_nodes
+        for node in inner_nodes:
             first, *others = self._incoming(node, nodes)
-            nodes[node] = self.activate(sum(others, first))
-        return torch.cat([nodes[node] for node in INNER_NODES], dim=1)
-
-    def activate(self, total: Tensor) -> Tensor:
-        """Apply a node's ReLU. The paper space has none here, as its operations start with one."""
-        return torch.relu(total) if self.shape.space == "fast" else total
+            total = sum(others, first)
+            # The paper space has no ReLU here, as its operations start with one.
+            nodes[node] = torch.relu(total) if self.shape.space == "fast" else total
+        return torch.cat([nodes[node] for node in inner_nodes], dim=1)
 
     def _incoming(self, node: int, nodes: dict[int, Tensor]) -> Iterator[Tensor]:
         """Yield the output of each operation that enters a node, after drop-path."""
@@ -161,7 +165,11 @@ class CellNet(Net):
 
 
 class FastNet(CellNet):
-    """The net of the fast space: a stem of stride 4, stages of cells, and an FPN-style decoder."""
+    """The net of the fast space: a stem of stride 4, stages of cells, and an FPN-style decoder.
+
+    Attributes:
+        stage_ends: The number of cells up to the end of each stage.
+    """
 
     # Whatever its cells hold, the stem and the decoder are plain convolutions.
     is_mostly_separable = False
@@ -175,13 +183,14 @@ class FastNet(CellNet):
         self.stem = _fast_stem(bands, genotype.stem)
         self.blocks = nn.ModuleList(conv_bn(width, width) for _ in range(genotype.stem_blocks))
         self.cells = _build_cells(genotype, make_cell)
-        self._stage_ends = list(accumulate(stage.cells for stage in genotype.stages))
+        self.stage_ends = list(accumulate(stage.cells for stage in genotype.stages))
         self.laterals = nn.ModuleList(
             conv_bn_relu(len(INNER_NODES) * stage.width, width, size=1) for stage in genotype.stages
         )
         # Nothing runs finer than the stem's stride: a decoder level at half resolution takes a
         # quarter of the net's time and adds no accuracy.
-        self.decoder = nn.ModuleList(conv_bn_relu(width, width) for _ in genotype.stages)
+        levels = len(genotype.stages) + genotype.decoder_blocks
+        self.decoder = nn.ModuleList(conv_bn_relu(width, width) for _ in range(levels))
         self.head = nn.Conv2d(width, FAST_STEM_STRIDE**2 * outputs, 1)
 
     def forward(self, image: Tensor) -> Tensor:
@@ -191,11 +200,14 @@ class FastNet(CellNet):
             x = torch.relu(x + block(x))
         skips = [x]
         for count, features in enumerate(self.run_cells(x), start=1):
-            if count in self._stage_ends:
-                lateral = self.laterals[self._stage_ends.index(count)]
+            if count in self.stage_ends:
+                lateral = self.laterals[self.stage_ends.index(count)]
                 skips.append(lateral(features))
         x = skips.pop()
-        for layer in self.decoder:
+        layers = list(self.decoder)
+        if len(layers) > len(skips):
+            x = layers.pop(0)(x)
+        for layer in layers:
             x = layer(skips.pop() + F.interpolate(x, scale_factor=2.0))
         return pixel_shuffle(self.head(x), FAST_STEM_STRIDE)
 
@@ -230,8 +242,8 @@ def build(genotype: Genotype, options: BuildOptions, make_cell: MakeCell | None 
 
 def _build_cells(genotype: Genotype, make_cell: MakeCell | None) -> nn.ModuleList:
     return nn.ModuleList(
-        make_cell(shape) if make_cell else Cell(shape, genotype.edge_ops(shape.kind))
-        for shape in cell_shapes(genotype)
+        make_cell(shape) if make_cell else Cell(shape, genotype.cell_ops(index, shape.kind))
+        for index, shape in enumerate(cell_shapes(genotype))
     )
 
 

@@ -3,14 +3,14 @@
 As in DARTS, a cell is a directed acyclic graph. Nodes 0 and 1 are the outputs of the two preceding
 cells. Each of the inner nodes 2 to 5 sums operations on earlier nodes, and the cell's output
 concatenates the inner nodes. All normal cells of a net share one graph, and all reduction cells
-another.
+another, until pruning gives each cell its own.
 """
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import Field, PositiveInt, ValidationInfo, field_validator, model_validator
 
 from rsnas.card import Document, Frozen
 
@@ -37,6 +37,11 @@ CELL_KINDS = ("normal", "reduction")
 
 _TERM = re.compile(r"(?P<operation>\w+)\((?P<source>\d)\)")
 _MAX_QUOTED_CHARACTERS = 40
+
+
+def added_field(default: Any, **limits: Any) -> Any:
+    """Declare a field that is stored only if it is in use, as earlier releases do not know it."""
+    return Field(default=default, exclude_if=lambda value: not value, **limits)
 
 
 class EdgeOp(NamedTuple):
@@ -80,21 +85,31 @@ class Genotype(Document):
         normal: The normal cell, with a line for each inner node, such as
             "3 = skip_connect(1) + conv_3x3(2)".
         reduction: The reduction cell, in the same notation.
+        cells: In place of those two, each cell from the first to the last. It may lack nodes.
+        decoder_blocks: The number of convolutions at the coarsest level of the decoder. One is
+            left there when the stage below it is pruned.
+        widths: The output channels of layers, by their names in the checkpoint. They are at most
+            those that `stem` and `stages` give.
     """
 
     FORMAT = "rsnas genotype"
-    VERSION = 3
+    VERSION = 4
 
     space: Space = "fast"
     origin: str = ""
     stem: tuple[Width, ...] = (16, 32)
     stem_blocks: int = Field(default=0, ge=0, le=4)
     stages: tuple[Stage, ...] = Field(min_length=1, max_length=3)
-    normal: tuple[str, ...]
-    reduction: tuple[str, ...]
+    normal: tuple[str, ...] = added_field(())
+    reduction: tuple[str, ...] = added_field(())
+    cells: tuple[tuple[str, ...], ...] = added_field(())
+    decoder_blocks: int = added_field(0, ge=0, le=1)
+    widths: dict[str, PositiveInt] = added_field({})
 
     def version(self) -> int:
-        """Return 3 for a net with a patch stem, and else 2."""
+        """Return 4 for a pruned net, 3 for another with a patch stem, and else 2."""
+        if self.is_pruned:
+            return 4
         return 3 if self.space == "fast" and len(self.stem) == 1 else 2
 
     @property
@@ -103,40 +118,59 @@ class Genotype(Document):
         return self.space
 
     @property
-    def cell_kinds(self) -> tuple[str, ...]:
-        """The kinds of cell in the net. In the fast space, one-cell stages need no normal cell."""
-        has_normal = self.space == "paper" or any(stage.cells > 1 for stage in self.stages)
-        return CELL_KINDS if has_normal else ("reduction",)
+    def is_pruned(self) -> bool:
+        """Whether it has cells or widths of its own."""
+        return bool(self.cells or self.decoder_blocks or self.widths)
 
     def edge_ops(self, kind: str) -> list[EdgeOp]:
         """Return the operations of the "normal" or the "reduction" cell."""
         return _parse_cell(getattr(self, kind), self.space)
 
+    def cell_ops(self, index: int, kind: str) -> list[EdgeOp]:
+        """Return the operations of the cell at `index`, which is of this kind."""
+        return _parse_cell(self.cells[index], self.space) if self.cells else self.edge_ops(kind)
+
     def with_cells(self, edge_ops: Mapping[str, Sequence[EdgeOp]], origin: str) -> Self:
         """Return a genotype with the same stem and stages, and these cells, given by kind."""
-        cells = {kind: _format_cell(edge_ops[kind]) for kind in CELL_KINDS}
+        cells = {kind: format_cell(edge_ops[kind]) for kind in CELL_KINDS}
         return self.model_copy(update=cells | {"origin": origin})
 
     @field_validator(*CELL_KINDS)
     @classmethod
     def _normalize_cell(cls, lines: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
-        return _format_cell(_parse_cell(lines, info.data.get("space", "fast")))
+        if len(lines) != len(INNER_NODES):
+            raise ValueError(f"a cell has a line for each of the nodes {INNER_NODES}")
+        return format_cell(_parse_cell(lines, info.data.get("space", "fast")))
+
+    @field_validator("cells")
+    @classmethod
+    def _normalize_cells(
+        cls, cells: tuple[tuple[str, ...], ...], info: ValidationInfo
+    ) -> tuple[tuple[str, ...], ...]:
+        space = info.data.get("space", "fast")
+        return tuple(format_cell(_parse_cell(lines, space)) for lines in cells)
 
     @model_validator(mode="after")
     def _check_layout(self) -> Self:
+        if {bool(self.normal), bool(self.reduction)} != {not self.cells}:
+            raise ValueError("it has either normal and reduction, or cells")
+        if self.cells and len(self.cells) != sum(stage.cells for stage in self.stages):
+            raise ValueError("cells has an entry for each cell of the stages")
         if self.space == "fast" and len(self.stem) not in (1, 2):
             raise ValueError("the stem has one or two widths")
-        if self.space == "paper" and (len(self.stem) != 1 or self.stem_blocks):
-            raise ValueError("the stem has one width, and no blocks")
+        if self.space == "paper" and (
+            len(self.stem) != 1 or self.stem_blocks or self.decoder_blocks
+        ):
+            raise ValueError("the stem has one width, and there are no blocks")
         if self.space == "paper" and any(stage.width % 2 for stage in self.stages):
             raise ValueError("a stage's width is even")
         return self
 
 
-def _format_cell(edge_ops: Sequence[EdgeOp]) -> tuple[str, ...]:
+def format_cell(edge_ops: Sequence[EdgeOp]) -> tuple[str, ...]:
     """Return a line for each inner node. Terms are sorted, so that equal cells have equal text."""
     lines = []
-    for node in INNER_NODES:
+    for node in sorted({op.node for op in edge_ops}):
         incoming = sorted({op for op in edge_ops if op.node == node})
         terms = " + ".join(f"{op.operation}({op.source})" for op in incoming)
         lines.append(f"{node} = {terms}")
@@ -144,12 +178,16 @@ def _format_cell(edge_ops: Sequence[EdgeOp]) -> tuple[str, ...]:
 
 
 def _parse_cell(lines: tuple[str, ...], space: Space) -> list[EdgeOp]:
-    if len(lines) != len(INNER_NODES):
-        raise ValueError(f"a cell has a line for each of the nodes {INNER_NODES}")
     edge_ops: list[EdgeOp] = []
-    for node, line in zip(INNER_NODES, lines, strict=True):
-        terms = line.replace(" ", "").removeprefix(f"{node}=").split("+")
-        edge_ops.extend(_parse_term(term, node, space) for term in terms)
+    for line in lines:
+        node, _, terms = line.replace(" ", "").partition("=")
+        if node not in map(str, INNER_NODES):
+            raise ValueError(f"a line starts with one of the nodes {INNER_NODES}, and =")
+        edge_ops.extend(_parse_term(term, int(node), space) for term in terms.split("+"))
+    nodes = {op.node for op in edge_ops}
+    sources = {op.source for op in edge_ops if op.source in INNER_NODES}
+    if not nodes or len(nodes) != len(lines) or not sources <= nodes:
+        raise ValueError("a cell has one line for each node that it has or reads")
     return edge_ops
 
 

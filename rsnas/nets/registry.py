@@ -6,29 +6,29 @@ only when they are called, so the command line can read this module without impo
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rsnas.card import ModelCard
 from rsnas.config.commands.train import DENSEASPP_OPTIONS, TrainConfig
 from rsnas.errors import RsnasError, UsageError
 from rsnas.nets.genotype import Genotype, Stage
-from rsnas.nets.spec import TIMM_NAME, Architecture, ArchSpec, BuildOptions, Head
+from rsnas.nets.spec import TIMM_NAME, Architecture, ArchSpec, BuildOptions, Head, TaskName
+from rsnas.utils.paths import require_file
 
 if TYPE_CHECKING:
     from rsnas.nets.base import Net
-
-TaskName = Literal["segmentation", "classification"]
 
 TIMM_PREFIX = "timm:"
 DEFAULT_SEGMENTER = "rbpc"
 DEFAULT_CLASSIFIER = "timm:mobilenetv2_100"
 DEFAULT_BACKBONE = "mobilenetv3_small_100"
 BEST_GENOTYPE_NAME = "best.json"  # the winning genotype, in a search folder
+_HEADER_BYTES = 100  # a document names its format within these
 
-# From examples/find_default_net.sh: "supernet, at 8 operations, plain convolutions, chained".
+# From an hour's search of a supernet, from scratch, on buildings.
 RBPC = Genotype(
     origin="rbpc",
     stem_blocks=1,
@@ -204,8 +204,12 @@ register(
 
 
 def family_of(architecture: Architecture) -> Family:
-    """Return the registry's entry for an architecture."""
-    return FAMILIES[architecture.family]
+    """Return the registry's entry for an architecture, with the tasks that this one can do."""
+    family = FAMILIES[architecture.family]
+    task = architecture.task if isinstance(architecture, ArchSpec) else None
+    if task and task in family.tasks:
+        return replace(family, tasks={task: family.tasks[task]})
+    return family
 
 
 def is_named(name: str | Path) -> bool:
@@ -214,7 +218,7 @@ def is_named(name: str | Path) -> bool:
 
 
 def find_architecture(name: str | Path) -> Architecture:
-    """Return an architecture by name, from a genotype file, or from a search folder."""
+    """Return an architecture by name, from its JSON file, or from a search folder."""
     if isinstance(name, str) and name in NAMED:
         return NAMED[name]
     if isinstance(name, str) and name.startswith(TIMM_PREFIX):
@@ -225,7 +229,12 @@ def find_architecture(name: str | Path) -> Architecture:
             f"{name}: no such architecture or file; give {', '.join(NAMED)}, timm:NAME or a "
             "genotype file"
         )
-    return Genotype.load(path / BEST_GENOTYPE_NAME if path.is_dir() else path)
+    if path.is_dir():
+        path /= BEST_GENOTYPE_NAME
+    require_file(path)
+    with path.open("rb") as file:
+        is_blueprint = ArchSpec.FORMAT.encode() in file.read(_HEADER_BYTES)
+    return ArchSpec.load(path) if is_blueprint else Genotype.load(path)
 
 
 def with_options(architecture: Architecture, config: TrainConfig) -> Architecture:
@@ -272,7 +281,10 @@ def build_net(
     check_supports_task(architecture, classifies=input_size is not None)
     build = resolve_name(family_of(architecture).builder)
     options = BuildOptions(bands, outputs, input_size=input_size, pretrained=pretrained)
-    return build(architecture, options)
+    net = build(architecture, options)
+    if architecture.is_pruned:
+        resolve_name("rsnas.nets.narrowing:prune_as_stored")(net, architecture, options)
+    return net
 
 
 def build_for(architecture: Architecture, card: ModelCard) -> "Net":

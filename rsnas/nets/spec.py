@@ -2,12 +2,13 @@
 
 from typing import Literal, NamedTuple, get_args
 
-from pydantic import Field, field_validator
+from pydantic import Field, PositiveInt, field_validator
 
 from rsnas.card import Document, Frozen
 from rsnas.config.values import Attention, Grouping, Permutation
-from rsnas.nets.genotype import OPERATIONS, Genotype
+from rsnas.nets.genotype import OPERATIONS, Genotype, added_field
 
+TaskName = Literal["segmentation", "classification"]
 Dilation = Literal[1, 3, 6, 12, 18, 24]
 # This allows no prefix such as hf-hub:, with which timm would fetch and trust a third party's
 # configuration.
@@ -43,15 +44,30 @@ class ArchSpec(Document):
         origin: The name by which the user chose it.
         backbone: The name of a timm net, which is the classifier or the encoder.
         head: The design of the head, for a DenseASPP.
+        task: The task of a pruned net. Its layers have other names in a net for another task.
+        removed: The residual blocks that pruning has removed, by their names in the checkpoint.
+        widths: The output channels of a pruned net's layers, by the same names.
     """
 
     FORMAT = "rsnas blueprint"
-    VERSION = 1
+    VERSION = 2
 
     family: str
     origin: str
     backbone: str | None = Field(default=None, pattern=TIMM_NAME)
     head: Head | None = None
+    task: TaskName | None = added_field(None)
+    removed: tuple[str, ...] = added_field(())
+    widths: dict[str, PositiveInt] = added_field({})
+
+    def version(self) -> int:
+        """Return 2 for a pruned net, and else 1."""
+        return 2 if self.is_pruned else 1
+
+    @property
+    def is_pruned(self) -> bool:
+        """Whether it has blocks or widths of its own."""
+        return bool(self.removed or self.widths)
 
     @field_validator("family")
     @classmethod

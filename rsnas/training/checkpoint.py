@@ -4,7 +4,8 @@ Both are safetensors files, so loading them runs no code.
 """
 
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from rsnas.card import ModelCard, check_version
 from rsnas.errors import RsnasError, UsageError, first_line
 from rsnas.nets.base import Net
 from rsnas.nets.genotype import Genotype
-from rsnas.nets.registry import build_for
+from rsnas.nets.registry import BEST_GENOTYPE_NAME, build_for, find_architecture, is_named
 from rsnas.nets.spec import Architecture, ArchSpec
 from rsnas.training.data.cache import UNLABELLED, CachedExample
 from rsnas.utils.atomic import atomic_file
@@ -27,6 +28,8 @@ from rsnas.utils.paths import require_file
 
 CHECKPOINT_NAME = "checkpoint.safetensors"
 CHECK_TILES_NAME = "check-tiles.safetensors"
+# In a search folder, this holds each candidate as N.json, with its weights in N.safetensors.
+CANDIDATES_FOLDER = "candidates"
 
 _FORMAT = "rsnas checkpoint"
 _VERSION = 2  # version 1 holds only genotypes
@@ -59,9 +62,34 @@ def read_architecture(metadata: Mapping[str, str], path: Path, prefix: str = "")
 
 
 def checkpoint_path(run: Path) -> Path:
-    """Return the checkpoint in a run folder, or `run` itself if that is a file."""
+    """Return the checkpoint of a run or search folder, or of a searched net's JSON file.
+
+    Any other file is returned as it is.
+    """
     require_file(run)
-    return run / CHECKPOINT_NAME if run.is_dir() else run
+    if run.suffix.lower() != ".json" or run.is_dir():
+        return run / CHECKPOINT_NAME if run.is_dir() else run
+    if weights := inherited_weights(run):
+        return weights
+    raise RsnasError(f"{run}: has no weights; train it with rsnas train --arch, and give that run")
+
+
+def inherited_weights(name: str | Path) -> Path | None:
+    """Return the checkpoint that a search wrote for an architecture's file or a search folder.
+
+    It is None for a name, for a search that kept no weights, and for a file that has been edited.
+    """
+    if is_named(name):
+        return None
+    architecture = find_architecture(name)
+    file = Path(name, BEST_GENOTYPE_NAME) if Path(name).is_dir() else Path(name)
+    is_best = file.name == BEST_GENOTYPE_NAME
+    weights = file.with_name(CHECKPOINT_NAME) if is_best else file.with_suffix(".safetensors")
+    if not weights.exists():
+        return None
+    with _as_checkpoint(weights):
+        stored, _ = _read_metadata(weights)
+    return weights if stored == architecture else None
 
 
 def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
@@ -81,7 +109,7 @@ def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
 def load_checkpoint(run: Path) -> Checkpoint:
     """Load a run folder or its checkpoint. The net is on the CPU, in evaluation mode."""
     path = checkpoint_path(run)
-    try:
+    with _as_checkpoint(path):
         architecture, card = _read_metadata(path)
         weights = safetensors.torch.load_file(path)
         # Shapes are compared before any memory is taken, so that a small file cannot ask for a
@@ -90,26 +118,30 @@ def load_checkpoint(run: Path) -> Checkpoint:
             build_for(architecture, card).load_state_dict(weights, assign=True)
         net = build_for(architecture, card)
         net.load_state_dict(weights)
-    except (OSError, SafetensorError, KeyError, RuntimeError, UsageError) as error:
-        raise RsnasError(
-            f"{path}: not an {_FORMAT} ({first_line(error)}); give a folder that rsnas train wrote"
-        ) from error
     return Checkpoint(net.eval(), architecture, card)
 
 
-def save_check_tiles(path: Path, examples: Sequence[CachedExample], card: ModelCard) -> None:
-    """Write the examples with the most labelled pixels, cut or mirrored to one size.
-
-    The file holds `pixels`, of shape (tiles, bands, size, size), and `targets`, of shape
-    (tiles, size, size).
-    """
+def pick_check_tiles(examples: Sequence[CachedExample], card: ModelCard) -> list[CachedExample]:
+    """Return the examples with the most labelled pixels, cut or mirrored to one square size."""
     size = card.input_size or _CHECK_TILE_SIZE
     # Ties are broken at random, because a split lists one class or scene after another.
     shuffled = random.Random(0).sample(examples, len(examples))
     fullest = sorted(shuffled, key=lambda example: -min(example.labelled_pixels, size**2))
-    tiles = fullest[: min(_CHECK_PIXELS // size**2, _MAX_CHECK_TILES)]
-    pixels = np.stack([_to_square(tile.pixels, size).transpose(2, 0, 1) for tile in tiles])
-    targets = np.stack([_to_square(tile.target, size) for tile in tiles])
+    return [
+        tile._replace(pixels=_to_square(tile.pixels, size), target=_to_square(tile.target, size))
+        for tile in fullest[: min(_CHECK_PIXELS // size**2, _MAX_CHECK_TILES)]
+    ]
+
+
+def save_check_tiles(path: Path, examples: Sequence[CachedExample], card: ModelCard) -> None:
+    """Write the tiles that `pick_check_tiles` makes of the examples.
+
+    The file holds `pixels`, of shape (tiles, bands, size, size), and `targets`, of shape
+    (tiles, size, size).
+    """
+    tiles = pick_check_tiles(examples, card)
+    pixels = np.stack([tile.pixels.transpose(2, 0, 1) for tile in tiles])
+    targets = np.stack([tile.target for tile in tiles])
     arrays = {"pixels": np.ascontiguousarray(pixels), "targets": targets}
     with atomic_file(path) as staged:
         staged.write_bytes(safetensors.numpy.save(arrays))
@@ -118,6 +150,8 @@ def save_check_tiles(path: Path, examples: Sequence[CachedExample], card: ModelC
 def load_check_tiles(run: Path, card: ModelCard) -> list[CachedExample]:
     """Load the check tiles of a run folder, or those beside a checkpoint with this card."""
     folder = run if run.is_dir() else run.parent
+    if folder.resolve().name == CANDIDATES_FOLDER and not run.is_dir():
+        folder = folder.resolve().parent
     path = folder / CHECK_TILES_NAME
     try:
         arrays = safetensors.numpy.load_file(path)
@@ -139,6 +173,17 @@ def load_check_tiles(run: Path, card: ModelCard) -> list[CachedExample]:
         )
         for pixels, target in pairs
     ]
+
+
+@contextmanager
+def _as_checkpoint(path: Path) -> Iterator[None]:
+    """Turn the errors of reading a checkpoint into one line."""
+    try:
+        yield
+    except (OSError, SafetensorError, KeyError, RuntimeError, UsageError) as error:
+        raise RsnasError(
+            f"{path}: not an {_FORMAT} ({first_line(error)}); give a folder that rsnas train wrote"
+        ) from error
 
 
 def _read_metadata(path: Path) -> tuple[Architecture, ModelCard]:

@@ -14,7 +14,7 @@ from rsnas.errors import RsnasError
 from rsnas.imagery.preprocess import is_same_type
 from rsnas.imagery.scene import Patch
 from rsnas.inference.model import Forward, open_model
-from rsnas.training.checkpoint import load_checkpoint
+from rsnas.training.checkpoint import Checkpoint, load_checkpoint
 from rsnas.training.device import autocast, autocast_dtype
 from rsnas.training.losses import TEACHER_WEIGHT
 from rsnas.training.recipes import trained_crop_size
@@ -35,14 +35,22 @@ class Teacher:
             the CPU.
         student: The card of the student's data.
         device: The student's device.
+        checkpoint: The teacher, if it is in memory. `path` then only names it in messages.
 
     Raises:
         RsnasError: If the teacher does not suit the student's data.
     """
 
-    def __init__(self, path: Path, student: ModelCard, device: torch.device) -> None:
+    def __init__(
+        self,
+        path: Path,
+        student: ModelCard,
+        device: torch.device,
+        *,
+        checkpoint: Checkpoint | None = None,
+    ) -> None:
         self._path = path
-        self._card, self._forward = _load_teacher(path, device)
+        self._card, self._forward = _load_teacher(path, device, checkpoint)
         _check_compatible(path, self._card, student)
         self._bands = _band_indices(path, self._card.imagery, student.imagery)
         self._student_mean = torch.tensor(student.mean, device=device).view(1, -1, 1, 1)
@@ -74,11 +82,13 @@ class Teacher:
         return TEACHER_WEIGHT * F.cross_entropy(logits, probs.to(logits.device))
 
 
-def _load_teacher(path: Path, device: torch.device) -> tuple[ModelCard, Forward]:
-    if path.suffix.lower() == ".onnx":
+def _load_teacher(
+    path: Path, device: torch.device, checkpoint: Checkpoint | None
+) -> tuple[ModelCard, Forward]:
+    if not checkpoint and path.suffix.lower() == ".onnx":
         _, card, session = open_model(path)
         return card, session.run
-    net, _, card = load_checkpoint(path)
+    net, _, card = checkpoint or load_checkpoint(path)
     if net.is_windowed:
         card = card.model_copy(update={"window": trained_crop_size(card)})
     net.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]

@@ -197,25 +197,35 @@ class ResumeState:
 
     def _read(self) -> State:
         """Return the file's content, or nothing if there is no file."""
-        if not self._path.exists():
+        if not (stored := _load(self._path)):
             return {}
-        try:
-            stored = torch.load(self._path, "cpu", weights_only=True)
-            is_resume_file = stored["format"] == _FORMAT and isinstance(stored["version"], int)
-        except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, TypeError, ValueError):
-            is_resume_file = False
-        if not is_resume_file:
-            raise RsnasError(
-                f"{self._path}: not an {_FORMAT}; pass --overwrite, without --resume, to start "
-                "again"
-            )
-        check_version(self._path, _FORMAT, stored["version"], _VERSION)
         if difference := next(_differences(stored["settings"], self._settings), None):
             raise RsnasError(
                 f"{self._path}: the run had {difference}; repeat its command, start a new run from "
                 "its weights with --init, or pass --overwrite in place of --resume"
             )
         return stored
+
+
+def stored_settings(folder: Path) -> dict[str, Any]:
+    """Return the settings of the run in a folder, or nothing if it holds none."""
+    return distributed.broadcast_from_rank0(lambda: _load(folder / RESUME_NAME).get("settings", {}))
+
+
+def _load(path: Path) -> State:
+    if not path.exists():
+        return {}
+    try:
+        stored = torch.load(path, "cpu", weights_only=True)
+        is_resume_file = stored["format"] == _FORMAT and isinstance(stored["version"], int)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, TypeError, ValueError):
+        is_resume_file = False
+    if not is_resume_file:
+        raise RsnasError(
+            f"{path}: not an {_FORMAT}; pass --overwrite, without --resume, to start again"
+        )
+    check_version(path, _FORMAT, stored["version"], _VERSION)
+    return stored
 
 
 @contextmanager

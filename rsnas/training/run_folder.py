@@ -74,15 +74,8 @@ class RunFolder:
             scores: Its validation metrics.
             thresholds: Its tuned thresholds; None for the default ones.
         """
-        fields = {
-            "size_multiple": net.size_multiple,
-            "thresholds": thresholds or self.card.thresholds,
-            # This leaves out the weights that pruning has removed.
-            "parameters": count_parameters(net.for_inference()),
-            "scores": scores,
-            "provenance": self.card.provenance | {"steps": step},
-        }
-        card = self.card.model_copy(update=fields)
+        card = trained_card(self.card, net, step=step, scores=scores)
+        card = card.model_copy(update={"thresholds": thresholds or card.thresholds})
         save_checkpoint(self.path / CHECKPOINT_NAME, Checkpoint(net, self.architecture, card))
         return card
 
@@ -107,6 +100,18 @@ class RunFolder:
                     shutil.copyfile(file, staging / file.name)
         for file in files:
             file.unlink()
+
+
+def trained_card(card: ModelCard, net: Net, *, step: int, scores: dict[str, float]) -> ModelCard:
+    """Return the card of a run's data with the facts of a net, after so many steps."""
+    fields = {
+        "size_multiple": net.size_multiple,
+        # This leaves out the weights that pruning has removed.
+        "parameters": count_parameters(net.for_inference()),
+        "scores": scores,
+        "provenance": card.provenance | {"steps": step},
+    }
+    return card.model_copy(update=fields)
 
 
 def _write_log(path: Path, history: Sequence[EvalResult]) -> None:
