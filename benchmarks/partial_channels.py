@@ -10,7 +10,7 @@ from torch import Tensor
 from benchmarks.common import argument_parser
 from rsnas.nets.registry import NAS_HRIS
 from rsnas.nets.spec import BuildOptions
-from rsnas.search.supernet import METHODS, Supernet
+from rsnas.search.paper.supernet import METHODS, Supernet
 
 _BATCH_SIZE = 3
 _BUILD_OPTIONS = BuildOptions(bands=3, outputs=2)

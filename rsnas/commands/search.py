@@ -1,98 +1,106 @@
-"""`rsnas search`: find the architecture that suits a dataset."""
+"""`rsnas search`: find the net that suits a dataset, within limits on its size and latency."""
 
-import json
-import logging
 from contextlib import ExitStack
-from dataclasses import asdict
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NotRequired, TypedDict
+from typing import Any
 
+import torch
+
+from rsnas.card import ModelCard
+from rsnas.commands.train import (
+    StartingPoint,
+    digest,
+    find_model,
+    initial_net,
+    load_task,
+    run_card,
+    starting_point,
+)
 from rsnas.config.commands.search import SearchConfig
+from rsnas.config.commands.train import TrainConfig
+from rsnas.config.groups import RunOptions
 from rsnas.datasets.classes import LabelSpec
 from rsnas.datasets.image_folder import is_image_folder
 from rsnas.datasets.mixture import open_mixture
-from rsnas.errors import RsnasError
-from rsnas.nets.registry import BEST_GENOTYPE_NAME
-from rsnas.records import Progress
+from rsnas.errors import RsnasError, UsageError
+from rsnas.nets.registry import (
+    BEST_GENOTYPE_NAME,
+    DEFAULT_CLASSIFIER,
+    NAS_HRIS,
+    STARTER,
+    is_named,
+)
+from rsnas.records import Notes, Progress
 from rsnas.results.search import SearchResult
-from rsnas.search import plots
-from rsnas.search.candidates import Candidate, Constraints, pareto_front
-from rsnas.search.one_shot import OneShotSearch, Round
-from rsnas.search.spaces import SPACES, SearchSpace
+from rsnas.search.candidates import Candidate, Search, pareto_front
+from rsnas.search.paper.survivors import LongestSurvivor
+from rsnas.search.progressive import ProgressivePruning
+from rsnas.search.report import RESULT_NAMES, find_parent, summarize, write_results
 from rsnas.training import distributed
+from rsnas.training.checkpoint import Checkpoint, inherited_weights
 from rsnas.training.recipes import search_recipe, with_overrides
-from rsnas.training.resume import ResumeState, open_run
-from rsnas.training.tasks import Segmentation
-from rsnas.training.trainer import State
+from rsnas.training.resume import ResumeState, open_run, stored_settings
+from rsnas.training.tasks import Segmentation, Task
 from rsnas.utils.atomic import atomic_folder
 
-_REPORT_NAME = "report.json"
-_ROUNDS_NAME = "rounds.json"
-_CANDIDATES_FOLDER = "candidates"
-_CELLS_PLOT = "cells.png"
-_PRUNING_PLOT = "pruning.png"
-_FRONT_PLOT = "front.png"
-_RESULT_NAMES = (
-    BEST_GENOTYPE_NAME,
-    _REPORT_NAME,
-    _ROUNDS_NAME,
-    _CANDIDATES_FOLDER,
-    _CELLS_PLOT,
-    _PRUNING_PLOT,
-    _FRONT_PLOT,
-)
-
-_log = logging.getLogger(__name__)
-
-
-class _CandidateSummary(TypedDict):
-    """The fields that `SearchResult` shares with an entry of report.json."""
-
-    origin: str
-    parameters: int
-    macs_per_pixel: int
-    latency_ms_per_mpx: float
-    scores: list[float]
-    losses: NotRequired[list[float]]
-    survived: NotRequired[int]
-    stable: NotRequired[bool | None]
+_DEFAULT_PARENT = "buildings"
 
 
 def search(dataset: Path, config: SearchConfig, progress: Progress) -> SearchResult | None:
-    """Search for a segmenter, and write its genotype, a report and plots to `config.output`.
+    """Search for a net, and write it, the other candidates and a report to `config.output`.
 
     Returns:
         The record of the best candidate. Under torchrun, None on every rank but 0.
     """
-    space = SPACES[config.space](config)
     best_file = config.output / BEST_GENOTYPE_NAME
-    with open_run(config, _RESULT_NAMES) as run, ExitStack() as stack:
-        task = _load_task(dataset, space, progress)
-        resume = run.start(task, **_resume_settings(config))
+    with open_run(config, RESULT_NAMES) as run, ExitStack() as stack:
+        progress("reading labels", 0)
+        # Up to release 0.5.0 the fast space had a supernet too, whose finished search is skipped.
+        stored = stored_settings(config.output) if config.resume else {}
+        is_earlier = stored.get("space") == "fast" and "init" not in stored
+        start = init_path = None
+        if config.space == "paper" or is_earlier:
+            task: Task = _load_supernet_task(dataset, config, progress)
+        else:
+            start, init_path, task = _load_parent(dataset, config, progress)
+
+        sources = {"init": digest(init_path), "pretrained": start and start.is_pretrained}
+        architecture = start.architecture if start else NAS_HRIS
+        settings = _resume_settings(config) | sources | {"parent": architecture.to_json()}
+        resume = run.start(task, **settings)
         if resume.is_finished(best_file):
             return resume.skipped_result(SearchResult, dataset=dataset, output=best_file)
+        if is_earlier:
+            raise RsnasError(
+                f"{config.output}: holds a stopped search of an earlier release, whose method is "
+                "gone; pass --overwrite in place of --resume"
+            )
         if distributed.is_rank0():
             # This is made first, so that a folder that cannot be written fails before the search.
-            results = atomic_folder(config.output, _RESULT_NAMES, overwrite=run.is_replacing)
-            staging = stack.enter_context(results)
-        one_shot = space.one_shot_search(task, run.device)
-        ranked = _run_stages(space, one_shot, resume, progress=progress)
+            inputs = [init_path] if init_path else []
+            staging = stack.enter_context(
+                atomic_folder(
+                    config.output, RESULT_NAMES, overwrite=run.is_replacing, inputs=inputs
+                )
+            )
+        card = run_card(task, [dataset], architecture, seed=config.seed, sources=sources)
+        method = _make_search(start, task, card, config=config, device=run.device)
+        ranked = _run(method, resume, progress)
         if not distributed.is_rank0():
             return None
-        _write_results(staging, ranked, one_shot.rounds, score_label=space.SCORE_LABEL)
+        write_results(staging, method, ranked, card)
         processes = distributed.get_world_size()
 
     result = SearchResult(
         input=str(dataset),
         output=str(best_file),
-        winner=ranked[0].source,
         space=config.space,
         method=config.method,
-        **_summarize(ranked[0]),
+        **_describe_winner(ranked, method, card),
         candidates=len(ranked),
         pareto_set=len(pareto_front(ranked)),
-        supernet_steps=one_shot.trainer.steps,
+        supernet_steps=method.trainer.steps,
         processes=processes,
         seconds=round(resume.budget.elapsed(), 1),
         resumed=True if resume.state else None,
@@ -101,19 +109,39 @@ def search(dataset: Path, config: SearchConfig, progress: Progress) -> SearchRes
     return result
 
 
-def _load_task(dataset: Path, space: SearchSpace, progress: Progress) -> Segmentation:
-    config = space.config
+def _load_supernet_task(dataset: Path, config: SearchConfig, progress: Progress) -> Segmentation:
     labels = LabelSpec.parse(config.kind, config.classes)
     if is_image_folder(dataset):
         raise RsnasError(
-            f"{dataset}: has a folder per class, but search finds nets that segment; train a "
-            "classifier on it, or give a folder with images/ and labels/"
+            f"{dataset}: has a folder per class, but the paper's nets segment; drop --space "
+            "paper, or give a folder with images/ and labels/"
         )
-    progress("reading labels", 0)
-    recipe = with_overrides(search_recipe(space.LAYOUT, config.recipe), config)
+    layout = NAS_HRIS if config.space == "paper" else STARTER
+    recipe = with_overrides(search_recipe(layout, config.recipe), config)
     resolutions = [config.resolution] if config.resolution else []
     opened = open_mixture([dataset], labels, resolutions=resolutions)
     return Segmentation(opened, recipe, config.output, progress=progress)
+
+
+def _load_parent(
+    dataset: Path, config: SearchConfig, progress: Progress
+) -> tuple[StartingPoint, Path | None, Task]:
+    """Open the parent as `rsnas train` would. Return it, the file of its weights, and the task."""
+    name = config.init or (DEFAULT_CLASSIFIER if is_image_folder(dataset) else _DEFAULT_PARENT)
+    is_document = Path(name).suffix.lower() == ".json" or Path(name, BEST_GENOTYPE_NAME).exists()
+    is_architecture = is_named(name) or (is_document and not inherited_weights(name))
+    init_path = None if is_architecture else find_model(Path(name), config.output)
+    shared = {field: getattr(config, field) for field in RunOptions.model_fields}
+    training = TrainConfig(
+        **shared,
+        arch=name if is_architecture else None,
+        pretrained=config.pretrained,
+        resolution=config.resolution,
+    )
+    start = starting_point(dataset, training, init_path)
+    if not config.pretrained:
+        start = replace(start, checkpoint=None)
+    return start, init_path, load_task([dataset], training, start, progress=progress)
 
 
 def _resume_settings(config: SearchConfig) -> dict[str, Any]:
@@ -123,83 +151,53 @@ def _resume_settings(config: SearchConfig) -> dict[str, Any]:
         "method": config.method,
         "max_parameters": config.max_params,
         "max_latency": config.max_latency,
+        "precision": config.precision,
         "gamma": config.gamma,
     }
 
 
-def _run_stages(
-    space: SearchSpace, one_shot: OneShotSearch, resume: ResumeState, *, progress: Progress
-) -> list[Candidate]:
-    """Run or resume the one-shot search and the selection. Return the candidates, best first."""
-    trainer = one_shot.trainer
-    if resume.state:
-        # The default limit on latency is a measurement, which would differ if it were repeated.
-        constraints = Constraints(**resume.state["limits"])
-    else:
-        constraints = distributed.broadcast_from_rank0(
-            partial(space.constraints, trainer.task.card)
+def _make_search(
+    start: StartingPoint | None,
+    task: Task,
+    card: ModelCard,
+    *,
+    config: SearchConfig,
+    device: torch.device,
+) -> Search:
+    if start is None:
+        assert isinstance(task, Segmentation)
+        return LongestSurvivor(task, config, device)
+    net = initial_net(start, task, is_resuming=False)
+    if net.pruning_end or net.is_windowed:
+        raise UsageError(
+            f"--init {config.init}: a DenseASPP has grouped convolutions, which search cannot "
+            "prune; choose another parent"
         )
-    _log.info("searching the %s space for a net within %s", space.config.space, constraints)
-    selection = space.selection(one_shot, constraints)
+    is_trained = start.checkpoint is not None and start.checkpoint.card.outputs == card.outputs
+    parent = Checkpoint(net, start.architecture, card)
+    return ProgressivePruning(parent, task, config, device=device, is_trained=is_trained)
+
+
+def _run(method: Search, resume: ResumeState, progress: Progress) -> list[Candidate]:
+    """Run or resume a search, and return its candidates with the winner first."""
     if resume.state:
-        one_shot.restore(resume.state["supernet"])
-        selection.restore(resume.state["contest"])
-        _log.info("resuming after %d steps of the supernet", trainer.steps)
-    else:
-        trainer.begin(space.supernet_budget(resume.begin()))
-
-    def state() -> State:
-        return {
-            "limits": asdict(constraints),
-            "supernet": one_shot.state(),
-            "contest": selection.state(),
-        }
-
-    for _ in one_shot.run():
-        resume.keep(state)
-        progress("training the supernet", trainer.schedule.progress)
-    _log.info("the supernet proposed %d genotypes", len(one_shot.proposals))
-    progress("timing the candidates", 0)
-    for fraction in selection.run(resume.budget):
-        resume.keep(state)
-        progress(selection.activity, fraction)
-    return selection.ranked()
+        method.restore(resume.state)
+    for activity, fraction in method.run(resume.budget if resume.state else resume.begin()):
+        resume.keep(method.state)
+        progress(activity, fraction)
+    progress("writing the candidates", 1)
+    return method.ranked()
 
 
-def _summarize(candidate: Candidate) -> _CandidateSummary:
-    summary = _CandidateSummary(
-        origin=candidate.genotype.origin,
-        parameters=candidate.parameters,
-        macs_per_pixel=round(candidate.macs_per_pixel),
-        latency_ms_per_mpx=round(candidate.latency, 1),
-        scores=[round(score, 4) for score in candidate.scores],
-    )
-    if candidate.losses:
-        summary["losses"] = [round(loss, 4) for loss in candidate.losses]
-    if candidate.survived is not None:
-        summary["survived"] = candidate.survived
-        summary["stable"] = candidate.is_stable
-    return summary
-
-
-def _write_results(
-    folder: Path, ranked: list[Candidate], rounds: list[Round], *, score_label: str
-) -> None:
-    front = pareto_front(ranked)
-    report = []
-    for rank, candidate in enumerate(ranked, start=1):
-        name = f"{_CANDIDATES_FOLDER}/{rank}.json"
-        candidate.genotype.save(folder / name)
-        report.append({"genotype": name, **_summarize(candidate), "pareto": candidate in front})
-    _write_json(folder / _REPORT_NAME, report)
-    _write_json(folder / _ROUNDS_NAME, list(map(asdict, rounds)))
-
-    best = ranked[0].genotype
-    best.save(folder / BEST_GENOTYPE_NAME)
-    plots.plot_cells(folder / _CELLS_PLOT, best)
-    plots.plot_pruning(folder / _PRUNING_PLOT, rounds)
-    plots.plot_pareto_front(folder / _FRONT_PLOT, ranked, score_label)
-
-
-def _write_json(path: Path, entries: list[dict[str, Any]]) -> None:
-    path.write_text(json.dumps(entries, indent=2) + "\n")
+def _describe_winner(ranked: list[Candidate], method: Search, card: ModelCard) -> dict[str, Any]:
+    best = ranked[0]
+    parent = find_parent(ranked)
+    fields = summarize(best, parent, card) | {"winner": "supernet"}
+    if parent:
+        fields["winner"] = "parent" if best is parent else "pruned"
+        fields["parent_parameters"] = parent.parameters
+        fields["parent_validation"] = parent.validation
+    if not method.constraints.are_met_by(best):
+        warning = f"even the smallest net was timed above {method.constraints}; raise --max-latency"
+        fields["notes"] = Notes(warnings=[warning])
+    return fields

@@ -68,11 +68,14 @@ class SearchKeywords(TypedDict, total=False):
     device: Literal["auto", "cpu", "cuda"]
     epochs: int | None
     gamma: float | None
+    init: str | PathLike | None
     kind: Literal["buildings", "cover"] | None
     max_latency: float | None
     max_params: int | str | None
     method: Literal["rbpc", "pruning-only", "partial-only", "nas-hris"]
     overwrite: bool
+    precision: Literal["auto", "fp32", "int8"]
+    pretrained: bool
     recipe: Literal["quick", "robust", "paper"]
     resolution: float | None
     resume: bool

@@ -1,9 +1,6 @@
-"""Neural architecture search by RBPC-NAS, its ablations, and its baseline NAS-HRIS.
+"""Neural architecture search: a net within limits on size and latency.
 
-RBPC-NAS is by Zhou Peng and Yang Jun, Journal of Xidian University 48(5):47-57, 2021. NAS-HRIS is
-by Zhang et al., Sensors 20(18):5292, 2020.
-
-A search has two stages. A one-shot search trains a supernet, prunes it, and proposes genotypes. A
-selection then ranks candidates under constraints on size and latency. `spaces` says how each search
-space does both.
+The default search, in `progressive`, prunes a trained net by the gates of `gates`. The package
+`paper` holds the published one, which trains a supernet from scratch. Both end in the ranked
+`candidates` that `report` writes.
 """

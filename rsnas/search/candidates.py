@@ -1,150 +1,209 @@
-"""Candidate architectures: their costs, the constraints on them, and their quick evaluation.
-
-Every net is evaluated on the same validation crops, so that the results can be compared.
-"""
+"""What both searches end in: candidates with measured costs, and the constraints on them."""
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from statistics import fmean
-from typing import Any, Literal, Self
+from pathlib import Path
+from typing import Protocol, Self
 
-import torch
+import numpy as np
+from torch import Tensor
 
-from rsnas.card import ModelCard
+from rsnas.card import ModelCard, Precision, Thresholds
 from rsnas.errors import UsageError
-from rsnas.evaluation.evaluator import SegmentationMetrics
+from rsnas.export.checks import measure_latency
 from rsnas.export.onnx import to_onnx
-from rsnas.inference.model import quantize
+from rsnas.export.quantize import to_int8
 from rsnas.inference.session import Session
-from rsnas.nets.base import Net, count_macs, count_parameters
-from rsnas.nets.genotype import Genotype
-from rsnas.nets.registry import STARTER, build_for
-from rsnas.training.data.cache import UNLABELLED
-from rsnas.training.tasks import Segmentation
-from rsnas.training.validation import Predictor, probabilities
+from rsnas.nets.base import PROBE_SIZE, Net, count_macs, count_parameters
+from rsnas.nets.registry import build_for
+from rsnas.nets.spec import Architecture
+from rsnas.training.budget import Budget
+from rsnas.training.checkpoint import metadata_key, read_architecture
+from rsnas.training.trainer import State, Trainer
+from rsnas.training.validation import Predictor
 
 # A candidate may use this fraction of --max-latency. Timings vary by a few percent, and the
 # exported net is timed again.
-_LATENCY_MARGIN = 0.95
+LATENCY_MARGIN = 0.95
+
 # A candidate is stable once it has survived this many rounds: the patience t0 of GOLD-NAS.
 _STABLE_ROUNDS = 3
-_MAX_SCORE_BATCHES = 16
-_MAX_LOSS_BATCHES = 64
-# Crops fall at random, so an evaluation draws enough to cover the validation split twice.
-_VALIDATION_EPOCHS = 2
 
 _log = logging.getLogger(__name__)
 
 
-@dataclass
+@dataclass(eq=False)
 class Candidate:
-    """A genotype with its measured costs, and the results of its evaluations.
+    """An architecture with its measured costs, and its validation.
 
     Attributes:
-        genotype: The architecture.
+        architecture: The architecture.
         parameters: The number of parameters of its net.
         macs_per_pixel: The MACs for each pixel of the input.
-        latency: Milliseconds of one core per megapixel, in ONNX Runtime.
-        scores: Its validation score at each evaluation. All the candidates of a search earn their
-            first in the same way.
-        losses: Its validation loss after each rung of successive halving, which ranks by this
-            because it is less noisy than a score.
-        survived: In the paper space, the rounds that it lasted without being pruned.
+        latency: Milliseconds of one core in ONNX Runtime, per megapixel or, for a classifier, per
+            image.
+        precision: The precision in which it was timed.
+        validation: Its validation metrics. It is ranked by the one named `score`.
+        weights: The `state_dict` that earned them. The paper's search keeps none.
+        thresholds: The thresholds with which it earned them.
+        steps: The steps that the weights were trained for in this search.
+        survived: In the paper's search, the rounds that it lasted without being pruned.
     """
 
-    genotype: Genotype
+    architecture: Architecture
     parameters: int
     macs_per_pixel: float
     latency: float
-    scores: list[float] = field(default_factory=list)
-    losses: list[float] = field(default_factory=list)
+    precision: Precision
+    validation: dict[str, float] = field(default_factory=dict)
+    weights: dict[str, Tensor] = field(default_factory=dict)
+    thresholds: Thresholds = field(default_factory=Thresholds)
+    steps: int = 0
     survived: int | None = None
 
     @property
-    def source(self) -> Literal["starter", "supernet"]:
-        """Where its cells came from."""
-        return "starter" if has_starter_cells(self.genotype) else "supernet"
+    def score(self) -> float:
+        """The metric by which candidates are compared."""
+        return self.validation["score"]
 
     @property
     def is_stable(self) -> bool | None:
         """Whether it survived three rounds or more; None if `survived` is."""
         return None if self.survived is None else self.survived >= _STABLE_ROUNDS
 
-    def to_state(self) -> dict[str, Any]:
+    def trained_net(self, card: ModelCard) -> Net:
+        """Build its net, with its weights."""
+        net = build_for(self.architecture, card)
+        net.load_state_dict(self.weights)
+        return net
+
+    def to_state(self) -> State:
         """Return plain data from which `from_state` rebuilds the candidate."""
-        return vars(self) | {"genotype": self.genotype.model_dump()}
+        architecture = architecture_state(self.architecture)
+        return vars(self) | {"architecture": architecture, "thresholds": dict(self.thresholds)}
 
     @classmethod
-    def from_state(cls, state: dict[str, Any]) -> Self:
+    def from_state(cls, state: State) -> Self:
         """Rebuild a stored candidate."""
-        return replace(cls(**state), genotype=Genotype(**state["genotype"]))
+        return replace(
+            cls(**state),
+            architecture=stored_architecture(state["architecture"]),
+            thresholds=Thresholds(**state["thresholds"]),
+        )
 
 
 @dataclass(frozen=True)
 class Constraints:
-    """The limits that the result of a search must keep to.
+    """The limits that the result of a search must keep to. Either may be infinite.
 
     Attributes:
         parameters: The most parameters.
-        latency: The most milliseconds of one core per megapixel. It may be infinite.
+        latency: The highest latency, in the unit of `Candidate.latency`.
     """
 
-    parameters: int
+    parameters: float
     latency: float
 
     def __str__(self) -> str:
-        text = f"{self.parameters:,} parameters"
-        if math.isfinite(self.latency):
-            text += f" and {self.latency:.3g} ms per megapixel"
-        return text
+        limits = {
+            f"{self.parameters:,} parameters": self.parameters,
+            f"a latency of {self.latency:.3g} ms": self.latency,
+        }
+        return " and ".join(text for text, limit in limits.items() if math.isfinite(limit))
 
     def are_met_by(self, candidate: Candidate) -> bool:
         """Return whether a candidate is small enough and fast enough."""
-        is_fast = candidate.latency <= _LATENCY_MARGIN * self.latency
+        is_fast = candidate.latency <= LATENCY_MARGIN * self.latency
         return is_fast and candidate.parameters <= self.parameters
 
-    def admit(self, genotype: Genotype, card: ModelCard) -> Candidate | None:
-        """Measure a genotype, and return it as a candidate if it meets the constraints."""
-        # Timing a net takes seconds, so its size is checked first.
-        if count_parameters(build_for(genotype, card)) > self.parameters:
-            return None
-        candidate = measure(genotype, card)
-        return candidate if self.are_met_by(candidate) else None
-
-    def infeasible_error(self) -> UsageError:
-        """Return the error for constraints that no net meets."""
-        return UsageError(f"no net of this space fits {self}; raise --max-params or --max-latency")
+    def infeasible_error(self, smallest: Candidate) -> UsageError:
+        """Return the error for constraints that not even the smallest net meets."""
+        return UsageError(
+            f"no net of this search fits {self}, as the smallest has {smallest.parameters:,} "
+            f"parameters and takes {smallest.latency:.3g} ms in {smallest.precision}; raise "
+            "--max-params or --max-latency"
+        )
 
 
-def has_starter_cells(genotype: Genotype) -> bool:
-    """Return whether a genotype is the starter net, with any stem and stages."""
-    return (genotype.normal, genotype.reduction) == (STARTER.normal, STARTER.reduction)
+@dataclass(frozen=True)
+class Round:
+    """The net under search at the end of a round of pruning: an entry of rounds.json.
+
+    Attributes:
+        step: The training steps so far.
+        live: The number of operations that have not been pruned. In the default search, these are
+            the convolutions and linear layers.
+        macs_per_pixel: Its MACs. For a supernet, those of the genotype that it stands for.
+        coefficient: Zeta, the weight of the resource term.
+    """
+
+    step: int
+    live: int
+    macs_per_pixel: float
+    coefficient: float
 
 
-def measure(genotype: Genotype, card: ModelCard) -> Candidate:
-    """Build a genotype's net, count its costs, and time it in ONNX Runtime."""
-    net = build_for(genotype, card)
+class Search(Protocol):
+    """A search that can be stopped and resumed.
+
+    Attributes:
+        constraints: What its result must keep to.
+    """
+
+    constraints: Constraints
+
+    @property
+    def trainer(self) -> Trainer:
+        """The trainer of the net under search."""
+
+    @property
+    def rounds(self) -> list[Round]:
+        """The rounds that have ended."""
+
+    def run(self, budget: Budget) -> Iterator[tuple[str, float]]:
+        """Search to the end, and yield after each step the activity and the fraction done."""
+
+    def ranked(self) -> list[Candidate]:
+        """Return the candidates. The first is the winner."""
+
+    def state(self) -> State:
+        """Return the plain data from which `restore` continues."""
+
+    def restore(self, state: State) -> None:
+        """Continue from a stored state."""
+
+
+def measure(
+    net: Net, architecture: Architecture, card: ModelCard, precision: Precision = "fp32"
+) -> Candidate:
+    """Count the costs of a net that is on the CPU, and time it in ONNX Runtime."""
     bands = len(card.imagery.bands)
-    session = Session(to_onnx(Predictor(net, card), bands).SerializeToString())
+    side = card.input_size or PROBE_SIZE
+    graph = to_onnx(Predictor(net, card), bands, card.input_size)
+    if precision == "int8":
+        # The ranges of the activations have no bearing on the speed, so any image will do.
+        graph = to_int8(graph, card, np.ones((1, bands, side, side), np.float32))
     candidate = Candidate(
-        genotype,
+        architecture,
         parameters=count_parameters(net),
-        latency=session.latency(bands),
-        macs_per_pixel=count_macs(net, bands),
+        macs_per_pixel=count_macs(net, bands, side),
+        latency=measure_latency(Session(graph.SerializeToString()), card),
+        precision=precision,
     )
     _log.debug(
-        "%s: %d parameters, %.1f ms per megapixel",
-        genotype.origin,
+        "%s: %d parameters, %.3g ms in %s",
+        architecture.origin,
         candidate.parameters,
         candidate.latency,
+        precision,
     )
     return candidate
 
 
 def pareto_front(candidates: Sequence[Candidate]) -> list[Candidate]:
-    """Return the candidates that no other dominates in size, latency and first score."""
+    """Return the candidates that no other dominates in size, latency and score."""
     return [
         candidate
         for candidate in candidates
@@ -152,35 +211,14 @@ def pareto_front(candidates: Sequence[Candidate]) -> list[Candidate]:
     ]
 
 
-@torch.no_grad()
-def validation_loss(task: Segmentation, net: Net) -> float:
-    """Return a net's mean loss on the validation crops."""
-    net.eval()
-    device = next(net.parameters()).device
-    losses = []
-    for number in range(_count_batches(task, _MAX_LOSS_BATCHES)):
-        images, targets = task.batch(0, number, "val")
-        losses.append(task.loss(net(images.to(device)), targets.to(device)).item())
-    return fmean(losses)
+def architecture_state(architecture: Architecture) -> dict[str, str]:
+    """Return an architecture as plain data, for `stored_architecture`."""
+    return {metadata_key(architecture): architecture.to_json()}
 
 
-@torch.no_grad()
-def validation_score(task: Segmentation, net: Net) -> float:
-    """Return a supernet's IoU on the validation crops.
-
-    It gets batches of crops rather than whole images, because its BatchNorm layers use the
-    statistics of the batch.
-    """
-    net.eval()
-    device = next(net.parameters()).device
-    metrics = SegmentationMetrics(task.card)
-    for number in range(_count_batches(task, _MAX_SCORE_BATCHES)):
-        images, targets, *_ = task.samplers["val"].draw(task.recipe.batch_size, 0, number)
-        logits = net(torch.from_numpy(images).permute(0, 3, 1, 2).to(device))
-        probs = quantize(probabilities(logits, task.card.kind).contiguous().cpu().numpy())
-        for target, prediction in zip(targets, probs, strict=True):
-            metrics.add(target, target < UNLABELLED, prediction)
-    return next(iter(metrics.summary().values()))
+def stored_architecture(state: dict[str, str]) -> Architecture:
+    """Rebuild the architecture in a search's state."""
+    return read_architecture(state, Path("resume.pt"))
 
 
 def _dominates(one: Candidate, other: Candidate) -> bool:
@@ -191,9 +229,4 @@ def _dominates(one: Candidate, other: Candidate) -> bool:
 
 def _objectives(candidate: Candidate) -> tuple[float, ...]:
     """Return the figures of which less is better."""
-    return candidate.parameters, candidate.latency, -candidate.scores[0]
-
-
-def _count_batches(task: Segmentation, limit: int) -> int:
-    crops = _VALIDATION_EPOCHS * task.samplers["val"].crops_per_epoch()
-    return min(math.ceil(crops / task.recipe.batch_size), limit)
+    return candidate.parameters, candidate.latency, -candidate.score

@@ -1,4 +1,4 @@
-"""The plots of a search: the winning cells, the course of pruning, and the Pareto front."""
+"""The plots of a search: the winning cells or widths, the course of pruning, and the front."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -7,10 +7,13 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import FancyArrowPatch
+from matplotlib.transforms import Bbox
 
+from rsnas.card import ModelCard
+from rsnas.nets.base import Net
 from rsnas.nets.genotype import CELL_KINDS, INNER_NODES, EdgeOp, Genotype
-from rsnas.search.candidates import Candidate, pareto_front
-from rsnas.search.one_shot import Round
+from rsnas.nets.narrowing import layer_widths
+from rsnas.search.candidates import Candidate, Round, pareto_front
 
 _OUTPUT_NODE = INNER_NODES[-1] + 1
 _NODE_LABELS = {0: "0\nk - 2", 1: "1\nk - 1", _OUTPUT_NODE: "concat"}
@@ -24,8 +27,7 @@ _ORANGE = "#e6550d"
 _GRAY = "#999999"
 _LIGHT_BLUE = "#deebf7"
 _LIGHT_GRAY = "#eeeeee"
-# The attribute of a candidate that each panel of the Pareto front shows, and its axis label.
-_COST_LABELS = {"parameters": "parameters", "latency": "ms of one core per megapixel"}
+_INCHES_PER_ROW = 0.24
 
 
 def plot_cells(path: Path, genotype: Genotype) -> None:
@@ -33,10 +35,21 @@ def plot_cells(path: Path, genotype: Genotype) -> None:
     figure = Figure(figsize=(11, 8), layout="constrained")
     for axes, kind in zip(figure.subplots(len(CELL_KINDS)), CELL_KINDS, strict=True):
         _draw_cell(axes, genotype.edge_ops(kind))
-        title = f"{kind.capitalize()} cell"
-        if kind not in genotype.cell_kinds:
-            title += " (not used at this depth)"
-        axes.set_title(title, loc="left")
+        axes.set_title(f"{kind.capitalize()} cell", loc="left")
+    figure.savefig(path)
+
+
+def plot_widths(path: Path, selected: Net, parent: Net) -> None:
+    """Save the width of each layer of the parent, and beside that, of the selected net."""
+    columns = {"parent": layer_widths(parent), "selected": layer_widths(selected)}
+    rows = len(columns["parent"])
+    figure = Figure(figsize=(11, 1 + _INCHES_PER_ROW * rows), layout="constrained")
+    panels = figure.subplots(1, len(columns), sharex=True)
+    for axes, (title, widths), color in zip(panels, columns.items(), (_GRAY, _BLUE), strict=True):
+        bars = axes.barh(list(widths), list(widths.values()), color=color)
+        axes.bar_label(bars, padding=2, size=_LABEL_SIZE)
+        axes.set(title=f"{title}: {len(widths)} layers", xlabel="channels", ylim=(rows, -1))
+        axes.tick_params("y", labelsize=_LABEL_SIZE)
     figure.savefig(path)
 
 
@@ -46,27 +59,63 @@ def plot_pruning(path: Path, rounds: Sequence[Round]) -> None:
     live_axes, macs_axes, weight_axes = figure.subplots(1, 3)
     weights = [entry.coefficient for entry in rounds]
     if any(weights):
-        weight_axes.set_yscale("symlog", linthresh=1e-5)
+        weight_axes.set_yscale("symlog", linthresh=min(filter(None, weights)))
     _draw_steps(live_axes, "Live operations", [entry.live for entry in rounds])
     _draw_steps(macs_axes, "MACs per pixel", [entry.macs_per_pixel for entry in rounds])
-    _draw_steps(weight_axes, "Pruning coefficient", weights)
+    _draw_steps(weight_axes, "Resource coefficient", weights)
     figure.savefig(path)
 
 
-def plot_pareto_front(path: Path, ranked: Sequence[Candidate], score_label: str) -> None:
-    """Save each candidate's first score against its size and against its latency.
+def plot_pareto_front(
+    path: Path, ranked: Sequence[Candidate], parent: Candidate | None, *, card: ModelCard
+) -> None:
+    """Save each candidate's score against its size and its latency, over a table of them all.
 
-    Each point is labelled with its rank, which is also the name of its genotype file.
+    Each point is labelled with its rank, which is also the name of its file.
     """
-    figure = Figure(figsize=(10, 4.2), layout="constrained")
-    panels = figure.subplots(1, len(_COST_LABELS), sharey=True)
-    for axes, (cost, label) in zip(panels, _COST_LABELS.items(), strict=True):
-        _draw_candidates(axes, ranked, cost)
-        axes.set_xlabel(label)
-        axes.locator_params("x", nbins=5)
-    panels[0].set_ylabel(score_label)
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
+    table_height = _INCHES_PER_ROW * (len(ranked) + 1)
+    figure = Figure(figsize=(10, 4.2 + table_height), layout="constrained")
+    panels = figure.subplot_mosaic(
+        [["parameters", "latency"], ["table", "table"]], height_ratios=(3.4, table_height)
+    )
+    unit = "image" if card.task == "classification" else "megapixel"
+    labels = {
+        "parameters": "parameters",
+        "latency": f"ms of one core per {unit}, in {ranked[0].precision}",
+    }
+    for cost, label in labels.items():
+        _draw_candidates(panels[cost], ranked, cost)
+        panels[cost].set_xlabel(label)
+        panels[cost].locator_params("x", nbins=5)
+        panels[cost].margins(0.1)
+    panels["parameters"].set_ylabel("validation score" + ("" if parent else " of the supernet"))
+    figure.legend(
+        *panels["latency"].get_legend_handles_labels(), loc="outside upper center", ncols=3
+    )
+    _draw_table(panels["table"], ranked, parent)
     figure.savefig(path)
+
+
+def _draw_table(axes: Axes, ranked: Sequence[Candidate], parent: Candidate | None) -> None:
+    """List the candidates from the largest, with what each gains and loses against the parent."""
+    rows = []
+    for candidate in sorted(ranked, key=lambda candidate: -candidate.parameters):
+        role = " (parent)" if candidate is parent else ""
+        row = {
+            "candidate": f"{ranked.index(candidate) + 1}{role}",
+            "parameters": f"{candidate.parameters:,}",
+            "ms": f"{candidate.latency:.3g}",
+        }
+        if parent:
+            row["speed"] = f"{parent.latency / candidate.latency:.2f}x"
+        for name, value in candidate.validation.items():
+            row[name] = f"{value:.3f}"
+            if parent and candidate is not parent:
+                row[name] += f" ({value - parent.validation[name]:+.3f})"
+        rows.append(row)
+    cells = [list(row.values()) for row in rows]
+    axes.table(cells, colLabels=list(rows[0]), bbox=Bbox.unit(), edges="horizontal")
+    axes.set_axis_off()
 
 
 def _draw_cell(axes: Axes, edge_ops: Sequence[EdgeOp]) -> None:
@@ -119,8 +168,8 @@ def _draw_candidates(axes: Axes, ranked: Sequence[Candidate], cost: str) -> None
         ("selected", ranked[:1], _ORANGE, "*"),
     ):
         costs = [getattr(candidate, cost) for candidate in members]
-        scores = [candidate.scores[0] for candidate in members]
+        scores = [candidate.score for candidate in members]
         axes.scatter(costs, scores, s=50, color=color, marker=marker, label=label)
     for rank, candidate in enumerate(ranked, start=1):
-        point = (getattr(candidate, cost), candidate.scores[0])
+        point = (getattr(candidate, cost), candidate.score)
         axes.annotate(str(rank), point, (5, 3), textcoords="offset points", size=_LABEL_SIZE)

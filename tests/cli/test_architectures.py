@@ -42,7 +42,7 @@ def test_a_segmenter_exports_to_a_model_that_scores_as_it_validated(rsnas, tiles
     trained = rsnas("train", tiles, *QUICK, "--epochs", 3, *options, "-o", "run").record
     exported = rsnas("export", "run", "--precision", "fp32", "-o", "m.onnx").record
     assert exported["parameters"] == trained["parameters"]
-    scores = rsnas("evaluate", "m.onnx", "--truth", tiles).record
+    scores = rsnas("evaluate", "m.onnx", "--truth", tiles, "--no-polygons").record
     assert scores["iou"]["building"] == pytest.approx(
         trained["validation"]["building_iou"], abs=0.01
     )

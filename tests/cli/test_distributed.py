@@ -5,8 +5,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 from tests.helpers.processes import finish
 
 SMALL = ("--crop-size", "32", "--batch-size", "4")
@@ -41,13 +39,31 @@ def test_two_ranks_divide_the_teacher_predictions(few_tiles, run):
     assert record["validation"]["building_iou"] > 0.7
 
 
-@pytest.mark.parametrize("options", [("--space", "paper", "--epochs", 4), ("--time", "4s")])
-def test_two_ranks_of_a_search_sample_and_prune_the_same_operations(few_tiles, options):
+def test_two_ranks_of_a_search_prune_to_the_same_weights(few_tiles):
+    Path("spy.py").write_text(
+        "import os, pathlib\n"
+        "from rsnas.cli.main import main\n"
+        "from rsnas.search.progressive import ProgressivePruning as Search\n"
+        "ranked = Search.ranked\n"
+        "def spy(self):\n"
+        "    sums = [weights.sum().item() for weights in self.trainer.net.parameters()]\n"
+        "    pathlib.Path(os.environ['RANK']).write_text(repr(sums))\n"
+        "    return ranked(self)\n"
+        "Search.ranked = spy\n"
+        "main()\n"
+    )
+    options = ("--init", "starter", "--max-params", "100k", "--precision", "fp32", "--time", "3s")
+    record = in_two_processes("spy.py", "search", few_tiles, *SMALL, *options, "-o", "search")
+    assert (record["processes"], record["parameters"] <= 100_000) == (2, True)
+    assert Path("0").read_text() == Path("1").read_text()
+
+
+def test_two_ranks_of_the_papers_search_sample_and_prune_the_same_operations(few_tiles):
     """Each rank runs the command line, then writes what it drew and what it ended with."""
     Path("spy.py").write_text(
         "import atexit, os, pathlib\n"
         "from rsnas.cli.main import main\n"
-        "from rsnas.search.arch_params import ArchParams\n"
+        "from rsnas.search.paper.arch_params import ArchParams\n"
         "mix, seen = ArchParams.mix, []\n"
         "def spy(self, kind):\n"
         "    drawn = mix(self, kind)\n"
@@ -58,6 +74,7 @@ def test_two_ranks_of_a_search_sample_and_prune_the_same_operations(few_tiles, o
         "atexit.register(lambda: pathlib.Path(os.environ['RANK']).write_text(repr(seen)))\n"
         "main()\n"
     )
+    options = ("--space", "paper", "--epochs", 4)
     record = in_two_processes("spy.py", "search", few_tiles, *SMALL, *options, "-o", "search")
     assert record["processes"] == 2
     assert "conv" in Path("0").read_text()

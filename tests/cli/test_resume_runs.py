@@ -16,6 +16,7 @@ from tests.helpers.builders import write_house_set
 from tests.helpers.processes import finish, start
 
 SMALL = ("--crop-size", "32", "--batch-size", "4")
+FP32 = ("--precision", "fp32")
 
 
 def assert_same_weights(one, other):
@@ -90,7 +91,7 @@ def stop_and_resume(rsnas, monkeypatch):
 @pytest.mark.parametrize(
     ("options", "stops"),
     [
-        (("--epochs", 20, "--max-latency", 10_000), (8, 19, 27, 50)),
+        (("--epochs", 20, "--init", "starter", "--max-params", "60k", *FP32), (3, 8, 12, 28, 40)),
         (("--epochs", 3, "--space", "paper"), (4,)),
     ],
 )
@@ -106,7 +107,7 @@ def test_a_search_stopped_in_any_stage_resumes_to_the_same_results(
     def results(folder):
         report = json.loads(Path(folder, "report.json").read_text())
         texts = [Path(folder, name).read_text() for name in ("best.json", "rounds.json")]
-        return texts, [(entry["scores"], entry.get("losses")) for entry in report]
+        return texts, [entry["scores"] for entry in report]
 
     assert results("broken") == results("whole")
 

@@ -18,7 +18,7 @@ def test_a_stored_dataset_genotype_run_and_model_work_as_they_did(rsnas, archive
     assert rsnas("info", "genotype.json").record["parameters"] == parameters
     assert rsnas("export", "run", "-o", "again.onnx").record
     for model in sorted(Path().glob("*.onnx")):
-        scores = rsnas("evaluate", model, "--truth", "tiles").record
+        scores = rsnas("evaluate", model, "--truth", "tiles", "--no-polygons").record
         assert scores["iou"]["building"] == pytest.approx(iou, abs=0.005)
     options = ("--epochs", 1, "--crop-size", 32)
     assert rsnas("train", "tiles", "--init", "run", *options, "-o", "tuned").record
@@ -67,7 +67,20 @@ def test_a_genotype_a_run_and_an_int8_model_of_version_3_work_as_they_did(rsnas)
     assert (imagery["accepts_gray"], imagery["upsample_to"]) == (True, 0.6)
     assert rsnas("export", "run", "--precision", "fp32", "-o", "again.onnx").record
     for model, iou in (("model.onnx", 0.744), ("again.onnx", 0.786)):
-        scores = rsnas("evaluate", model, "--truth", "tiles").record
+        scores = rsnas("evaluate", model, "--truth", "tiles", "--no-polygons").record
         assert scores["iou"]["building"] == pytest.approx(iou, abs=0.01)
     command = ("train", "tiles", "--init", "model.onnx", "--epochs", 1, *SMALL_STEPS)
+    assert rsnas(*command, "-o", "tuned").record
+
+
+def test_a_search_a_blueprint_and_a_model_of_pruned_nets_work_as_they_did(rsnas):
+    shutil.unpack_archive(STORED / "version-3.zip")  # for its tiles
+    shutil.unpack_archive(STORED / "version-4.zip")
+    assert rsnas("info", "search").record["parameters"] == 10_352
+    assert rsnas("info", "blueprint.json").record["parameters"] == 10_566
+    assert rsnas("export", "search", "--precision", "fp32", "-o", "again.onnx").record
+    for model in ("pruned.onnx", "again.onnx"):
+        scores = rsnas("evaluate", model, "--truth", "tiles", "--no-polygons").record
+        assert scores["iou"]["building"] == pytest.approx(0.997, abs=0.01)
+    command = ("train", "tiles", "--init", "pruned.onnx", "--epochs", 1, *SMALL_STEPS)
     assert rsnas(*command, "-o", "tuned").record

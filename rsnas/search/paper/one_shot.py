@@ -7,21 +7,16 @@ import logging
 import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from functools import partial
 
 from torch import Tensor
 
 from rsnas.nets.genotype import Genotype
-from rsnas.search.arch_params import SigmoidGates
-from rsnas.search.candidates import validation_score
-from rsnas.search.costs import CostTable, resource_loss, zero_one_loss
-from rsnas.search.pruning import (
-    MIN_OPERATIONS,
-    Prunable,
-    PruningController,
-    prune_weakest,
-    scheduled_count,
-)
-from rsnas.search.supernet import SupernetTrainer
+from rsnas.search.candidates import Round
+from rsnas.search.paper.arch_params import SigmoidGates
+from rsnas.search.paper.costs import CostTable, resource_loss, zero_one_loss
+from rsnas.search.paper.pruning import Prunable, PruningController
+from rsnas.search.paper.supernet import SupernetTrainer
 from rsnas.training import distributed
 from rsnas.training.trainer import State
 
@@ -29,6 +24,7 @@ ROUNDS = 60
 
 _WARMUP_ROUNDS = 5  # the logits learn only after these
 _FIRST_PRUNING_ROUND = 9
+_FITTING_ROUND = 50  # by this the net should fit, which leaves rounds in which to survive
 _PAPER_STEPS_PER_ROUND = 1579  # an epoch of WHU Building
 _ZERO_ONE_WEIGHT = 0.003  # lambda
 # The controller prunes no convolution that takes the net below this fraction of --max-params.
@@ -36,27 +32,8 @@ _MIN_SIZE_FRACTION = 0.75
 # A proposal is scored only up to this multiple of --max-params. Larger ones are of no use, and
 # their latency is slow to measure.
 _MAX_SCORED_SIZE_RATIO = 2
-# Scheduled pruning proposes the cells at these numbers of live operations.
-_PROPOSED_COUNTS = (MIN_OPERATIONS, MIN_OPERATIONS + 4, 2 * MIN_OPERATIONS)
 
 _log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Round:
-    """The supernet at the end of a round: an entry of rounds.json.
-
-    Attributes:
-        step: The training steps so far.
-        live: The number of operations that have not been pruned.
-        macs_per_pixel: The MACs of the genotype that it stands for.
-        coefficient: Zeta, the weight of the resource loss.
-    """
-
-    step: int
-    live: int
-    macs_per_pixel: float
-    coefficient: float
 
 
 @dataclass
@@ -115,9 +92,7 @@ class OneShotSearch:
 
     def score(self) -> float:
         """Return the supernet's validation score, the same on every rank."""
-        return distributed.broadcast_from_rank0(
-            lambda: validation_score(self.trainer.task, self.trainer.net)
-        )
+        return distributed.broadcast_from_rank0(self.trainer.validation_score)
 
     def state(self) -> State:
         """Return the plain data from which `restore` continues the search."""
@@ -165,35 +140,7 @@ class OneShotSearch:
         )
 
 
-class _GatedSearch(OneShotSearch):
-    """A search whose supernet has sigmoid gates."""
-
-    BASE_ARCH_LEARNING_RATE = 3e-3
-
-    @property
-    def gates(self) -> SigmoidGates:
-        assert isinstance(self.trainer.net.mixer, SigmoidGates)
-        return self.trainer.net.mixer
-
-
-class ScheduledPruning(_GatedSearch):
-    """Prunes the weakest operations on a geometric schedule, down to one for each node.
-
-    There is no resource loss, because successive halving holds the proposals to the constraints.
-    """
-
-    def end_round(self, number: int) -> None:
-        """Prune to the scheduled count. The smallest proposal comes first in `proposals`."""
-        progress = (number - _FIRST_PRUNING_ROUND + 1) / (ROUNDS - _FIRST_PRUNING_ROUND + 1)
-        target = scheduled_count(progress, self.gates.live.numel())
-        while self.gates.live.sum() > target:
-            prune_weakest(self.gates)
-            live = int(self.gates.live.sum())
-            if live in _PROPOSED_COUNTS:
-                self.proposals.insert(0, Proposal(self.genotype(f"supernet, at {live} operations")))
-
-
-class AdaptivePruning(_GatedSearch):
+class AdaptivePruning(OneShotSearch):
     """The search of RBPC-NAS: a resource loss weakens the gates, and a controller prunes them.
 
     Args:
@@ -202,16 +149,26 @@ class AdaptivePruning(_GatedSearch):
         gamma: The weight of MACs in the resource loss.
     """
 
+    BASE_ARCH_LEARNING_RATE = 3e-3
+
     def __init__(self, trainer: SupernetTrainer, max_parameters: int, gamma: float) -> None:
         super().__init__(trainer)
+        assert isinstance(trainer.net.mixer, SigmoidGates)
+        self.gates = trainer.net.mixer
         self._max_parameters = max_parameters
+        self._full_size = self.costs.total_parameters(self.genotype())
         self._gamma = gamma
         self._relative_macs = (self.costs.macs / self.costs.macs.mean()).to(trainer.device)
         trainer.extra_losses.append(self._gate_loss)
 
     def end_round(self, number: int) -> None:
         """Prune, and propose the new genotype. If nothing went, the latest one has survived."""
-        removed = self._controller.end_round(self.gates, self._within_size_floor)
+        size = self._scheduled_size(number)
+        removed = self._controller.end_round(
+            self.gates,
+            partial(self._within_size_floor, size),
+            is_too_large=self.costs.total_parameters(self.genotype()) > size,
+        )
         if removed or not self.proposals:
             self.proposals.append(Proposal(self.genotype(f"supernet, from round {number}")))
         latest = self.proposals[-1]
@@ -225,13 +182,19 @@ class AdaptivePruning(_GatedSearch):
         if (is_first_survival and is_small) or number == ROUNDS:
             latest.score = self.score()
 
-    def _within_size_floor(self, prunable: list[Prunable]) -> list[Prunable]:
-        """Keep the operations whose removal does not leave a net that fits needlessly small."""
+    def _scheduled_size(self, number: int) -> float:
+        """Return the parameters that a round may start with. They fall linearly, as n0 implies."""
+        progress = min((number - _WARMUP_ROUNDS) / (_FITTING_ROUND - _WARMUP_ROUNDS), 1)
+        return self._full_size + progress * (self._max_parameters - self._full_size)
+
+    def _within_size_floor(self, size: float, prunable: list[Prunable]) -> list[Prunable]:
+        """Keep the operations whose removal does not leave a net that fits `size` too small.
+
+        The resource loss weakens all convolutions of a kind alike, so they would go in one round.
+        """
         parameters = self.costs.total_parameters(self.genotype())
-        if parameters > self._max_parameters:
-            spare = math.inf
-        else:
-            spare = max(parameters - _MIN_SIZE_FRACTION * self._max_parameters, 0)
+        floor = size - (1 - _MIN_SIZE_FRACTION) * self._max_parameters
+        spare = math.inf if parameters > size else max(parameters - floor, 0)
         return [
             entry
             for entry in prunable

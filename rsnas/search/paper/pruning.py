@@ -1,4 +1,4 @@
-"""Gradual pruning of sigmoid gates: by the adaptive controller of RBPC-NAS, or on a schedule.
+"""Gradual pruning of sigmoid gates by the adaptive controller of RBPC-NAS.
 
 The controller follows GOLD-NAS, from which RBPC-NAS takes its settings. The comments give the
 symbols of those papers.
@@ -8,16 +8,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rsnas.nets.genotype import CELL_KINDS, INNER_NODES, EdgeOp
-from rsnas.search.arch_params import SigmoidGates
-
-# Pruning leaves at least one operation for each inner node.
-MIN_OPERATIONS = len(CELL_KINDS) * len(INNER_NODES)
+from rsnas.nets.genotype import INNER_NODES, EdgeOp
+from rsnas.search.paper.arch_params import SigmoidGates
 
 _EXPECTED_REMOVALS = 4  # n0, in each round
 _ADJUSTMENT_FACTOR = 2  # c0
 _INITIAL_INCREMENT = 1e-5  # delta
-_MAX_COEFFICIENT = 0.5  # the cap on zeta and delta
+# The cap on zeta and delta. A few times the noise in the gates' gradients, it outweighs the task
+# loss. Any higher, and the gates of all poolings saturate together, so that none of them is pruned.
+_MAX_COEFFICIENT = 0.005
 # xi_min and xi_max, as thresholds on the strength n q. GOLD-NAS's thresholds on q itself would
 # prune blindly where many operations enter a node, and stall where few do.
 _HARD_THRESHOLD = 0.5
@@ -53,29 +52,30 @@ class PruningController:
     coefficient: float = 0.0
     increment: float = _INITIAL_INCREMENT
 
-    def end_round(self, gates: SigmoidGates, allowed: PrunableFilter) -> int:
+    def end_round(
+        self, gates: SigmoidGates, allowed: PrunableFilter, *, is_too_large: bool = False
+    ) -> int:
         """Prune weak operations, and raise zeta if fewer than n0 went, or else lower it.
+
+        Noise alone takes n0 gates below the threshold in most rounds, so by that published rule
+        zeta stays at 0. It therefore also rises while the net is larger than it should be by now.
 
         Args:
             gates: The gates to prune.
             allowed: Narrows down the operations that may be pruned next.
+            is_too_large: Whether the net is behind on its way to the limit on parameters.
 
         Returns:
             The number of operations that were pruned.
         """
         removed = _prune_below_thresholds(gates, allowed)
-        if removed >= _EXPECTED_REMOVALS:
+        if removed >= _EXPECTED_REMOVALS and not is_too_large:
             self.increment = _INITIAL_INCREMENT
             self.coefficient /= _ADJUSTMENT_FACTOR
         else:
             self.increment = min(self.increment * _ADJUSTMENT_FACTOR, _MAX_COEFFICIENT)
             self.coefficient = min(self.coefficient + self.increment, _MAX_COEFFICIENT)
         return removed
-
-
-def scheduled_count(progress: float, total: int) -> int:
-    """Return how many operations may be live, falling geometrically from `total` to one a node."""
-    return round(total * (MIN_OPERATIONS / total) ** progress)
 
 
 def prune_weakest(gates: SigmoidGates) -> bool:

@@ -10,8 +10,8 @@ from rsnas.nets.cell_nets import CellShape
 from rsnas.nets.genotype import EDGES, OPERATIONS, EdgeOp
 from rsnas.nets.registry import NAS_HRIS
 from rsnas.nets.spec import BuildOptions
-from rsnas.search.arch_params import SigmoidGates, SoftmaxAlphas
-from rsnas.search.supernet import METHODS, MixedCell, Supernet
+from rsnas.search.paper.arch_params import SigmoidGates, SoftmaxAlphas
+from rsnas.search.paper.supernet import METHODS, MixedCell, Supernet
 
 LOGITS = [2.0, -1.0, 0.5, -3.0, 0.0, 1.0, -0.5]
 NAMES = OPERATIONS["paper"]

@@ -8,9 +8,9 @@ import torch
 from rsnas.inference.model import Model
 from rsnas.nets.genotype import CELL_KINDS, EDGES, INNER_NODES
 from rsnas.nets.registry import NAS_HRIS, build_net
-from rsnas.search.arch_params import SigmoidGates
-from rsnas.search.costs import CostTable, resource_loss, zero_one_loss
-from rsnas.search.pruning import PruningController, prune_weakest, scheduled_count
+from rsnas.search.paper.arch_params import SigmoidGates
+from rsnas.search.paper.costs import CostTable, resource_loss, zero_one_loss
+from rsnas.search.paper.pruning import PruningController, prune_weakest
 from tests.helpers.builders import stub_model
 
 
@@ -30,26 +30,34 @@ def test_while_nothing_is_pruned_the_coefficient_rises_by_doubling_steps_to_its_
         assert controller.end_round(gates, list) == 0
         coefficients.append(controller.coefficient)
     assert coefficients[:4] == pytest.approx([2e-5, 6e-5, 14e-5, 30e-5])
-    assert coefficients[-3:] == [0.5] * 3
+    assert coefficients[-3:] == [0.005] * 3
 
 
 @pytest.mark.parametrize(
     ("weak", "very_weak", "removed", "after"),
     [
-        (3, 0, 3, (0.0105, 0.0005)),  # too few: the increment doubles and is added
-        (6, 0, 4, (0.005, 1e-5)),  # strengths under 0.85 go only until four have
-        (2, 6, 6, (0.005, 1e-5)),  # strengths under 0.5 always go
+        (3, 0, 3, (0.0045, 0.0005)),  # too few: the increment doubles and is added
+        (6, 0, 4, (0.002, 1e-5)),  # strengths under 0.85 go only until four have
+        (2, 6, 6, (0.002, 1e-5)),  # strengths under 0.5 always go
     ],
 )
 def test_the_controller_prunes_by_a_soft_and_a_hard_threshold(weak, very_weak, removed, after):
     gates = gates_with(2)
-    controller = PruningController(coefficient=0.01, increment=0.00025)
+    controller = PruningController(coefficient=0.004, increment=0.00025)
     places = [(kind, EDGES.index((node, 0)), -1) for kind in (0, 1) for node in INNER_NODES]
     # Beside one gate of 0.5, logits of -1 and -2 are 0.70 and 0.39 of the mean.
     for place, logit in zip(places, [-1] * weak + [-2] * very_weak, strict=False):
         gates.logits.data[place] = logit
     assert controller.end_round(gates, list) == removed == 16 - gates.live.sum()
     assert (controller.coefficient, controller.increment) == pytest.approx(after)
+
+
+def test_the_coefficient_rises_while_the_net_is_too_large_however_much_is_pruned():
+    gates = gates_with(2)
+    gates.logits.data[..., -1] = -2
+    controller = PruningController()
+    assert controller.end_round(gates, list, is_too_large=True) == 8
+    assert controller.coefficient == pytest.approx(2e-5)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -68,9 +76,8 @@ def test_pruning_leaves_every_node_a_convolution(seed):
     assert net(torch.randn(2, 3, 8, 8)).shape == (2, 2, 8, 8)
 
 
-def test_scheduled_pruning_is_geometric_and_takes_the_weakest_first():
-    assert [scheduled_count(progress, 128) for progress in (0, 0.5, 1)] == [128, 32, 8]
-    gates = SigmoidGates("fast")
+def test_the_weakest_operation_is_pruned_first():
+    gates = SigmoidGates("paper")
     gates.logits.data[1, 7, 1] = -9
     assert prune_weakest(gates)
     assert (~gates.live).nonzero().tolist() == [[1, 7, 1]]

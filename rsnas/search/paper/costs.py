@@ -10,13 +10,11 @@ from torch import Tensor
 
 from rsnas.card import ModelCard
 from rsnas.nets.base import count_macs, count_parameters
-from rsnas.nets.cell_nets import FAST_STEM_STRIDE, cell_shapes
-from rsnas.nets.genotype import CELL_KINDS, EDGES, OPERATIONS, Genotype, Space
+from rsnas.nets.cell_nets import cell_shapes
+from rsnas.nets.genotype import CELL_KINDS, EDGES, OPERATIONS, Genotype
 from rsnas.nets.operations import OPERATION_BUILDERS
 from rsnas.nets.registry import build_for
-from rsnas.search.arch_params import SigmoidGates
-
-_STEM_STRIDES: dict[Space, int] = {"fast": FAST_STEM_STRIDE, "paper": 1}
+from rsnas.search.paper.arch_params import SigmoidGates
 
 
 def resource_loss(gates: SigmoidGates, relative_macs: Tensor, gamma: float) -> Tensor:
@@ -90,7 +88,7 @@ def _tabulate(layout: Genotype) -> tuple[Tensor, Tensor]:
     macs = torch.zeros(len(CELL_KINDS), len(EDGES), len(names))
     parameters = torch.zeros_like(macs)
     # The pixels of a cell's output, for each pixel of the net's input.
-    area = 1 / _STEM_STRIDES[layout.space] ** 2
+    area = 1.0
     for shape in cell_shapes(layout):
         area /= shape.stride(0) ** 2
         kind_index = CELL_KINDS.index(shape.kind)

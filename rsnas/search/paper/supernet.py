@@ -1,5 +1,6 @@
 """The supernet, which holds every candidate operation on every edge, and its trainer."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -11,25 +12,32 @@ from torch.nn import functional as F
 from torch.optim import Adam, Optimizer
 
 from rsnas.config.values import MethodName
+from rsnas.evaluation.evaluator import SegmentationMetrics
+from rsnas.inference.model import quantize
 from rsnas.nets import cell_nets
 from rsnas.nets.base import Net
 from rsnas.nets.cell_nets import Cell, CellShape
 from rsnas.nets.genotype import INNER_NODES, EdgeOp, Genotype
 from rsnas.nets.spec import BuildOptions
-from rsnas.search.arch_params import (
+from rsnas.search.paper.arch_params import (
     INITIAL_TEMPERATURE,
     ArchParams,
     Mix,
     SigmoidGates,
     SoftmaxAlphas,
 )
+from rsnas.training.data.cache import UNLABELLED
 from rsnas.training.tasks import Batch, Segmentation
 from rsnas.training.trainer import Trainer
+from rsnas.training.validation import probabilities
 
 _FINAL_TEMPERATURE = 0.1
 # The settings of Adam for the logits of NAS-HRIS.
 _BILEVEL_BETAS = (0.5, 0.999)
 _BILEVEL_WEIGHT_DECAY = 1e-3
+# Crops fall at random, so a validation draws enough to cover its split twice, within a limit.
+_VALIDATION_EPOCHS = 2
+_MAX_VALIDATION_BATCHES = 16
 
 
 class Method(NamedTuple):
@@ -136,8 +144,7 @@ class MixedCell(Cell):
                 self.operations[index] = nn.Sequential(self.operations[index], norm)
         # A learned scale after an operation would take over the job of its gate. NAS-HRIS also
         # has none in the layers that preprocess the inputs.
-        without_affine = self if shape.space == "paper" else self.operations
-        for layer in without_affine.modules():
+        for layer in self.modules():
             if isinstance(layer, nn.BatchNorm2d):
                 layer.requires_grad_(requires_grad=False)
 
@@ -157,7 +164,7 @@ class MixedCell(Cell):
                 # The shuffle is linear, so one for the node equals one for each of its edges.
                 bypassed = self._sum_bypasses(node, mix, splits)
                 x = F.channel_shuffle(torch.cat([x, bypassed], dim=1), self._channel_divisor)
-            nodes[node] = self.activate(x)
+            nodes[node] = x
             splits[node] = self._split(nodes[node])
         return torch.cat([nodes[node] for node in INNER_NODES], dim=1)
 
@@ -232,6 +239,26 @@ class SupernetTrainer(Trainer):
     def all_optimizers(self) -> list[Optimizer]:
         """Return the optimisers of the weights, and that of the logits."""
         return [*self.optimizers, self._arch_optimizer]
+
+    @torch.no_grad()
+    def validation_score(self) -> float:
+        """Return the supernet's IoU on the validation crops.
+
+        It gets batches of crops rather than whole images, because its BatchNorm layers use the
+        statistics of the batch.
+        """
+        task = self.task
+        sampler = task.samplers["val"]
+        batches = math.ceil(_VALIDATION_EPOCHS * sampler.crops_per_epoch() / task.recipe.batch_size)
+        self.net.eval()
+        metrics = SegmentationMetrics(task.card)
+        for number in range(min(batches, _MAX_VALIDATION_BATCHES)):
+            images, targets, *_ = sampler.draw(task.recipe.batch_size, 0, number)
+            logits = self.net(torch.from_numpy(images).permute(0, 3, 1, 2).to(self.device))
+            probs = quantize(probabilities(logits, task.card.kind).contiguous().cpu().numpy())
+            for target, prediction in zip(targets, probs, strict=True):
+                metrics.add(target, target < UNLABELLED, prediction)
+        return next(iter(metrics.summary().values()))
 
     def step(self, batch: Batch) -> Tensor:
         """Update the weights and, after the warm-up, the logits. Return the training loss."""
