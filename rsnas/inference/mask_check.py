@@ -13,11 +13,18 @@ _PROBE_SIZE = 64
 _MIN_RUN_PIXELS = 4
 _MIN_FLAT_SHARE = 0.8
 _MAX_CLASS_VALUE = 32
-# In probabilities, this share of the pixels lies within the margin of either end of the scale.
-_MIN_SHARE_AT_ENDS = 0.85
-_END_MARGIN = 0.1
-_FULL_SCALES = (1, 100, 255, 2**16 - 1)
-_MAX_PIXELS_PER_TRANSITION = 50
+_BYTE_SCALE = 255
+_FULL_SCALES = (1, 100, _BYTE_SCALE, 2**16 - 1)
+# As fractions of the full scale. The outer bins hold just 0 and the full scale itself.
+_BIN_EDGES = np.array([0, 1e-6, 0.03, 0.1, 0.9, 1 - 1e-6, 1])
+_ROW_STEP = 4
+# The most pixels of a net's probabilities that lie in the middle bin.
+_MAX_UNSURE_SHARE = 0.35
+# A smoothed edge rises by this fraction of the scale within this many pixels.
+_STEEP_STEP = 0.7
+_EDGE_PIXELS = 4
+# Values this close to the middle of the scale are neither black nor white, even after JPEG.
+_GRAY_RADIUS = 0.47
 
 
 def require_imagery(scene: Scene) -> None:
@@ -47,9 +54,17 @@ def _is_mask(scene: RasterScene) -> bool:
     if (corner != corner[0]).any():
         return False
     sample = np.nan_to_num(read_sample(read, extent).pixels, copy=False)
-    if (sample != sample[0]).any() or sample.min() == sample.max():
+    rows = sample[0, ::_ROW_STEP]
+    if (sample != sample[0]).any() or rows.min() == rows.max():
         return False
-    return _is_piecewise_constant(sample[0]) or _lies_at_both_ends(sample[0])
+    if _is_piecewise_constant(rows):
+        return True
+    scale = next((top for top in _FULL_SCALES if rows.max() <= top), None)
+    if scale is None:
+        return False
+    fractions = rows.astype(np.float32) / scale
+    # Ground of 11 bits beside fill of 16 would be black beside white.
+    return _is_u_shaped(fractions) or (scale <= _BYTE_SCALE and _has_only_steep_edges(fractions))
 
 
 def _is_piecewise_constant(image: NDArray[np.number]) -> bool:
@@ -64,19 +79,19 @@ def _is_piecewise_constant(image: NDArray[np.number]) -> bool:
     is_flat = pixels >= _MIN_RUN_PIXELS * np.bincount(value_of_run)
     # Imagery that was enlarged without interpolation is flat too.
     has_background = values[pixels.argmax()] == 0 or (0 in values and len(values) <= 3)
-    are_indices = values[-1] <= _MAX_CLASS_VALUE and not (values % 1).any()
+    are_indices = values[0] <= 1 and values[-1] <= _MAX_CLASS_VALUE and not (values % 1).any()
     return bool(is_flat.mean() >= _MIN_FLAT_SHARE and (has_background or are_indices))
 
 
-def _lies_at_both_ends(image: NDArray[np.number]) -> bool:
-    """Return whether values lie mostly near the ends of their scale, as probabilities do."""
-    highest = float(image.max())
-    scale = next((top for top in _FULL_SCALES if highest <= top), None)
-    if scale is None:
-        return False
-    low = np.count_nonzero(image <= _END_MARGIN * scale)
-    high = np.count_nonzero(image >= (1 - _END_MARGIN) * scale)
-    between = image.size - low - high
-    # Ground within a collar has few pixels near white, and dark ground beside fill none between.
-    has_transitions = between / 2 < high < between * _MAX_PIXELS_PER_TRANSITION
-    return bool(low + high >= _MIN_SHARE_AT_ENDS * image.size and low > high and has_transitions)
+def _is_u_shaped(image: NDArray[np.floating]) -> bool:
+    """Return whether values crowd towards 0 and 1, where imagery thins out before it is clipped."""
+    counts, _ = np.histogram(image, _BIN_EDGES)
+    _, faint, low, between, high, _ = (counts / image.size).tolist()
+    return bool(faint > low and high > between / 8 and between < _MAX_UNSURE_SHARE)
+
+
+def _has_only_steep_edges(image: NDArray[np.floating]) -> bool:
+    """Return whether greys only line the edges between black and white, as after anti-aliasing."""
+    steps = abs(image[:, _EDGE_PIXELS:] - image[:, :-_EDGE_PIXELS])
+    grays = np.count_nonzero(abs(image - 0.5) < _GRAY_RADIUS)
+    return bool(grays < _EDGE_PIXELS * np.count_nonzero(steps > _STEEP_STEP))

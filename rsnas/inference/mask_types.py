@@ -26,7 +26,7 @@ from rsnas.config.groups import PolygonOptions
 from rsnas.datasets.classes import LabelSpec, classes_from_names, unnamed_class
 from rsnas.datasets.label_encoding import LabelEncoding, scan_labels
 from rsnas.datasets.label_histogram import Histogram, binary_mask_table
-from rsnas.datasets.label_raster import LabelRaster
+from rsnas.datasets.label_raster import COLOR_FLAG, LabelRaster
 from rsnas.errors import RsnasError
 from rsnas.imagery import gdal
 from rsnas.imagery.grid import Grid
@@ -67,28 +67,29 @@ class BatchSample:
         self._masks = sorted(batch, key=str)[::step] if len(batch) > 1 else []
 
     @cached_property
-    def class_values(self) -> list[set[int] | None]:
-        """The values of each mask that is of classes by its own pixels, and None for the others."""
-        found: list[set[int] | None] = []
+    def scanned(self) -> list[tuple[MaskType, set[int]]]:
+        """The type of each mask by its own pixels, and its values. Empty masks are left out."""
+        found = []
         for source in self._masks:
             # A file that cannot be used fails in its own turn.
             with suppress(RsnasError, OSError), _open(source) as (scene, raster):
-                histogram = (
-                    _scan(scene, raster) if scene.dtype.kind != "f" and not raster.classes else None
-                )
-                if histogram and any(histogram.counts.keys() - {0}):
-                    is_classes = _infer_type(scene, raster, histogram) == "classes"
-                    found.append(set(histogram.counts) if is_classes else None)
+                if scene.dtype.kind == "f" or raster.classes:
+                    continue
+                histogram = _scan(scene, raster)
+                if values := set(_values(histogram)) - {0}:
+                    found.append((_infer_type(scene, raster, histogram), values))
         return found
 
     def holds_classes(self, scene: RasterScene, values: set[int]) -> bool:
         """Return whether a mask with these values, besides 0, is one of a set of class masks."""
+        if max(values, default=0) >= COLOR_FLAG:
+            return any(max(others) >= COLOR_FLAG and others != values for _, others in self.scanned)
         if not values or max(values) >= IGNORE_INDEX:
             return False
-        class_sets = [each for each in self.class_values if each]
-        if not class_sets or max(values) > max(set.union(*class_sets) - {IGNORE_INDEX}):
+        class_sets = [others for mask_type, others in self.scanned if mask_type == "classes"]
+        if not class_sets or max(values) > max(set.union(*class_sets)):
             return False
-        if 2 * len(class_sets) > len(self.class_values) or (len(values) == 1 and 1 not in values):
+        if 2 * len(class_sets) > len(self.scanned) or (len(values) == 1 and 1 not in values):
             return True
         scene.notes.warn(
             "read as buildings, but other masks of the batch hold classes; if this one does too, "
@@ -118,10 +119,10 @@ def open_mask(
         unused = []
         if mask.spec.kind == "cover":
             unused = ["threshold", "min_confidence", "tolerance"]
-        elif mask.mask_type == "instances":
+        elif not mask.spec.has_probabilities:
             unused = ["threshold", "min_confidence"]
         if flags := config.given_flags(unused):
-            content = "land cover" if mask.spec.kind == "cover" else "instance IDs"
+            content = "land cover" if mask.spec.kind == "cover" else "no probabilities"
             raise RsnasError(
                 f"{source}: holds {content}, so {flags[0]} does not apply; drop it, or pass "
                 "--mask-type"
@@ -176,8 +177,10 @@ def _choose_reader(
         values = set(_values(histogram)) - {0}
         if mask_type in ("binary", "instances") and batch.holds_classes(scene, values):
             mask_type = "classes"
-    has_threshold = mask_type == "binary" and config.threshold and len(histogram.counts) > 3
-    if mask_type == "probability" or has_threshold:
+    # A blank tile among probabilities, or one with only a few levels, looks like a binary mask.
+    may_have_levels = mask_type == "binary" and len(histogram.counts) not in (2, 3)
+    has_thresholds = bool(config.given_flags(["threshold", "min_confidence"]))
+    if mask_type == "probability" or (may_have_levels and has_thresholds):
         thresholds = Thresholds(building=config.threshold or 0.5, confidence=config.min_confidence)
         return open_integer_probabilities(scene, raster, histogram, thresholds)
     if mask_type == "classes":
@@ -275,7 +278,7 @@ def _class_encoding(scene: RasterScene, histogram: Histogram) -> LabelEncoding:
     """Take each value for a class, named after that value."""
     if histogram.has_colors:
         raise RsnasError(
-            f"{scene.path}: holds several colours; name them with --classes, as gid5 or "
+            f"{scene.path}: its classes are colours; name them with --classes, as gid5 or "
             "water=#0000ff,forest=#00ff00, or pass --mask-type instances"
         )
     blends = histogram.blends

@@ -77,13 +77,14 @@ def test_every_way_to_save_buildings_gives_the_same_footprints(rsnas, stub, poly
         assert "rsnas polygonize" in rsnas("segment", "a.tif", "-m", stub, "-o", "no").error
 
 
-def test_a_jpeg_mask_with_a_world_file_keeps_its_place(rsnas):
+def test_a_jpeg_mask_with_a_world_file_keeps_its_place(rsnas, stub):
     Image.fromarray(BINARY * 255).save("a.jpg", quality=80)
     Path("a.jgw").write_text("0.5\n0\n0\n-0.5\n500000.25\n4999999.75\n")
     assert rsnas("polygonize", "a.jpg", "--resolution", 0.5, "-o", "a.fgb").record["polygons"] == 3
     found = layer("a.fgb")
     assert sorted(found.area_m2) == pytest.approx([80, 80, 160], abs=2)
     assert found.total_bounds == pytest.approx(ground_box(8, 8, 90, 76).bounds, abs=0.2)
+    assert "rsnas polygonize" in rsnas("segment", "a.jpg", "-m", stub, "-o", "no").error
 
 
 @pytest.mark.parametrize(
@@ -132,12 +133,22 @@ def test_a_tile_with_one_class_is_read_as_the_others_of_its_batch(rsnas):
     assert records[2]["area_m2"]["class 1"] == 320
 
 
+def test_tiles_of_one_colour_each_are_no_buildings_if_the_colours_differ(rsnas):
+    for name, color in {"a": (255, 0, 0), "b": (0, 0, 255)}.items():
+        write_raster(Path(f"masks/{name}.tif"), BINARY * np.uint8(color)[:, None, None])
+    assert all("--classes" in r["error"] for r in rsnas("polygonize", "masks", "-o", "out").records)
+    assert rsnas("polygonize", "masks", "--classes", "gid5", "-o", "out").code == 0
+    assert set(layer("out/b.gpkg")["class"]) == {"water"}
+
+
 def test_threshold_and_min_confidence_apply_to_probabilities(polygonize):
     probs = np.float32([0, 0.9, 0.9, 0.6, 0.3])[IDS]
     assert polygonize(probs).record["polygons"] == 2
     assert polygonize(probs, "--threshold", 0.2).record["polygons"] == 3
     record = polygonize(probs, "--min-confidence", 0.7).record
     assert (record["polygons"], record["dropped_m2"]["min_confidence"]) == (1, 80)
+    assert "does not apply" in polygonize(BINARY, "--threshold", 0.2).error
+    assert polygonize(BINARY * 0, "--threshold", 0.2).record["polygons"] == 0
 
 
 @pytest.mark.parametrize("kind", ["buildings", "cover"])
