@@ -119,8 +119,8 @@ def _layer_options(path: Path, schema: Schema) -> dict[str, str]:
 def _convert_spool(spool: Path, path: Path, schema: Schema, *, options: dict[str, str]) -> None:
     with pa.OSFile(str(spool)) as file, new_vector_name(path) as name, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "'crs' was not provided")
-        # A shapefile cuts the names of its fields to ten characters.
-        warnings.filterwarnings("ignore", "Normalized/laundered field name")
+        # A shapefile cuts the names of its fields to 10 bytes, and text to 254.
+        warnings.filterwarnings("ignore", "Normalized/laundered field name|(?s:Value .* truncated)")
         try:
             pyogrio.raw.write_arrow(
                 pa.ipc.open_stream(file),

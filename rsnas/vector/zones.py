@@ -53,7 +53,7 @@ class ZoneFile:
         if field is not None and field not in self.fields.types:
             known = ", ".join(self.fields.types) or "none"
             raise RsnasError(f"{path}: has no field '{field}'; its fields are: {known}")
-        field = field or _naming_field(self.fields)
+        field = field or _naming_field(self.fields, np.unique(self._row_of_part))
         self.name_type: FieldType = self.fields.types[field] if field else "integer"
         self.names = self.fields.values[field] if field else rows + 1
 
@@ -173,9 +173,11 @@ def area_share(part: NDArray[Any], whole: NDArray[Any]) -> NDArray[np.float64]:
     return np.minimum(shares, 1).round(_SHARE_DECIMALS)
 
 
-def _naming_field(fields: Fields) -> str | None:
+def _naming_field(fields: Fields, rows: NDArray[np.intp]) -> str | None:
+    """Return the field that best names the features in `rows`, if any tells them apart."""
+
     def tells_apart(name: str) -> bool:
-        values = fields.values[name].tolist()
+        values = fields.values[name][rows].tolist()
         return len(set(values) - {None, ""}) == len(values)
 
     candidates = [name for name, kind in fields.types.items() if kind in ("text", "integer")]
