@@ -1,8 +1,8 @@
 """Measure what `--min-confidence` gains and loses, in clear, dim and coarse imagery.
 
 The imagery is Kharkiv, which no bundled model was trained on, and some other tiles of `cities`.
-`lost` counts the dropped buildings that matched a true one, and `on_buildings` those that lay
-mostly on true buildings, matched or not.
+`lost` counts the dropped buildings that matched a true one. `unmarked` counts the true buildings
+that are left without any polygon, where one had lain mostly on them or they mostly under one.
 """
 
 import json
@@ -53,9 +53,10 @@ def main() -> None:
                     _outcomes(read_layer(record), size, truth[image])
                     for record, image in zip(records, images, strict=True)
                 ]
-            true = np.concatenate([truth[image] for image in images])
+            found = pd.concat([predicted for predicted, _ in tiles])
+            true = pd.concat([true for _, true in tiles])
             for confidence in _CONFIDENCES:
-                figures = _scores(pd.concat(tiles), true, confidence)
+                figures = _scores(found, true, confidence)
                 print(json.dumps({"imagery": place, "condition": condition} | figures), flush=True)
 
 
@@ -88,7 +89,10 @@ def _degrade(image: Path, folder: Path, size: float, *, is_dim: bool) -> Path:
     return copy
 
 
-def _outcomes(layer: pd.DataFrame, size: float, truth: NDArray[np.object_]) -> pd.DataFrame:
+def _outcomes(
+    layer: pd.DataFrame, size: float, truth: NDArray[np.object_]
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Return the predicted buildings, and the true ones with the confidence of their surest."""
     predicted = shapely.transform(layer.geometry.to_numpy(), lambda points: points * size)
     columns = {
         "confidence": layer.confidence.astype(float),
@@ -96,12 +100,15 @@ def _outcomes(layer: pd.DataFrame, size: float, truth: NDArray[np.object_]) -> p
         "area": shapely.area(predicted),
         "overlap": shapely.area(shapely.intersection(predicted, shapely.union_all(truth))),
     }
-    return pd.DataFrame(columns)
+    smaller = np.minimum(shapely.area(predicted), shapely.area(truth)[:, None])
+    marks = shapely.area(shapely.intersection(predicted, truth[:, None])) > smaller / 2
+    surest = (marks * layer.confidence.to_numpy(float)).max(axis=1, initial=0)
+    return pd.DataFrame(columns), pd.DataFrame({"area": shapely.area(truth), "confidence": surest})
 
 
-def _scores(found: pd.DataFrame, truth: NDArray[np.object_], confidence: float) -> dict[str, float]:
+def _scores(found: pd.DataFrame, truth: pd.DataFrame, confidence: float) -> dict[str, float]:
     kept, dropped = found[found.confidence >= confidence], found[found.confidence < confidence]
-    union = kept.area.sum() + shapely.area(truth).sum() - kept.overlap.sum()
+    union = kept.area.sum() + truth.area.sum() - kept.overlap.sum()
     return {
         "min_confidence": confidence,
         "object_f1": round(2 * kept.is_match.sum() / (len(kept) + len(truth)), 3),
@@ -109,7 +116,7 @@ def _scores(found: pd.DataFrame, truth: NDArray[np.object_], confidence: float) 
         "truth": len(truth),
         "dropped": len(dropped),
         "lost": int(dropped.is_match.sum()),
-        "on_buildings": int((dropped.overlap > dropped.area / 2).sum()),
+        "unmarked": int(truth.confidence.between(0, confidence, "neither").sum()),
     }
 
 

@@ -26,7 +26,8 @@ _GDAL = """
 import sys, rasterio, rasterio.features, shapely.geometry
 pixels = rasterio.open(sys.argv[1]).read(1)
 pixels = (pixels >= 0.5).view("uint8") if pixels.dtype.kind == "f" else pixels
-polygons = [shapely.geometry.shape(shape) for shape, _ in rasterio.features.shapes(pixels, pixels > 0)]
+shapes = rasterio.features.shapes(pixels, pixels > 0)
+polygons = [shapely.geometry.shape(shape) for shape, _ in shapes]
 """
 
 
