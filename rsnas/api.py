@@ -16,6 +16,7 @@ from typing import Unpack
 
 from rsnas.config import keywords
 from rsnas.config.commands.classify import ClassifyConfig, GridConfig
+from rsnas.config.commands.compare import CompareConfig
 from rsnas.config.commands.evaluate import EvaluateConfig
 from rsnas.config.commands.export import ExportConfig
 from rsnas.config.commands.info import InfoConfig
@@ -28,6 +29,7 @@ from rsnas.config.keywords import PathLike
 from rsnas.errors import RsnasError, UsageError
 from rsnas.records import Failure, Progress, Record, silent
 from rsnas.results.classify import ClassifyResult, GridResult
+from rsnas.results.compare import CompareResult
 from rsnas.results.evaluate import ClassifierScores, FootprintScores, SegmentationScores
 from rsnas.results.export import ExportResult
 from rsnas.results.info import DocumentInfo, SceneInfo, SystemInfo
@@ -41,6 +43,7 @@ from rsnas.utils.paths import Source, as_source
 __all__ = [
     "ClassifierScores",
     "ClassifyResult",
+    "CompareResult",
     "DocumentInfo",
     "ExportResult",
     "Failure",
@@ -61,6 +64,7 @@ __all__ = [
     "UsageError",
     "classify",
     "classify_grid",
+    "compare",
     "evaluate",
     "export",
     "info",
@@ -292,6 +296,33 @@ def classify_grid(
 
     config = GridConfig.model_validate({"output": output, "model": model, **options})
     return list(classify_grid(_sources(inputs), config, progress))
+
+
+def compare(
+    before: PathLike,
+    after: PathLike,
+    output: PathLike,
+    *,
+    progress: Progress = silent,
+    **options: Unpack[keywords.CompareKeywords],
+) -> CompareResult:
+    """Find the buildings that are new, removed or changed, as `rsnas compare` does.
+
+    Args:
+        before: The reference: a layer of buildings, or the earlier imagery.
+        after: A layer of buildings, or the later imagery.
+        output: The vector file to write.
+        progress: Called with the name of the current activity and the fraction finished.
+        **options: The flags of `rsnas compare`, such as `model`, `zones` and `preview`.
+
+    Returns:
+        The record of the comparison.
+    """
+    from rsnas.commands.compare import compare
+
+    config = CompareConfig.model_validate({"output": output, **options})
+    reference, current = _sources([before, after])
+    return compare(reference, current, config, progress)
 
 
 def evaluate(

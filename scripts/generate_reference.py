@@ -21,6 +21,7 @@ from rsnas.cli.main import app
 from rsnas.config import values
 from rsnas.config.base import Config
 from rsnas.config.commands.classify import ClassifyConfig, GridConfig
+from rsnas.config.commands.compare import CompareConfig
 from rsnas.config.commands.evaluate import EvaluateConfig
 from rsnas.config.commands.export import ExportConfig
 from rsnas.config.commands.info import InfoConfig
@@ -42,6 +43,7 @@ API_CONFIGS = {
     "polygonize": PolygonizeConfig,
     "classify": ClassifyConfig,
     "classify_grid": GridConfig,
+    "compare": CompareConfig,
     "evaluate": EvaluateConfig,
     "info": InfoConfig,
 }

@@ -15,6 +15,7 @@ from rsnas.cli.inputs import read_inputs
 from rsnas.cli.options import Mode, Quiet, Verbose, add_command
 from rsnas.cli.output import reset_logging, set_verbosity
 from rsnas.config.commands.classify import ClassifyConfig, GridConfig
+from rsnas.config.commands.compare import CompareConfig
 from rsnas.config.commands.evaluate import EvaluateConfig
 from rsnas.config.commands.export import ExportConfig
 from rsnas.config.commands.info import InfoConfig
@@ -26,6 +27,7 @@ from rsnas.config.commands.train import TrainConfig
 from rsnas.errors import UsageError
 from rsnas.nets.registry import NAMED
 from rsnas.records import Progress, Record
+from rsnas.utils.paths import as_source
 from rsnas.utils.signals import install_signal_handlers, signal_exit_code
 
 app = typer.Typer(
@@ -216,6 +218,27 @@ def classify(
     from rsnas.commands.classify import classify
 
     return classify(read_inputs(scenes), config, progress)
+
+
+@add_command(app, CompareConfig)
+def compare(
+    before: Annotated[
+        str, typer.Argument(help="The reference: a layer of buildings, or the earlier imagery.")
+    ],
+    after: Annotated[str, typer.Argument(help="A layer of buildings, or the later imagery.")],
+    config: CompareConfig,
+    progress: Progress,
+) -> Iterable[Record]:
+    """Find the buildings that are new, removed or changed between two dates or maps.
+
+    \b
+    Examples:
+      rsnas compare 2023.tif 2025.tif -o changes.gpkg
+      rsnas compare osm.gpkg 2025.tif --zones wards.gpkg -o changes.gpkg
+    """
+    from rsnas.commands.compare import compare
+
+    return [compare(as_source(before), as_source(after), config, progress)]
 
 
 @add_command(app, EvaluateConfig)

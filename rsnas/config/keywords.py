@@ -212,6 +212,34 @@ class GridKeywords(TypedDict, total=False):
     white_level: float | None
 
 
+class CompareKeywords(TypedDict, total=False):
+    """The keywords of `api.compare`."""
+
+    aoi: PathLike | None
+    bands: Sequence[int] | Sequence[str] | str | None
+    before_bands: Sequence[int] | Sequence[str] | str | None
+    coregister: bool
+    crs: str | None
+    dem: PathLike | None
+    device: Literal["auto", "cpu", "cuda"]
+    gains: Sequence[float] | str | None
+    geoid: float | Literal["egm96"] | PathLike | str | None
+    height: float | None
+    min_area: float
+    min_score: float
+    model: PathLike | None
+    overwrite: bool
+    pansharpen: bool
+    preview: bool
+    reflectance: bool
+    resolution: float | None
+    shape: Literal["raw", "simple", "square"]
+    threads: int | None
+    tolerance: float | None
+    zone_field: str | None
+    zones: PathLike | None
+
+
 class EvaluateKeywords(TypedDict, total=False):
     """The keywords of `api.evaluate`."""
 

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy import ndimage
-from scipy.interpolate import RBFInterpolator
 
 from rsnas.errors import RsnasError
 from rsnas.imagery.gaofen.matching import MAX_SHIFT, Match, find_matches
@@ -22,6 +21,7 @@ from rsnas.imagery.ortho.scene import RawImage
 from rsnas.imagery.ortho.sensors import Points, SensorModel
 from rsnas.imagery.ortho.terrain import Terrain
 from rsnas.imagery.ortho.warp import interpolate, node_positions, nodes_around
+from rsnas.imagery.tie_points import fit_shift
 from rsnas.records import Notes
 
 # The MSS pixels between the nodes of the interpolation grid. It can be coarse because the cameras
@@ -30,12 +30,8 @@ _NODE_STEP = 32
 # The interpolation grid extends this many MSS pixels beyond the image.
 _GRID_MARGIN = 64
 
-# The multiquadric that smooths the shifts, for positions in units of the image's longer side.
-_RBF_EPSILON = 3
-_RBF_SMOOTHING = 0.02
-# The outermost tie points lie inside the image, so a trend may go on beyond them, by this fraction
-# of the range of the measured shifts.
-_MAX_EXTRAPOLATION = 0.15
+# The tie points are precise, so the fitted shift follows them closely.
+_SMOOTHING = 0.02
 
 _log = logging.getLogger(__name__)
 
@@ -175,24 +171,10 @@ def _resolution_ratio(mss_to_pan: VectorField) -> float:
 
 
 def _fit_shift_field(matches: Sequence[Match], image: Window) -> VectorField:
-    """Fit a smooth shift to the tie points. Far from them, it stays near what they measured."""
+    """Fit a smooth shift to the tie points, and tabulate it over the image."""
     centers = np.array([match.center for match in matches])
     shifts = np.array([match.shift for match in matches])
-    side = max(image.shape)
-    rbf = RBFInterpolator(
-        centers / side,
-        shifts,
-        kernel="multiquadric",
-        epsilon=_RBF_EPSILON,
-        degree=0,
-        smoothing=_RBF_SMOOTHING,
-    )
-    margin = _MAX_EXTRAPOLATION * np.ptp(shifts, axis=0)
-    low, high = shifts.min(axis=0) - margin, shifts.max(axis=0) + margin
-
-    def shift_at(pixels: Points) -> Points:
-        return rbf(pixels.reshape(-1, 2) / side).clip(low, high).reshape(pixels.shape)
-
+    shift_at = fit_shift(centers, shifts, side=max(image.shape), smoothing=_SMOOTHING)
     return VectorField.tabulate(image, shift_at)
 
 

@@ -5,19 +5,20 @@ with blurred PAN finds its shift to the nearest pixel, and least-squares matchin
 refines that. Lengths are in MSS pixels throughout.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from itertools import compress
 from typing import NamedTuple
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
-from scipy.spatial import KDTree
 
 from rsnas.imagery.grid import Window
 from rsnas.imagery.ortho.resample import Chip, Positions, blur_radius, bounding_window, read_chip
 from rsnas.imagery.ortho.sensors import Points
 from rsnas.imagery.scene import Scene
+from rsnas.imagery.tie_points import correlate, find_inliers
 
 # The search radius.
 MAX_SHIFT = 8
@@ -47,10 +48,8 @@ _MIN_EXPLAINED = 0.6  # the fraction of the variance of PAN, at the refined shif
 _MAX_UNCERTAINTY = 0.03
 _MAX_CONDITION_NUMBER = 5
 
-# Rejecting outliers, by the distance of a shift from the median of its neighbours.
-_NEIGHBORS = 21
+# A shift that is this near to the median of its neighbours is no outlier.
 _MIN_OUTLIER_DISTANCE = 0.5
-_OUTLIER_FACTOR = 3  # times the median of those distances
 
 
 class Match(NamedTuple):
@@ -83,7 +82,11 @@ def find_matches(
     attempts = (
         _match_patch(patch, pan, to_pan=to_pan, ratio=ratio) for patch in _textured_patches(mss)
     )
-    return _drop_outliers([match for match in attempts if match is not None])
+    matches = [match for match in attempts if match is not None]
+    centers = np.array([match.center for match in matches])
+    shifts = np.array([match.shift for match in matches])
+    is_inlier = find_inliers(centers, shifts, min_distance=_MIN_OUTLIER_DISTANCE)
+    return list(compress(matches, is_inlier))
 
 
 def high_pass(pixels: NDArray[np.float32]) -> NDArray[np.float32]:
@@ -144,7 +147,7 @@ def _match_patch(
 
     mss_detail = high_pass(patch.pixels)
     search_detail = high_pass(blurred_pan.sample(search_positions, cv2.INTER_LINEAR))
-    scores = cv2.matchTemplate(search_detail, mss_detail.mean(axis=2), cv2.TM_CCOEFF_NORMED)
+    scores = correlate(search_detail, mss_detail.mean(axis=2))
     _, correlation, _, peak = cv2.minMaxLoc(scores)
     if correlation < _MIN_CORRELATION:
         return None
@@ -216,14 +219,3 @@ def _refine_shift(
             is_precise = weakest > residual.std() / _MAX_UNCERTAINTY
             return shift if is_explained and is_conditioned and is_precise else None
     return None
-
-
-def _drop_outliers(matches: Sequence[Match]) -> list[Match]:
-    if len(matches) < 2:
-        return list(matches)
-    centers = np.array([match.center for match in matches])
-    shifts = np.array([match.shift for match in matches])
-    _, neighbors = KDTree(centers).query(centers, min(_NEIGHBORS, len(matches)))
-    distances = np.linalg.norm(shifts - np.median(shifts[neighbors], axis=1), axis=1)
-    limit = max(_MIN_OUTLIER_DISTANCE, _OUTLIER_FACTOR * np.median(distances))
-    return [matches[index] for index in np.flatnonzero(distances < limit).tolist()]
