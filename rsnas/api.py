@@ -19,6 +19,7 @@ from rsnas.config.commands.classify import ClassifyConfig, GridConfig
 from rsnas.config.commands.compare import CompareConfig
 from rsnas.config.commands.evaluate import EvaluateConfig
 from rsnas.config.commands.export import ExportConfig
+from rsnas.config.commands.finetune import FinetuneConfig
 from rsnas.config.commands.info import InfoConfig
 from rsnas.config.commands.polygonize import PolygonizeConfig
 from rsnas.config.commands.search import SearchConfig
@@ -32,6 +33,7 @@ from rsnas.results.classify import ClassifyResult, GridResult
 from rsnas.results.compare import CompareResult
 from rsnas.results.evaluate import ClassifierScores, FootprintScores, SegmentationScores
 from rsnas.results.export import ExportResult
+from rsnas.results.finetune import FinetuneResult
 from rsnas.results.info import DocumentInfo, SceneInfo, SystemInfo
 from rsnas.results.polygonize import LayerResult, PolygonizeResult
 from rsnas.results.search import SearchResult
@@ -47,6 +49,7 @@ __all__ = [
     "DocumentInfo",
     "ExportResult",
     "Failure",
+    "FinetuneResult",
     "FootprintScores",
     "GridResult",
     "LayerResult",
@@ -67,6 +70,7 @@ __all__ = [
     "compare",
     "evaluate",
     "export",
+    "finetune",
     "info",
     "polygonize",
     "search",
@@ -174,6 +178,32 @@ def train(
     from rsnas.commands.train import train
 
     return train([Path(name) for name in _as_iterable(dataset)], config, progress)
+
+
+def finetune(
+    inputs: Inputs,
+    output: PathLike,
+    model: PathLike | None = None,
+    *,
+    progress: Progress = silent,
+    **options: Unpack[keywords.FinetuneKeywords],
+) -> FinetuneResult:
+    """Improve a model with a few labels or corrections, as `rsnas finetune` does.
+
+    Args:
+        inputs: One or more images, GF-2 packages, folders or URLs.
+        output: The `.onnx` file to write.
+        model: The model to start from: a run folder, an ONNX model, or a bundled model's name.
+        progress: Called with the name of the current activity and the fraction finished.
+        **options: The flags of `rsnas finetune`, such as `labels`, `add` and `remove`.
+
+    Returns:
+        The record of the model, with its scores before and after.
+    """
+    config = FinetuneConfig.model_validate({"output": output, "model": model, **options})
+    from rsnas.commands.finetune import finetune
+
+    return finetune(_sources(inputs), config, progress)
 
 
 def export(

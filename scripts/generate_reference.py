@@ -24,6 +24,7 @@ from rsnas.config.commands.classify import ClassifyConfig, GridConfig
 from rsnas.config.commands.compare import CompareConfig
 from rsnas.config.commands.evaluate import EvaluateConfig
 from rsnas.config.commands.export import ExportConfig
+from rsnas.config.commands.finetune import FinetuneConfig
 from rsnas.config.commands.info import InfoConfig
 from rsnas.config.commands.polygonize import PolygonizeConfig
 from rsnas.config.commands.search import SearchConfig
@@ -38,6 +39,7 @@ API_CONFIGS = {
     "write_whole": PrepareConfig,
     "search": SearchConfig,
     "train": TrainConfig,
+    "finetune": FinetuneConfig,
     "export": ExportConfig,
     "segment": SegmentConfig,
     "polygonize": PolygonizeConfig,

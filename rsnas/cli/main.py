@@ -18,6 +18,7 @@ from rsnas.config.commands.classify import ClassifyConfig, GridConfig
 from rsnas.config.commands.compare import CompareConfig
 from rsnas.config.commands.evaluate import EvaluateConfig
 from rsnas.config.commands.export import ExportConfig
+from rsnas.config.commands.finetune import FinetuneConfig
 from rsnas.config.commands.info import InfoConfig
 from rsnas.config.commands.polygonize import PolygonizeConfig
 from rsnas.config.commands.search import SearchConfig
@@ -135,6 +136,21 @@ def train(
 
     result = train(datasets, config, progress)
     return [result] if result else []
+
+
+@add_command(app, FinetuneConfig)
+def finetune(scenes: Scenes, config: FinetuneConfig, progress: Progress) -> Iterable[Record]:
+    """Improve a model with a few labels or corrections, and write it as an ONNX file.
+
+    \b
+    Examples:
+      rsnas finetune town.tif --labels corner.gpkg --time 2m -o town.onnx
+      rsnas finetune town.tif --add missed.gpkg --remove wrong.gpkg -o town.onnx
+      rsnas finetune town.tif --edited out/town.gpkg -o town.onnx
+    """
+    from rsnas.commands.finetune import finetune
+
+    return [finetune(read_inputs(scenes), config, progress)]
 
 
 @add_command(app, ExportConfig)

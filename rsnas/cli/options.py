@@ -17,8 +17,8 @@ from rsnas.config.base import Config, Flag, flag_name
 from rsnas.errors import UsageError
 from rsnas.records import Progress, Record
 
-# Takes the positional argument, the config and a progress callback.
-CommandFunction = Callable[[Any, Any, Progress], Iterable[Record]]
+# Takes the positional arguments, the config and a progress callback.
+CommandFunction = Callable[..., Iterable[Record]]
 
 Verbose = Annotated[
     int,

@@ -37,7 +37,7 @@ from rsnas.training.finetune import (
     load_trained,
     net_from_checkpoint,
     net_from_pretrained,
-    recalibrate_bn,
+    recalibrate_for,
 )
 from rsnas.training.recipes import (
     Recipe,
@@ -51,8 +51,6 @@ from rsnas.training.run_folder import RUN_FILES, RunFolder
 from rsnas.training.tasks import Classification, Segmentation, Task
 from rsnas.training.trainer import FitState, Trainer
 
-# The number of batches on which a fine-tuned net's BatchNorm statistics are recalibrated.
-_RECALIBRATION_BATCHES = 4
 # The time that is reserved for tuning the thresholds and drawing the curves.
 _CLOSING_SECONDS = 3
 
@@ -242,19 +240,17 @@ def initial_net(start: StartingPoint, task: Task, *, is_resuming: bool) -> Net:
     else:
         net = build_for(start.architecture, task.card)
 
-    def images(number: int) -> torch.Tensor:
-        return task.batch(seed=0, number=number)[0]
-
+    images, _ = task.batch(seed=0, number=0)
     try:
         with torch.no_grad():
-            net.eval()(images(0)[:1])
+            net.eval()(images[:1])
     except RuntimeError as error:
         raise UsageError(
             f"{start.architecture.origin} cannot take images of {task.recipe.crop_size} pixels "
             f"({first_line(error)}); raise --crop-size, or choose another net"
         ) from error
     if start.checkpoint:
-        recalibrate_bn(net, torch.cat([images(n) for n in range(_RECALIBRATION_BATCHES)]))
+        recalibrate_for(net, task)
     if isinstance(net, CellNet):
         net.drop_path = task.recipe.drop_path
     return net

@@ -114,6 +114,36 @@ class TrainKeywords(TypedDict, total=False):
     weights: Sequence[float] | str | None
 
 
+class FinetuneKeywords(TypedDict, total=False):
+    """The keywords of `api.finetune`."""
+
+    add: Sequence[PathLike]
+    bands: Sequence[int] | Sequence[str] | str | None
+    classes: str | None
+    crs: str | None
+    dem: PathLike | None
+    device: Literal["auto", "cpu", "cuda"]
+    edited: Sequence[PathLike]
+    encoding: str | None
+    epochs: int | None
+    gains: Sequence[float] | str | None
+    geoid: float | Literal["egm96"] | PathLike | str | None
+    height: float | None
+    kind: Literal["buildings", "cover"] | None
+    label_field: str | None
+    labelled_area: PathLike | None
+    labels: Sequence[PathLike]
+    mosaic: bool
+    overwrite: bool
+    pansharpen: bool
+    reflectance: bool
+    remove: Sequence[PathLike]
+    resolution: float | None
+    seed: int
+    teacher: PathLike | None
+    time: float | str | None
+
+
 class ExportKeywords(TypedDict, total=False):
     """The keywords of `api.export`."""
 

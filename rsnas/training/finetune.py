@@ -18,12 +18,14 @@ from rsnas.nets.registry import build_for, build_net
 from rsnas.nets.spec import Architecture
 from rsnas.training.checkpoint import Checkpoint, load_checkpoint
 from rsnas.training.onnx_weights import load_onnx
+from rsnas.training.tasks import Task
 
 # The names of bands or of outputs. An untagged band has none.
 Names = Sequence[str | None]
 
 # No hidden layer has fewer channels than this.
 _MIN_HIDDEN_CHANNELS = 4
+_RECALIBRATION_BATCHES = 4
 
 
 def load_trained(path: Path) -> Checkpoint:
@@ -49,6 +51,12 @@ def net_from_checkpoint(source: Checkpoint, card: ModelCard) -> Net:
     bands = source.card.imagery.bands
     _transfer(source.net, net, card, source_bands=bands, source_outputs=source.card.outputs)
     return net
+
+
+def recalibrate_for(net: Net, task: Task) -> None:
+    """Do `recalibrate_bn` with a task's first batches."""
+    batches = [task.batch(seed=0, number=number) for number in range(_RECALIBRATION_BATCHES)]
+    recalibrate_bn(net, torch.cat([images for images, _ in batches]))
 
 
 @torch.no_grad()

@@ -183,7 +183,7 @@ class Segmentation:
         """Return a batch of augmented crops, which depends only on the arguments."""
         crops = self.samplers[split].draw(self.recipe.batch_size, seed, number)
         targets = losses.make_targets(crops, self.card.kind)
-        return _to_tensor(crops.images), torch.from_numpy(targets)
+        return to_tensor(crops.images), torch.from_numpy(targets)
 
     def reg_strength(self, epochs: float) -> float:
         """Return the regularization strength, which ramps up later for a large dataset."""
@@ -233,7 +233,7 @@ class Segmentation:
         sampler = CropSampler(self._train_examples, self._statistics, size=size, augmentation=FLIPS)
         batches = min(math.ceil(sampler.crops_per_epoch() / _BN_BATCH_SIZE), _BN_MAX_BATCHES)
         for number in range(batches):
-            yield _to_tensor(sampler.draw(_BN_BATCH_SIZE, seed=0, number=number).images)
+            yield to_tensor(sampler.draw(_BN_BATCH_SIZE, seed=0, number=number).images)
 
 
 class Classification:
@@ -287,7 +287,7 @@ class Classification:
     def batch(self, seed: int, number: int) -> Batch:
         """Return a batch of augmented images and their classes."""
         images, labels = self._sampler.draw(self.recipe.batch_size, seed, number)
-        return _to_tensor(images), torch.from_numpy(labels)
+        return to_tensor(images), torch.from_numpy(labels)
 
     def reg_strength(self, epochs: float) -> float:
         """Return the regularization strength after so many epochs."""
@@ -343,7 +343,7 @@ def _normalization(
     return band_statistics(examples)
 
 
-def _to_tensor(images: NDArray[np.float32]) -> Tensor:
+def to_tensor(images: NDArray[np.float32]) -> Tensor:
     """View (batch, height, width, bands) as torch's order of axes, with channels last in memory."""
     return torch.from_numpy(images).permute(0, 3, 1, 2)
 

@@ -24,6 +24,7 @@ from rsnas.training.budget import Budget
 from rsnas.training.device import autocast, autocast_dtype
 from rsnas.training.optim import ModelEma, apply_schedule, make_optimizers
 from rsnas.training.tasks import Batch, Task
+from rsnas.training.validation import MIN_GAIN
 from rsnas.utils.threads import map_ahead
 
 # Tensors and plain data, as resume.pt stores them. Their keys cannot change.
@@ -43,8 +44,6 @@ _MAX_EVAL_TIME_FRACTION = 0.05
 # That time is taken off the schedule, which keeps at least a fraction of its length.
 _FINAL_EVALS = 4
 _MIN_KEPT_SCHEDULE_FRACTION = 0.8
-# Training has improved on a trained net only if it raises the score by this much. Less is noise.
-MIN_GAIN = 0.005
 
 _log = logging.getLogger(__name__)
 
@@ -182,6 +181,8 @@ class Trainer:
         optimizers: The recipe's optimizers.
         steps: The number of steps so far, over all schedules.
         schedule: The current schedule.
+        freezes_bn: Whether the net trains in evaluation mode, so that BatchNorm keeps the
+            statistics that it came with.
         extra_losses: Terms to add to the task's loss. Each takes the images and the logits.
     """
 
@@ -193,6 +194,7 @@ class Trainer:
         self.dtype = autocast_dtype(device, net)
         self.steps = 0
         self.schedule = ScheduleState()
+        self.freezes_bn = False
         self.extra_losses: list[Callable[[Tensor, Tensor], Tensor]] = []
         self._scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
         self.restart_optimizers()
@@ -350,7 +352,9 @@ class Trainer:
         torch.default_generator.manual_seed(seed)
         if self.device.type == "cuda":
             torch.cuda.manual_seed(seed)
-        if not self.net.training:
+        if self.freezes_bn:
+            self.net.eval()
+        elif not self.net.training:
             self.net.train()
         progress = self.schedule.progress
         self.net.set_progress(progress)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from rsnas.card import Kind, ModelCard, Thresholds
 from rsnas.evaluation.evaluator import SegmentationMetrics
 from rsnas.imagery.scene import Patch
-from rsnas.inference.model import Forward, fill_and_pad, quantize, run_in_windows
+from rsnas.inference.model import Forward, Model, fill_and_pad, quantize, run_in_windows
 from rsnas.nets.base import Net
 from rsnas.training.data.cache import UNLABELLED, CachedExample
 
@@ -24,6 +24,9 @@ _THRESHOLD_GRID = (
 )
 # A smaller gain is noise, and the default threshold is the safer one in an unseen place.
 _MIN_THRESHOLD_GAIN = 0.003
+# Training has improved on a trained net only if it gains this much. Less is noise.
+MIN_GAIN = 0.005
+_MIN_F1_GAIN = 0.1
 
 
 class Predictor(nn.Module):
@@ -63,6 +66,17 @@ def probabilities(logits: Tensor, kind: Kind) -> Tensor:
     return exponentials / exponentials.sum(dim=1, keepdim=True)
 
 
+def is_better(after: dict[str, float], before: dict[str, float]) -> bool:
+    """Return whether validation metrics, of which the IoU is the first, show a gain.
+
+    The IoU decides. With few buildings the object F1 moves in large steps, so it counts only if it
+    rises by much while the IoU holds, as it does when merged buildings come apart.
+    """
+    iou_gain = next(after[name] - before[name] for name in before)
+    f1_gain = after.get("object_f1", 0) - before.get("object_f1", 0)
+    return iou_gain >= MIN_GAIN or (iou_gain > -MIN_GAIN and f1_gain >= _MIN_F1_GAIN)
+
+
 def predict_patch(forward: Forward, card: ModelCard, patch: Patch) -> NDArray[np.uint8]:
     """Segment a patch in the same windows as `rsnas segment` would.
 
@@ -93,6 +107,16 @@ class Validator:
     def scores(self, net: Net) -> dict[str, float]:
         """Return the metrics at the default thresholds, and their mean as `score`."""
         return self._score(self._predict(net), self._card.thresholds)
+
+    def score_model(self, model: Model) -> dict[str, float]:
+        """Return the same metrics for an exported model, at its own thresholds."""
+        predictions = (model.predict([example.patch()])[0] for example in self._examples)
+        return self._score(predictions, model.card.thresholds)
+
+    def score_teacher(self) -> dict[str, float]:
+        """Return the same metrics for the teacher's probabilities, which the examples must have."""
+        predictions = (e.teacher_probs for e in self._examples if e.teacher_probs is not None)
+        return self._score(predictions, self._card.thresholds)
 
     def best_thresholds(self, net: Net) -> tuple[Thresholds, dict[str, float]]:
         """Tune a building model's thresholds one at a time, and return them with their metrics."""

@@ -68,17 +68,18 @@ class BandStatistics(NamedTuple):
 
 def cache_examples(examples: Iterable[Example], kind: Kind, folder: Path) -> list[CachedExample]:
     """Cache a segmenter's examples, and drop those without a labelled pixel."""
+    converted = (convert_example(example, kind) for example in examples)
+    return move_to_cache((example for example in converted if example.labelled_pixels), folder)
 
-    def convert() -> Iterator[CachedExample]:
-        for example in examples:
-            labelled_pixels = int(np.count_nonzero(example.labels != IGNORE_INDEX))
-            if labelled_pixels:
-                pixels = _warpable_pixels(example.patch)
-                target = _segmentation_target(example, kind)
-                is_merged = kind == "buildings" and example.instances is None
-                yield CachedExample(pixels, target, labelled_pixels, has_merged_instances=is_merged)
 
-    return _cache(convert(), folder)
+def convert_example(example: Example, kind: Kind) -> CachedExample:
+    """Return a segmenter's example in the form that is cached, but still in memory."""
+    return CachedExample(
+        pixels=_warpable_pixels(example.patch),
+        target=_segmentation_target(example, kind),
+        labelled_pixels=int(np.count_nonzero(example.labels != IGNORE_INDEX)),
+        has_merged_instances=kind == "buildings" and example.instances is None,
+    )
 
 
 def cache_labelled_images(images: Iterable[tuple[Patch, int]], folder: Path) -> list[CachedExample]:
@@ -92,7 +93,7 @@ def cache_labelled_images(images: Iterable[tuple[Patch, int]], folder: Path) -> 
                 target = np.where(patch.valid, np.uint16(label), np.uint16(NO_IMAGERY))
                 yield CachedExample(_warpable_pixels(patch), target, valid_pixels, label=label)
 
-    return _cache(convert(), folder)
+    return move_to_cache(convert(), folder)
 
 
 def cache_arrays(arrays: Iterable[NDArray[Any]], folder: Path) -> list[NDArray[Any]]:
@@ -141,7 +142,7 @@ def band_statistics(examples: Iterable[CachedExample]) -> BandStatistics:
     return BandStatistics(tuple(mean.tolist()), tuple(std.tolist()))
 
 
-def _cache(examples: Iterable[CachedExample], folder: Path) -> list[CachedExample]:
+def move_to_cache(examples: Iterable[CachedExample], folder: Path) -> list[CachedExample]:
     """Move each example's arrays into the scratch file, holding one example at a time."""
     without_arrays: list[CachedExample] = []
 
