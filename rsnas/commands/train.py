@@ -11,7 +11,7 @@ import torch
 
 from rsnas import __version__
 from rsnas.card import ModelCard
-from rsnas.config.commands.train import TrainConfig
+from rsnas.config.commands.train import DENSEASPP_OPTIONS, TrainConfig
 from rsnas.datasets.classes import LabelSpec
 from rsnas.datasets.image_folder import is_image_folder, open_image_folder
 from rsnas.datasets.mixture import open_mixture
@@ -31,7 +31,13 @@ from rsnas.nets.spec import Architecture, ArchSpec
 from rsnas.records import Notes, Progress
 from rsnas.results.train import TrainResult
 from rsnas.training import distributed
-from rsnas.training.checkpoint import CHECKPOINT_NAME, Checkpoint, checkpoint_path, load_checkpoint
+from rsnas.training.checkpoint import (
+    CHECKPOINT_NAME,
+    Checkpoint,
+    checkpoint_path,
+    inherited_weights,
+    load_checkpoint,
+)
 from rsnas.training.distillation import Teacher
 from rsnas.training.finetune import (
     load_trained,
@@ -70,7 +76,10 @@ def train(datasets: Sequence[Path], config: TrainConfig, progress: Progress) -> 
     if config.resume and not config.overwrite and (stored := _run_without_state(dataset, output)):
         return stored if distributed.get_local_rank() == 0 else None
     with open_run(config, RUN_FILES) as run:
-        init_path = find_model(config.init, output)
+        inherited = inherited_weights(config.arch) if config.arch and config.pretrained else None
+        if inherited:
+            config.refuse(["backbone", *DENSEASPP_OPTIONS], "to a searched net")
+        init_path = find_model(config.init or inherited, output)
         teacher_path = find_model(config.teacher, output)
         start = starting_point(dataset, config, init_path)
         progress("reading labels", 0)

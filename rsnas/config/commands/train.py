@@ -57,7 +57,7 @@ class TrainConfig(RunOptions, DatasetOptions):
 
     arch: str | Path | None = option(
         None,
-        "The architecture: a name, timm:NAME, or a genotype from rsnas search.",
+        "The architecture: a name, timm:NAME, or the result of rsnas search, with its weights.",
         metavar="NAME|FILE",
         auto="rbpc, or timm:mobilenetv2_100 to classify",
     )
@@ -73,7 +73,9 @@ class TrainConfig(RunOptions, DatasetOptions):
         "whose label is missing.",
     )
     pretrained: bool = option(
-        True, "Start a timm net from its published weights, which are downloaded."
+        True,
+        "Start a timm net from its published weights, which are downloaded, and a searched "
+        "net from its inherited ones.",
     )
     learning_rate: float | None = option(
         None, "The peak learning rate.", metavar="RATE", auto="the recipe's", gt=0
