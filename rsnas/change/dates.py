@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from rasterio.crs import CRS
 
 from rsnas.card import ModelCard, ValueRange
-from rsnas.change.matching import DateBuildings
+from rsnas.change.tables import DateBuildings
 from rsnas.errors import RsnasError
 from rsnas.imagery.bands import BandChoice
 from rsnas.imagery.grid import Grid, Window, crs_transformer
@@ -21,9 +21,8 @@ from rsnas.imagery.ortho.resample import bounding_window, remap
 from rsnas.imagery.ortho.sensors import Points, apply_affine, reproject
 from rsnas.imagery.ortho.warp import interpolate, node_positions, nodes_around
 from rsnas.imagery.preprocess import declared_pixel_size, preprocess_scene
-from rsnas.imagery.render import draw_polygons
 from rsnas.imagery.scene import Patch, Scene, SceneView
-from rsnas.imagery.views import with_pixel_size
+from rsnas.imagery.views import rasterize_polygons, with_pixel_size
 from rsnas.inference.mask_check import require_imagery
 from rsnas.records import Notes
 from rsnas.utils.paths import Source
@@ -232,10 +231,7 @@ class PlacedMap:
     def draw(self, window: Window) -> NDArray[np.uint8]:
         """Return a window as a perfect model would predict it, but with no 0, which is nodata."""
         polygons = self.buildings.geometry[self._tree.query(window.box())]
-        local = shapely.transform(polygons, lambda points: points - (window.left, window.top))
-        image = np.ones(window.shape, np.uint8)
-        draw_polygons(image, local, 1, color=(255, 255, 255), filled=True)
-        return image
+        return rasterize_polygons(polygons, [254] * len(polygons), window).astype(np.uint8) + 1
 
 
 Date = Imagery | Map

@@ -16,16 +16,9 @@ from numpy.typing import NDArray
 from rsnas.change.dates import Placed, PlacedMap, WarpedScene
 from rsnas.change.evidence import Evidence, Summary
 from rsnas.change.ground import Ground
-from rsnas.change.matching import (
-    NO_ROW,
-    Changes,
-    Comparison,
-    DateBuildings,
-    Rules,
-    label_groups,
-    repair,
-)
+from rsnas.change.matching import Comparison, Rules
 from rsnas.change.preview import Preview
+from rsnas.change.tables import NO_ROW, Changes, DateBuildings, label_groups, repair
 from rsnas.config.groups import PolygonOptions
 from rsnas.imagery.grid import Grid, Window
 from rsnas.imagery.scene import Patch

@@ -13,8 +13,8 @@ from rasterio.crs import CRS
 
 from rsnas.change.dates import CHANGE_FIELDS, Date, Map, conversion
 from rsnas.change.ground import Ground
-from rsnas.change.matching import NO_ROW, Changes, DateBuildings, repair
 from rsnas.change.preview import CHANGE_COLORS
+from rsnas.change.tables import NO_ROW, Changes, DateBuildings, repair
 from rsnas.vector.features import FeatureSink, Schema
 from rsnas.vector.fields import Fields
 from rsnas.vector.style import categorized_style

@@ -10,25 +10,26 @@ All geometry is in the pixels of one grid.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 import numpy as np
 import shapely
 from numpy.typing import NDArray
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
-from rsnas.vector.features import Columns
+from rsnas.change.tables import (
+    AFTER,
+    BEFORE,
+    NO_ROW,
+    Changes,
+    DateBuildings,
+    Links,
+    label_groups,
+    largest_part,
+)
+from rsnas.polygonize.ragged import Bools, Floats, Ints
 
-Ints = NDArray[np.intp]
-Floats = NDArray[np.float64]
-Bools = NDArray[np.bool_]
 # Scores candidates of a date, given which are parts. NaN means that one cannot be judged.
 Scorer = Callable[[NDArray[Any], int, Bools], Floats]
-
-BEFORE = 0
-AFTER = 1
-NO_ROW = -1
 
 # A building is linked to one that covers this share of it.
 _LINK_SHARE = 0.5
@@ -41,129 +42,7 @@ _MIN_PART_SHARE = 0.15
 _MIN_PART_AREAS = (10, 50)
 # A narrower part, in metres, comes from how the outlines were drawn.
 _MIN_PART_WIDTH = 2.5
-
-
-@dataclass(frozen=True)
-class DateBuildings(Columns):
-    """The buildings of one date.
-
-    Attributes:
-        geometry: Valid polygons in the grid's pixels.
-        row: The index of each among the polygons of its layer; `NO_ROW` for imagery.
-        confidence: The mean probability; NaN for a layer.
-        cut: Whether the edge of the imagery or nodata cuts the polygon.
-    """
-
-    geometry: NDArray[np.object_]
-    row: Ints
-    confidence: Floats
-    cut: Bools
-
-    @classmethod
-    def of_layer(cls, geometry: NDArray[Any], row: Ints) -> Self:
-        """Describe some polygons of a layer."""
-        return cls(geometry, row, np.full(len(row), np.nan), cut=np.zeros(len(row), bool))
-
-    @classmethod
-    def empty(cls) -> Self:
-        """Return a table without rows."""
-        return cls.of_layer(np.empty(0, object), np.empty(0, np.intp))
-
-
-@dataclass(frozen=True)
-class Changes(Columns):
-    """The buildings of the result. A number that is unknown is NaN.
-
-    Attributes:
-        geometry: In the grid's pixels. It is the later date's for a new or changed building.
-        row: The polygon of the reference layer that each continues, or `NO_ROW`.
-        change: `new`, `removed`, `changed` or `unchanged`; None if it could not be judged.
-        how: `extended`, `reduced`, `split` or `merged` for a changed building, and else None.
-        score: The highest score of the building's candidates; 0 if it had none.
-        confidence: The mean probability, on the later date if the net found it there.
-        before: The earlier area in pixels.
-        after: The later area in pixels.
-        iou: The IoU of the two.
-    """
-
-    geometry: NDArray[np.object_]
-    row: Ints
-    change: NDArray[np.object_]
-    how: NDArray[np.object_]
-    score: Floats
-    confidence: Floats
-    before: Floats
-    after: Floats
-    iou: Floats
-
-    @classmethod
-    def of(cls, buildings: DateBuildings, change: str | None, **columns: Any) -> Self:
-        """Describe buildings with one change. A column is an array, a number or left out."""
-        count = len(buildings)
-        numbers = {
-            name: np.full(count, columns.get(name, np.nan), float)
-            for name in ("score", "before", "after", "iou")
-        }
-        return cls(
-            geometry=buildings.geometry,
-            row=buildings.row,
-            change=np.full(count, change, object),
-            how=np.full(count, columns.get("how"), object),
-            confidence=buildings.confidence,
-            **numbers,
-        )
-
-
-class Links(NamedTuple):
-    """Pairs of an earlier and a later building, as indices, and the area that each pair shares."""
-
-    before: Ints
-    after: Ints
-    overlap: Floats
-
-    @classmethod
-    def between(cls, before: NDArray[Any], after: NDArray[Any]) -> "Links":
-        """Return every pair of polygons that overlap."""
-        earlier, later = shapely.STRtree(after).query(before)
-        overlap = shapely.area(shapely.intersection(before[earlier], after[later]))
-        return cls(earlier, later, overlap).select(overlap > 0)
-
-    def select(self, rows: Any) -> "Links":
-        """Return some of the pairs."""
-        return Links(self.before[rows], self.after[rows], self.overlap[rows])
-
-    def of(self, date: int) -> Ints:
-        """Return the indices of one date's buildings."""
-        return self.after if date == AFTER else self.before
-
-    def total(self, date: int, count: int, values: Any = None) -> Floats:
-        """Sum a value of each pair, by default the overlap, for each of a date's buildings."""
-        weights = self.overlap if values is None else values
-        return np.bincount(self.of(date), weights, minlength=count).astype(float)
-
-    def best(self, date: int, values: Floats) -> Ints:
-        """Return the pair with the highest value for each building of a date that has a pair."""
-        order = np.argsort(-values, kind="stable")
-        return order[np.unique(self.of(date)[order], return_index=True)[1]]
-
-
-def repair(polygons: NDArray[Any]) -> NDArray[Any]:
-    """Mend, in place, polygons that touched themselves and that rounding has made cross."""
-    for index in np.flatnonzero(~shapely.is_valid(polygons)):
-        polygons[index] = _largest_part(polygons[index].buffer(0))
-    return polygons
-
-
-def _largest_part(geometry: shapely.Geometry) -> shapely.Polygon:
-    return max(shapely.get_parts(geometry), key=shapely.area, default=shapely.Polygon())
-
-
-def label_groups(before: Ints, after: Ints, counts: tuple[int, int]) -> tuple[Ints, Ints]:
-    """Number the groups that pairs of indices connect, and return the labels of each date."""
-    total = sum(counts)
-    graph = coo_array((np.ones(len(before)), (before, after + counts[0])), shape=(total, total))
-    _, labels = connected_components(graph, directed=False)
-    return labels[: counts[0]], labels[counts[0] :]
+_WALL_TOLERANCE = 0.05  # pixels
 
 
 @dataclass(frozen=True)
@@ -270,7 +149,7 @@ class Comparison:
         before, after = self._dates
         links = self._links
         overlap = links.total(BEFORE, len(before))
-        later_area = _apportion(links, BEFORE, len(before), self._areas[AFTER])
+        later_area = links.apportion(BEFORE, len(before), self._areas[AFTER])
         confidence = before.confidence.copy()
         if self._rules.is_imagery[AFTER]:
             best = links.select(links.best(BEFORE, links.overlap))
@@ -291,11 +170,11 @@ class Comparison:
         lost = self._score_parts(BEFORE)
         gained = self._score_parts(AFTER)
         links = self._links
-        if not any(self._rules.is_imagery):
+        has_imagery = any(self._rules.is_imagery)
+        if not has_imagery:
             # Only in layers is a shared wall certain. A net often draws one, or leaves it out.
-            degrees = [np.bincount(links.of(date))[links.of(date)] for date in (BEFORE, AFTER)]
-            is_regrouped = (degrees[BEFORE] > 1) | (degrees[AFTER] > 1)
-            lost[links.before[is_regrouped]] = 1
+            lost[links.before[np.bincount(links.before)[links.before] > 1]] = 1
+            gained[links.before[np.bincount(links.after)[links.after] > 1]] = 1
         scores = self._scores[BEFORE]
         np.fmax(scores, np.fmax(lost, gained), out=scores, where=self._is_linked[BEFORE])
         is_affected = scores >= self._rules.threshold
@@ -303,30 +182,16 @@ class Comparison:
         is_affected[links.before[after.cut[links.after] | before.cut[links.before]]] = False
 
         geometry = self._without_neighbors(is_affected)
+        links = links.select(is_affected[links.before] & (shapely.area(geometry)[links.after] > 0))
+        if has_imagery:
+            links = _dissolve(links, geometry)
         areas = shapely.area(geometry)
-        links = links.select(is_affected[links.before] & (areas[links.after] > 0))
-        earlier, later = label_groups(links.before, links.after, (len(before), len(after)))
-        group_count = len(before) + len(after)
-        surplus = np.bincount(later, minlength=group_count)
-        surplus -= np.bincount(earlier, minlength=group_count)
-        is_single = np.bincount(later, minlength=group_count)[later[links.after]] == 1
-
-        # One building for one has changed if its area did, in the way that the evidence shows.
-        growth = areas[links.after] - self._areas[BEFORE][links.before]
-        has_evidence = np.where(growth > 0, gained[links.before], lost[links.before])
-        is_resized = np.abs(growth) >= self._min_part_area(self._areas[BEFORE][links.before])
-        is_resized &= has_evidence >= self._rules.threshold
-        surplus = surplus[later[links.after]]
-        how = np.select(
-            [surplus > 0, (surplus < 0) | ~is_single, is_resized & (growth > 0), is_resized],
-            ["split", "merged", "extended", "reduced"],
-            "",
-        )
+        how = self._describe(links, areas, lost=lost, gained=gained)
         links = links.select(how != "")
         best = links.best(AFTER, links.overlap)
         rows = links.after[best]
         overlap = links.total(AFTER, len(after))[rows]
-        earlier_area = _apportion(links, AFTER, len(after), self._areas[BEFORE])[rows]
+        earlier_area = links.apportion(AFTER, len(after), self._areas[BEFORE])[rows]
         table = Changes.of(
             replace(after[rows], geometry=geometry[rows], row=before.row[links.before[best]]),
             "changed",
@@ -338,6 +203,32 @@ class Comparison:
         )
         return table, links.total(BEFORE, len(before)) > 0
 
+    def _describe(
+        self, links: Links, later_areas: Floats, *, lost: Floats, gained: Floats
+    ) -> NDArray[np.str_]:
+        """Return how the group of each link changed; "" if its outlines belie the evidence.
+
+        `lost` and `gained` are the scores of each building of the reference.
+        """
+        counts = (len(lost), len(later_areas))
+        earlier, later = label_groups(links.before, links.after, counts)
+
+        def total(labels: Ints, values: Any = None) -> NDArray[Any]:
+            return np.bincount(labels, values, minlength=sum(counts))[earlier[links.before]]
+
+        has_lost = total(earlier, lost >= self._rules.threshold) > 0
+        has_gained = total(earlier, gained >= self._rules.threshold) > 0
+        surplus = total(later) - total(earlier)
+        earlier_area = total(earlier, self._areas[BEFORE])
+        growth = (total(later, later_areas) - earlier_area) / self._min_part_area(earlier_area)
+        kinds = {
+            "split": has_lost & (surplus > 0),
+            "merged": has_gained & (surplus < 0),
+            "extended": has_gained & (growth >= 1),
+            "reduced": has_lost & (growth <= -1),
+        }
+        return np.select(list(kinds.values()), list(kinds), "")
+
     def _score_parts(self, date: int) -> Floats:
         """Return, for each building of the reference, the top score of a date's parts beside it."""
         areas = self._areas[date]
@@ -346,7 +237,7 @@ class Comparison:
         owners = np.flatnonzero(self._is_linked[date] & (uncovered >= min_areas))
         others = self._dates[1 - date].geometry
         rests = self._dates[date].geometry[owners]
-        for index, partners in enumerate(_partners(self._overlaps, date, owners)):
+        for index, partners in enumerate(self._overlaps.partners(date, owners)):
             rests[index] = rests[index].difference(shapely.union_all(others[partners]))
         parts, index = shapely.get_parts(self._open(rests), return_index=True)
         is_large = shapely.area(parts) >= min_areas[owners[index]]
@@ -358,7 +249,7 @@ class Comparison:
         if date == BEFORE:
             np.fmax.at(scores, owners, part_scores)
             return scores
-        linked = _partners(self._links, AFTER, owners)
+        linked = self._links.partners(AFTER, owners)
         for part, score, partners in zip(parts, part_scores, linked, strict=True):
             distances = shapely.distance(part, others[partners])
             touched = partners[distances <= distances.min() + 1]
@@ -372,9 +263,9 @@ class Comparison:
         links = self._links
         neighbors = links.select(~is_affected[links.before])
         joined = np.intersect1d(neighbors.after, links.after[is_affected[links.before]])
-        for index, partners in zip(joined, _partners(neighbors, AFTER, joined), strict=True):
+        for index, partners in zip(joined, neighbors.partners(AFTER, joined), strict=True):
             rest = geometry[index].difference(shapely.union_all(before.geometry[partners]))
-            geometry[index] = _largest_part(self._open(rest))
+            geometry[index] = largest_part(self._open(rest))
         return geometry
 
     def _open(self, polygons: Any) -> Any:
@@ -388,16 +279,19 @@ class Comparison:
         return np.clip(_MIN_PART_SHARE * areas, low, high)
 
 
-def _partners(links: Links, date: int, indices: Ints) -> list[Ints]:
-    """Return, for each of some buildings of a date, the buildings that it is paired with."""
-    order = np.argsort(links.of(date), kind="stable")
-    starts, ends = np.searchsorted(links.of(date)[order], [indices, indices + 1])
-    partners = links.of(1 - date)[order]
-    return [partners[start:end] for start, end in zip(starts, ends, strict=True)]
-
-
-def _apportion(links: Links, date: int, count: int, other_areas: Floats) -> Floats:
-    """Return the other date's area for each building. Several share one by their overlaps."""
-    others = links.of(1 - date)
-    shares = links.overlap / links.total(1 - date, len(other_areas))[others]
-    return links.total(date, count, shares * other_areas[others])
+def _dissolve(links: Links, geometry: NDArray[Any]) -> Links:
+    """Join, in place, the later polygons that touch and that continue the same building."""
+    targets = np.arange(len(geometry))
+    for members in links.partners(BEFORE, np.flatnonzero(np.bincount(links.before) > 1)):
+        distinct = np.unique(targets[members])
+        points = shapely.point_on_surface(geometry[distinct])
+        # A shared wall is not quite shared once it has been rounded.
+        grown = shapely.buffer(geometry[distinct], _WALL_TOLERANCE, join_style="mitre")
+        for piece in shapely.get_parts(shapely.union_all(grown)):
+            joined = distinct[piece.contains(points)]
+            if len(joined) > 1:
+                geometry[joined[0]] = largest_part(
+                    piece.buffer(-_WALL_TOLERANCE, join_style="mitre")
+                )
+                targets[np.isin(targets, joined)] = joined[0]
+    return links._replace(after=targets[links.after])

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from rsnas.change.dates import Placed, PlacedMap
-from rsnas.change.matching import Changes
+from rsnas.change.tables import Changes
 from rsnas.imagery.grid import Grid, Window
 from rsnas.imagery.render import Outlines, Rgb, add_legend, draw_polygons, true_color
 from rsnas.imagery.scene import Patch

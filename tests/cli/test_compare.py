@@ -145,6 +145,19 @@ def test_a_roof_that_the_net_misses_on_one_date_is_no_change(compare):
     assert counts(compare(layer("map.gpkg", KEPT), dull, "--overwrite").record) == NO_CHANGE
 
 
+def test_a_wall_that_the_net_draws_does_not_split_a_building(compare):
+    halves = [(200, 410, 230, 440), (230, 410, 260, 440)]
+    pixels = picture(KEPT) - 20 + draw_houses(SIDE, SIDE, halves, outlines=True)
+    after = write_raster(Path("after.tif"), pixels)
+    record = compare(layer("same.gpkg", [*KEPT, (200, 410, 260, 440)]), after).record
+    assert record["changed"] == 0
+    longer = layer("longer.gpkg", [*KEPT, (200, 410, 290, 440)])
+    assert compare(longer, after, "--overwrite").record["changed_how"] == {"reduced": 1}
+    drawn = layer("drawn.gpkg", [*KEPT, *halves])
+    assert compare("same.gpkg", drawn, "--overwrite").record["changed_how"] == {"split": 2}
+    assert compare(drawn, "same.gpkg", "--overwrite").record["changed_how"] == {"merged": 1}
+
+
 def test_dates_may_differ_in_crs_pixel_size_and_extent(compare):
     fine = cv2.resize(picture(AFTER).transpose(1, 2, 0), None, fx=2, fy=2).transpose(2, 0, 1)
     write_raster(Path("fine.tif"), fine[:, 200:], transform=north_up(0.25, top=TOP - 50), nodata=0)
