@@ -5,6 +5,6 @@
 2. `alignment` measures the shift between them.
 3. `detector` streams both through the model and the polygonizer, window by window.
 4. `matching` pairs their buildings. Whatever only one date has is a candidate for a change, and
-   `evidence` scores it from the probabilities and the imagery of both.
-5. `outputs` writes the layer, the zones and the preview.
+   `evidence` scores it from the probabilities and the `edges` of both.
+5. `layer` and `preview` write the result, which `tables` holds.
 """

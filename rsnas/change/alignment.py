@@ -44,10 +44,10 @@ class _Search(NamedTuple):
 
 _FINE = _Search(pixel_size=1, patch_size=96, radius=20, max_per_side=12)
 # Raw imagery is off by tens of metres.
-_WIDE = _Search(pixel_size=2, patch_size=192, radius=120, max_per_side=5)
+_WIDE = _Search(pixel_size=2, patch_size=192, radius=120, max_per_side=4)
 MAX_SHIFT = _WIDE.radius
 
-_PATCH_SPACING = 300  # metres
+_PATCH_SPACING = 600  # metres
 _MIN_PER_SIDE = 4
 _MIN_PATCH_PIXELS = 16
 # A peak counts if it is this many standard deviations of the correlations high.
@@ -59,8 +59,9 @@ _DISTANCE_PENALTY = 0.3
 _OUTLIER_DISTANCES = (1.5, 5)
 _MIN_TIE_POINTS = 4
 _MIN_INLIER_SHARE = 0.5
-# With less support, the patches may have matched the wrong houses of a street.
+# With less support and fewer tie points, the patches may have matched the wrong houses of a street.
 _SURE_SUPPORT = 0.2
+_SURE_TIE_POINTS = 20
 # Roofs lean, so the tie points are noisy, and the fitted shift follows them loosely.
 _SMOOTHING = 0.3
 # The shift is one constant if nine in ten tie points are within this many pixels of their median.
@@ -91,7 +92,7 @@ def align(
     """Measure how far the later date lies from the reference; None if no shift is found."""
     measure = partial(_measure, dates, ground, model=model, threads=threads)
     near = measure(_FINE, no_shift)
-    if near and near.support >= _SURE_SUPPORT:
+    if near and (near.support >= _SURE_SUPPORT or len(near.measured) >= _SURE_TIE_POINTS):
         return near
     rough = measure(_WIDE, no_shift)
     far = measure(_FINE, rough.shift) if rough else None

@@ -49,7 +49,7 @@ class Ground:
         return self.known_pixel_size or ASSUMED_PIXEL_SIZE
 
 
-def find_ground(before: Date, after: Date, aoi: Path | None, shift: Shift = no_shift) -> Ground:
+def common_ground(before: Date, after: Date, aoi: Path | None, shift: Shift = no_shift) -> Ground:
     """Return the ground that both dates cover, once the later one is moved onto the reference.
 
     The grid is that of the coarser imagery. A reference layer covers everything, because new

@@ -113,12 +113,6 @@ class Comparison:
     def _unlinked(self) -> list[Changes]:
         """Return the rows of the buildings that have no link."""
         threshold = self._rules.threshold
-        # Whatever stood under a new building is gone, though the later date shows a roof there.
-        pairs = self._overlaps
-        is_under = pairs.overlap >= _LINK_SHARE * self._areas[BEFORE][pairs.before]
-        pairs = pairs.select(is_under & (self._scores[AFTER][pairs.after] >= threshold))
-        np.fmax.at(self._scores[BEFORE], pairs.before, self._scores[AFTER][pairs.after])
-
         tables = []
         for date, change, own, other in (
             (BEFORE, "removed", "before", "after"),

@@ -12,7 +12,7 @@ import shapely
 from rsnas.change.alignment import MAX_SHIFT, Alignment, align
 from rsnas.change.dates import Date, Imagery, Map, PlacedMap, no_shift
 from rsnas.change.detector import Detector
-from rsnas.change.ground import Ground, find_ground
+from rsnas.change.ground import Ground, common_ground
 from rsnas.change.layer import change_writer
 from rsnas.change.preview import CHANGE_COLORS, Preview
 from rsnas.commands.segment import find_model
@@ -161,11 +161,11 @@ def _compare(
     """Co-register the dates, and stream their comparison to the files in `staging`."""
     before, after = dates
     threads = config.threads or available_cores()
-    ground = find_ground(before, after, config.aoi)
+    ground = common_ground(before, after, config.aoi)
     progress("co-registering", 0)
     alignment = align(dates, ground, model, threads) if config.coregister else None
     if alignment:
-        ground = find_ground(before, after, config.aoi, alignment.shift)
+        ground = common_ground(before, after, config.aoi, alignment.shift)
     shift = alignment.shift if alignment else no_shift
     placed = [before.on(ground.grid, no_shift), after.on(ground.grid, shift)]
 

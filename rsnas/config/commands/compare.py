@@ -47,7 +47,7 @@ class CompareConfig(
     min_score: float = option(
         0.5,
         "The score from which a difference is a change. Raise it for fewer false changes.",
-        metavar="PROBABILITY",
+        metavar="SCORE",
         gt=0,
         lt=1,
     )
