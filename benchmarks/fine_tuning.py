@@ -165,7 +165,7 @@ def _write_mistakes(
 ) -> list[object]:
     """Write the outlines of the missed buildings, and a point on each false one."""
     true = place.buildings[place.buildings.tile.isin(tiles)].geometry
-    found = pandas.concat([geopandas.read_file(layer) for layer in layers]).geometry
+    found = pandas.concat([geopandas.read_file(layer, layer=0) for layer in layers]).geometry
     missed = true[true.intersection(found.union_all()).area < _MIN_OVERLAP * true.area]
     false = found[found.intersection(true.union_all()).area < _MIN_OVERLAP * found.area]
     missed.to_file(folder / "missed.gpkg")

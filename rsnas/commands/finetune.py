@@ -36,7 +36,7 @@ from rsnas.training.distillation import Teacher
 from rsnas.training.finetune import load_trained, recalibrate_for
 from rsnas.training.scene_task import DISTILLATION_STAGE, LABELS_STAGE, SceneTask
 from rsnas.training.trainer import Trainer
-from rsnas.training.validation import Predictor, is_better, predict_patch
+from rsnas.training.validation import Predictor, iou_of, is_better, predict_patch
 from rsnas.utils.atomic import OutputGuard, removed_if_unused, scratch_folder, staged_files
 from rsnas.utils.paths import Source
 
@@ -48,6 +48,9 @@ _UNLABELLED_TILES_RANGE = (8, 2000)
 # The time that is reserved for exporting and judging the net.
 _CLOSING_SECONDS = 5
 _LABELS_STAGE_FRACTION = 0.15
+# Held-out cells flatter a net that has trained on their neighbours alone. So it revises the teacher
+# only if its error there is under this fraction of the teacher's.
+_MAX_REVISING_ERROR = 0.6
 
 _log = logging.getLogger(__name__)
 
@@ -208,7 +211,8 @@ class _Job:
         task = SceneTask(examples, card, architecture, stage=LABELS_STAGE)
         recalibrate_for(net, task)
         steps = self._run_stage(task, budget.fraction_of_remaining(_LABELS_STAGE_FRACTION))
-        if is_better(task.validate(net), task.validator.score_teacher()):
+        teacher_error = 1 - iou_of(task.validator.score_teacher())
+        if 1 - iou_of(task.validate(net)) < _MAX_REVISING_ERROR * teacher_error:
             _log.info("the labels have made the net better than its teacher, which is revised")
             examples = revise_teacher(
                 examples,
@@ -218,7 +222,8 @@ class _Job:
                 progress=self._progress,
             )
         task = SceneTask(examples, card, architecture, stage=DISTILLATION_STAGE)
-        rest = budget.fraction_of_remaining(1, spent=_LABELS_STAGE_FRACTION)
+        # Revising the teacher of a large net is slow, and must not take this stage's time.
+        rest = budget.with_half_left().fraction_of_remaining(1, spent=_LABELS_STAGE_FRACTION)
         return task, steps + self._run_stage(task, rest)
 
     def _run_stage(self, task: SceneTask, budget: Budget) -> int:
@@ -253,6 +258,6 @@ class _Job:
         config = ExportConfig(output=self._config.output, precision=precision)
         # The export's doubts do not matter here, because its result is judged next.
         exported = export_checkpoint(
-            checkpoint, examples.check_tiles(), config, notes=Notes(), source=self._start
+            checkpoint, examples.check_tiles(card), config, notes=Notes(), source=self._start
         )
         return exported.graph

@@ -11,6 +11,7 @@ import torch
 
 from rsnas import __version__
 from rsnas.card import ModelCard
+from rsnas.commands.train_fit import fit_run, guard_few_labels
 from rsnas.config.commands.train import DENSEASPP_OPTIONS, TrainConfig
 from rsnas.datasets.classes import LabelSpec
 from rsnas.datasets.image_folder import is_image_folder, open_image_folder
@@ -38,8 +39,10 @@ from rsnas.training.checkpoint import (
     inherited_weights,
     load_checkpoint,
 )
+from rsnas.training.classification import Classification
 from rsnas.training.distillation import Teacher
 from rsnas.training.finetune import (
+    for_few_labels,
     load_trained,
     net_from_checkpoint,
     net_from_pretrained,
@@ -52,13 +55,13 @@ from rsnas.training.recipes import (
     segmentation_recipe,
     with_overrides,
 )
-from rsnas.training.resume import RESUME_NAME, ResumeState, open_run
+from rsnas.training.resume import RESUME_NAME, open_run
 from rsnas.training.run_folder import RUN_FILES, RunFolder
-from rsnas.training.tasks import Classification, Segmentation, Task
-from rsnas.training.trainer import FitState, Trainer
+from rsnas.training.tasks import Segmentation, Task
+from rsnas.training.trainer import Trainer
 
-# The time that is reserved for tuning the thresholds and drawing the curves.
-_CLOSING_SECONDS = 3
+# With few labels, the learning rate of fine-tuning is lowered by this further factor.
+_FEW_LABELS_LR_SCALE = 0.1
 
 _log = logging.getLogger(__name__)
 
@@ -84,6 +87,13 @@ def train(datasets: Sequence[Path], config: TrainConfig, progress: Progress) -> 
         start = starting_point(dataset, config, init_path)
         progress("reading labels", 0)
         task = load_task(datasets, config, start, progress=progress)
+        is_trained = bool(start.checkpoint and start.checkpoint.card.outputs == task.card.outputs)
+        has_few_labels = isinstance(task, Segmentation) and task.has_few_labels
+        is_cautious = (
+            bool(config.init) and is_trained and has_few_labels and config.recipe != "paper"
+        )
+        if is_cautious:
+            task.recipe = with_overrides(for_few_labels(task.recipe, _FEW_LABELS_LR_SCALE), config)
 
         sources = {
             "init": digest(init_path),
@@ -100,6 +110,7 @@ def train(datasets: Sequence[Path], config: TrainConfig, progress: Progress) -> 
             config.refuse(["refine_labels"], "to land cover or a classifier")
         net = initial_net(start, task, is_resuming=bool(resume.state))
         trainer = Trainer(net, task, run.device, seed=config.seed)
+        notes = guard_few_labels(trainer) if is_cautious else Notes()
         _log.info(
             "training %s, of %d parameters, on %s in %s",
             start.architecture.origin,
@@ -116,10 +127,12 @@ def train(datasets: Sequence[Path], config: TrainConfig, progress: Progress) -> 
 
         card = run_card(task, datasets, start.architecture, seed=config.seed, sources=sources)
         folder = RunFolder(output, start.architecture, card, val_examples=task.val_examples)
-        is_trained = start.checkpoint is not None and start.checkpoint.card.outputs == card.outputs
-        return _fit(
+        result = fit_run(
             trainer, folder, resume, dataset=dataset, progress=progress, is_trained=is_trained
         )
+    if result and not result.best_step:
+        notes.warn("training gave no gain on the validation split, so the first weights were kept")
+    return replace(result, notes=notes) if result else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -286,69 +299,3 @@ def run_card(
     if isinstance(task, Segmentation) and task.trains_on_gray:
         imagery = imagery.model_copy(update={"accepts_gray": True})
     return task.card.model_copy(update={"provenance": provenance, "imagery": imagery})
-
-
-def _fit(
-    trainer: Trainer,
-    folder: RunFolder,
-    resume: ResumeState,
-    *,
-    dataset: Path,
-    progress: Progress,
-    is_trained: bool,
-) -> TrainResult | None:
-    """Train to the end of the budget, then tune and save the best weights.
-
-    If the net `is_trained` for these classes already, its first weights may be the best.
-    """
-    fit = FitState(trainer)
-    if resume.state:
-        fit.restore(resume.state)
-    else:
-        if is_trained:
-            trainer.validate_start(fit, resume.budget.elapsed())
-            if distributed.is_rank0():
-                folder.update(fit)
-        # The schedule gets a budget of its own, so that it starts at the first step.
-        trainer.begin(resume.begin().less(_CLOSING_SECONDS).fraction_of_remaining(1))
-    first_step = trainer.steps
-    device = trainer.device.type
-    activity = f"training on {device}"
-    resume.keep(fit.state)
-    for validation in trainer.fit(fit, elapsed=resume.budget.elapsed()):
-        if validation and distributed.is_rank0():
-            folder.update(fit)
-            activity = f"training on {device}, best score {fit.best.scores['score']:.3f}"
-        resume.keep(fit.state)
-        progress(activity, trainer.schedule.progress)
-    if not distributed.is_rank0():
-        return None
-
-    trainer.net.load_state_dict(fit.best_weights)
-    thresholds, scores = folder.card.thresholds, fit.best.scores
-    if fit.best.step:
-        thresholds, scores = trainer.task.calibrate(trainer.net)
-    card = folder.save(trainer.net, step=fit.best.step, scores=scores, thresholds=thresholds)
-    _log.info("kept the weights of step %d, which score %.4f", fit.best.step, scores["score"])
-    result = TrainResult(
-        input=str(dataset),
-        output=str(folder.path),
-        task=card.task,
-        kind=card.kind,
-        architecture=folder.architecture.origin,
-        parameters=card.parameters,
-        device=device,
-        processes=distributed.get_world_size(),
-        steps=trainer.steps,
-        best_step=fit.best.step,
-        validation=scores,
-        validation_before=fit.history[0].scores if fit.history[0].step == 0 else None,
-        seconds=round(resume.budget.elapsed(), 1),
-        resumed_at_step=first_step if resume.state else None,
-    )
-    folder.discard_earlier_run()
-    resume.finish(result)
-    if fit.best.step:
-        return result
-    warning = "training gave no gain on the validation split, so the starting weights were kept"
-    return replace(result, notes=Notes(warnings=[warning]))

@@ -3,7 +3,8 @@
 The weights come from a checkpoint, from timm, or from an exported ONNX model.
 """
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from pathlib import Path
 
@@ -18,7 +19,9 @@ from rsnas.nets.registry import build_for, build_net
 from rsnas.nets.spec import Architecture
 from rsnas.training.checkpoint import Checkpoint, load_checkpoint
 from rsnas.training.onnx_weights import load_onnx
+from rsnas.training.recipes import Recipe
 from rsnas.training.tasks import Task
+from rsnas.training.validation import iou_of
 
 # The names of bands or of outputs. An untagged band has none.
 Names = Sequence[str | None]
@@ -26,6 +29,7 @@ Names = Sequence[str | None]
 # No hidden layer has fewer channels than this.
 _MIN_HIDDEN_CHANNELS = 4
 _RECALIBRATION_BATCHES = 4
+_MIN_UNAVERAGED_GAIN = 0.15
 
 
 def load_trained(path: Path) -> Checkpoint:
@@ -51,6 +55,32 @@ def net_from_checkpoint(source: Checkpoint, card: ModelCard) -> Net:
     bands = source.card.imagery.bands
     _transfer(source.net, net, card, source_bands=bands, source_outputs=source.card.outputs)
     return net
+
+
+def for_few_labels(recipe: Recipe, lr_scale: float) -> Recipe:
+    """Return a recipe for a trained net whose BatchNorm is frozen, at a lower learning rate."""
+    # Without BatchNorm to make up for it, weight decay would shrink what the net computes.
+    return recipe.replace(
+        learning_rate=recipe.learning_rate * lr_scale, weight_decay=0, max_weight_decay=None
+    )
+
+
+def average_with_start(net: Net, start: Mapping[str, Tensor], task: Task) -> dict[str, float]:
+    """Move a fine-tuned segmenter half way back to its first weights, and return its metrics.
+
+    That is WiSE-FT (Wortsman et al., 2022). The validation split lies beside the few labels, so it
+    flatters weights that fit only them. They stay as they are only if they are far ahead.
+    """
+    tuned = copy.deepcopy(net.state_dict())
+    tuned_scores = task.validate(net)
+    with torch.no_grad():
+        for name, weights in net.named_parameters():
+            weights.lerp_(start[name], 0.5)
+    scores = task.validate(net)
+    if iou_of(tuned_scores) < iou_of(scores) + _MIN_UNAVERAGED_GAIN:
+        return scores
+    net.load_state_dict(tuned)
+    return tuned_scores
 
 
 def recalibrate_for(net: Net, task: Task) -> None:

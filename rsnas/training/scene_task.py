@@ -21,6 +21,7 @@ from rsnas.training import losses
 from rsnas.training.data.cache import UNLABELLED, BandStatistics, checksum
 from rsnas.training.data.sampling import CropBatch, CropSampler
 from rsnas.training.data.scene_examples import SceneExamples
+from rsnas.training.finetune import for_few_labels
 from rsnas.training.recipes import Augmentation, Recipe, segmentation_recipe
 from rsnas.training.tasks import Batch, to_tensor
 from rsnas.training.validation import Validator
@@ -44,7 +45,7 @@ class Stage(NamedTuple):
 
 _AUGMENTATION = Augmentation(overhang_fraction=0)
 LABELS_STAGE = Stage(
-    lr_scale=1 / 16, labelled_fraction=1, teacher_weight=0.25, augmentation=_AUGMENTATION
+    lr_scale=1 / 16, labelled_fraction=1, teacher_weight=0.5, augmentation=_AUGMENTATION
 )
 DISTILLATION_STAGE = Stage(
     lr_scale=1 / 8,
@@ -126,13 +127,9 @@ class SceneTask:
 def _recipe(architecture: Architecture, card: ModelCard, stage: Stage) -> Recipe:
     has_backbone = isinstance(architecture, ArchSpec) and architecture.backbone is not None
     recipe = segmentation_recipe(architecture, "quick", pretrained=has_backbone)
-    return recipe.replace(
-        crop_size=card.window or recipe.crop_size,
-        learning_rate=recipe.learning_rate * stage.lr_scale,
-        # Without BatchNorm to make up for it, decay would shrink what the net computes.
-        weight_decay=0,
-        max_weight_decay=None,
-        augmentation=stage.augmentation,
+    size = card.window or recipe.crop_size
+    return for_few_labels(recipe, stage.lr_scale).replace(
+        crop_size=size, augmentation=stage.augmentation
     )
 
 

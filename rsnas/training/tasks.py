@@ -1,4 +1,4 @@
-"""The tasks that a net can be trained for. Each has its batches, its loss and its validation."""
+"""What the trainer needs of a task, and the task of segmenting a dataset."""
 
 import copy
 import logging
@@ -12,21 +12,17 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional as F
 from torch.optim.swa_utils import update_bn
 
-from rsnas.card import MAX_CLASSIFIER_INPUT_SIZE, ImagerySpec, ModelCard, Thresholds, output_names
-from rsnas.datasets.image_folder import ImageFolder
+from rsnas.card import ImagerySpec, ModelCard, Thresholds, output_names
 from rsnas.datasets.mixture import Mixture
-from rsnas.errors import UsageError
 from rsnas.imagery.preprocess import needs_stretch
 from rsnas.imagery.raster import RGB
-from rsnas.inference.model import fill_and_pad
 from rsnas.nets.base import Net
 from rsnas.records import Progress
 from rsnas.training import distributed, losses
 from rsnas.training.data.cache import (
-    NO_IMAGERY,
+    UNLABELLED,
     BandStatistics,
     CachedExample,
     band_statistics,
@@ -35,15 +31,14 @@ from rsnas.training.data.cache import (
 )
 from rsnas.training.data.label_refinement import refine_labels
 from rsnas.training.data.loading import (
-    read_images,
     read_training_examples,
     read_validation_examples,
 )
-from rsnas.training.data.sampling import CropSampler, ImageSampler
+from rsnas.training.data.partial_labels import ignore_unlabelled_buildings, predicted_instances
+from rsnas.training.data.sampling import CropSampler
 from rsnas.training.distillation import Teacher
 from rsnas.training.recipes import CROP_MULTIPLE, FLIPS, Augmentation, Recipe
-from rsnas.training.validation import Predictor, Validator
-from rsnas.utils.threads import in_batches
+from rsnas.training.validation import Validator
 
 # Normalised images of shape (batch, bands, height, width), and their targets.
 Batch = tuple[Tensor, Tensor]
@@ -52,8 +47,9 @@ Batch = tuple[Tensor, Tensor]
 _BN_MAX_CROP_SIZE = 256
 _BN_BATCH_SIZE = 16
 _BN_MAX_BATCHES = 16
-# More images than this add time to each validation, but no certainty.
-_MAX_VALIDATION_IMAGES = 5000
+_MAX_FEW_PIXELS = 4_000_000
+# The pixels by which the estimated labelled area reaches beyond the outermost labels, at 0.3 m.
+_HULL_MARGIN = 50
 
 _log = logging.getLogger(__name__)
 
@@ -128,7 +124,7 @@ class Segmentation:
         self._train_examples = read_training_examples(mixture, recipe, scratch, progress=progress)
         self.val_examples = read_validation_examples(mixture, scratch, progress=progress)
         self.checksum = checksum(self._train_examples + self.val_examples)
-        self._statistics = _normalization(self._train_examples, imagery, start)
+        self._statistics = choose_statistics(self._train_examples, imagery, start)
         self.card = ModelCard(
             kind=encoding.kind,
             classes=encoding.classes,
@@ -149,10 +145,38 @@ class Segmentation:
         self.batches_per_epoch = self.samplers["train"].crops_per_epoch() / recipe.batch_size
 
     @property
+    def has_few_labels(self) -> bool:
+        """Whether a trained net would learn the training split by heart within minutes."""
+        examples = self._train_examples + self.val_examples
+        return sum(example.target.size for example in examples) <= _MAX_FEW_PIXELS
+
+    @property
     def trains_on_gray(self) -> bool:
         """Whether some crops are turned panchromatic."""
         domain = self._augmentation.domain_augmentation
         return domain is not None and domain.gray_prob > 0
+
+    def ignore_unlabelled_buildings(self, net: Net) -> bool:
+        """Withdraw doubtful background under the buildings that a trained net finds.
+
+        Returns:
+            Whether the labels are partial. Images that are labelled all over never are.
+        """
+        examples = self._train_examples + self.val_examples
+        if not any((example.target == UNLABELLED).any() for example in examples):
+            return False
+        thresholds = self.card.thresholds
+        probs = Validator(examples, self.card, self.recipe.crop_size).predict(net)
+        predictions = [
+            predicted_instances(p, e, thresholds) for p, e in zip(probs, examples, strict=True)
+        ]
+        examples, is_partial = ignore_unlabelled_buildings(examples, predictions, _HULL_MARGIN)
+        count = len(self._train_examples)
+        self._train_examples = examples[:count]
+        self.val_examples = examples[count:]
+        self._validator = Validator(self.val_examples, self.card, self.recipe.crop_size)
+        self.samplers["train"] = self._make_sampler(self._train_examples)
+        return is_partial
 
     def distill_from(
         self, teacher: Teacher, scratch: Path, progress: Progress, *, refine: bool = False
@@ -236,98 +260,13 @@ class Segmentation:
             yield to_tensor(sampler.draw(_BN_BATCH_SIZE, seed=0, number=number).images)
 
 
-class Classification:
-    """The task of giving a whole image a class. Making one reads and caches the dataset.
-
-    Args:
-        dataset: The images of each class.
-        recipe: The settings of the training. Images are resized to its `crop_size`.
-        scratch: The folder for the cache.
-        progress: Is told how much has been read.
-        start: The card of the model to fine-tune, if any.
-    """
-
-    def __init__(
-        self,
-        dataset: ImageFolder,
-        recipe: Recipe,
-        scratch: Path,
-        progress: Progress,
-        *,
-        start: ModelCard | None = None,
-    ) -> None:
-        self.recipe = recipe
-        size = recipe.crop_size
-        if size > MAX_CLASSIFIER_INPUT_SIZE:
-            raise UsageError(
-                f"--crop-size {size}: give a classifier {MAX_CLASSIFIER_INPUT_SIZE} at most"
-            )
-        train = read_images(dataset, "train", scratch, size=size, progress=progress)
-        val = read_images(dataset, "val", scratch, size=size, progress=progress)
-        stride = 1 + len(val) // _MAX_VALIDATION_IMAGES
-        self.val_examples = val[::stride]
-        self.checksum = checksum(train + self.val_examples)
-        statistics = _normalization(train, dataset.imagery, start)
-        self.card = ModelCard(
-            task="classification",
-            kind="cover",
-            classes=dataset.classes,
-            imagery=dataset.imagery,
-            mean=statistics.mean,
-            std=statistics.std,
-            size_multiple=1,
-            image_size=dataset.image_size,
-            input_size=size,
-            outputs=output_names("cover", dataset.classes),
-            parameters=0,
-        )
-        self._sampler = ImageSampler(train, statistics, size=size, augmentation=recipe.augmentation)
-        self.batches_per_epoch = len(train) / recipe.batch_size
-
-    def batch(self, seed: int, number: int) -> Batch:
-        """Return a batch of augmented images and their classes."""
-        images, labels = self._sampler.draw(self.recipe.batch_size, seed, number)
-        return to_tensor(images), torch.from_numpy(labels)
-
-    def reg_strength(self, epochs: float) -> float:
-        """Return the regularization strength after so many epochs."""
-        return self._sampler.reg_strength(epochs)
-
-    def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """Return the cross-entropy with label smoothing, averaged over the batch."""
-        # Summed, because the mean of a batch whose images are all ignored would be NaN.
-        total = F.cross_entropy(
-            logits,
-            targets,
-            ignore_index=NO_IMAGERY,
-            reduction="sum",
-            label_smoothing=self.recipe.label_smoothing,
-        )
-        return total / len(targets)
-
-    def validate(self, net: Net) -> dict[str, float]:
-        """Return the accuracy, which is also the `score`."""
-        predictor = Predictor(net, self.card)
-        correct = 0
-        for examples in in_batches(self.val_examples, self.recipe.batch_size):
-            images = fill_and_pad([example.patch() for example in examples], self.card)
-            predicted = predictor.run(images).argmax(axis=1)
-            correct += int((predicted == [example.label for example in examples]).sum())
-        accuracy = correct / len(self.val_examples)
-        return {"accuracy": accuracy, "score": accuracy}
-
-    def calibrate(self, net: Net) -> tuple[Thresholds, dict[str, float]]:
-        """Return the default thresholds and the metrics. A classifier has nothing to tune."""
-        return self.card.thresholds, self.validate(net)
-
-
 def _inherited_fields(start: ModelCard) -> dict[str, Any]:
     """Return the fields of a segmenter's card that hold after fine-tuning too."""
     halo = 0 if start.window else start.halo  # a window follows from the new crops
     return {"description": start.description, "halo": halo, "thresholds": start.thresholds}
 
 
-def _normalization(
+def choose_statistics(
     examples: list[CachedExample], imagery: ImagerySpec, start: ModelCard | None
 ) -> BandStatistics:
     """Return the statistics of the examples, or those of a model to fine-tune on like imagery.

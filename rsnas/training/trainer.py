@@ -369,7 +369,9 @@ class Trainer:
 
         def timed_validation() -> tuple[dict[str, float], float]:
             before = time.monotonic()
-            scores = self.task.validate(state.ema.for_validation(self.recent_images()))
+            ema = state.ema
+            net = ema.net if self.freezes_bn else ema.for_validation(self.recent_images())
+            scores = self.task.validate(net)
             summary = ", ".join(f"{name} {value:.4f}" for name, value in scores.items())
             _log.info("step %d: training loss %.4f; validation %s", self.steps, loss, summary)
             return scores, time.monotonic() - before

@@ -66,13 +66,18 @@ def probabilities(logits: Tensor, kind: Kind) -> Tensor:
     return exponentials / exponentials.sum(dim=1, keepdim=True)
 
 
+def iou_of(scores: dict[str, float]) -> float:
+    """Return the building IoU or the mean IoU among a segmenter's validation metrics."""
+    return next(iter(scores.values()))
+
+
 def is_better(after: dict[str, float], before: dict[str, float]) -> bool:
-    """Return whether validation metrics, of which the IoU is the first, show a gain.
+    """Return whether a segmenter's validation metrics show a gain.
 
     The IoU decides. With few buildings the object F1 moves in large steps, so it counts only if it
     rises by much while the IoU holds, as it does when merged buildings come apart.
     """
-    iou_gain = next(after[name] - before[name] for name in before)
+    iou_gain = iou_of(after) - iou_of(before)
     f1_gain = after.get("object_f1", 0) - before.get("object_f1", 0)
     return iou_gain >= MIN_GAIN or (iou_gain > -MIN_GAIN and f1_gain >= _MIN_F1_GAIN)
 
@@ -106,7 +111,7 @@ class Validator:
 
     def scores(self, net: Net) -> dict[str, float]:
         """Return the metrics at the default thresholds, and their mean as `score`."""
-        return self._score(self._predict(net), self._card.thresholds)
+        return self._score(self.predict(net), self._card.thresholds)
 
     def score_model(self, model: Model) -> dict[str, float]:
         """Return the same metrics for an exported model, at its own thresholds."""
@@ -120,7 +125,7 @@ class Validator:
 
     def best_thresholds(self, net: Net) -> tuple[Thresholds, dict[str, float]]:
         """Tune a building model's thresholds one at a time, and return them with their metrics."""
-        predictions = list(self._predict(net))
+        predictions = list(self.predict(net))
         best = self._card.thresholds
         best_scores = self._score(predictions, best)
         if self._card.kind != "buildings":
@@ -134,7 +139,8 @@ class Validator:
                     best_scores = scores
         return best, best_scores
 
-    def _predict(self, net: Net) -> Iterator[NDArray[np.uint8]]:
+    def predict(self, net: Net) -> Iterator[NDArray[np.uint8]]:
+        """Yield a net's probabilities times 255 for each example that is scored."""
         window = self._crop_size if net.is_windowed else None
         card = self._card.model_copy(update={"size_multiple": net.size_multiple, "window": window})
         forward = Predictor(net, card).run

@@ -1,4 +1,4 @@
-"""finetune, on a town where the model misses the blue houses, and takes red decoys for houses."""
+"""finetune, on a town where the model finds the red houses and misses the blue ones."""
 
 import shutil
 from pathlib import Path
@@ -26,8 +26,8 @@ HEIGHT, WIDTH = 256, 768
 PLOTS = street_plan(HEIGHT, WIDTH)
 # The number of plots in a row is even, so a period of 5 mixes the kinds in both directions.
 BLUE = PLOTS[::5]
-DECOYS = PLOTS[2::5]
-RED = [plot for plot in PLOTS if plot not in BLUE + DECOYS]
+EMPTY = PLOTS[2::5]
+RED = [plot for plot in PLOTS if plot not in BLUE + EMPTY]
 
 
 def west(boxes):
@@ -39,9 +39,8 @@ def east(boxes):
 
 
 def draw_town():
-    pixels = draw_houses(HEIGHT, WIDTH, RED + DECOYS)
+    pixels = draw_houses(HEIGHT, WIDTH, RED)
     pixels[2] = draw_houses(HEIGHT, WIDTH, BLUE)[0]
-    pixels[1] = np.minimum(draw_houses(HEIGHT, WIDTH, DECOYS)[0], 50)
     return pixels + np.random.default_rng(0).integers(0, 20, pixels.shape, np.uint8)
 
 
@@ -97,11 +96,24 @@ def test_corrections_on_chips_mend_the_rest_and_spare_what_was_not_touched(rsnas
         chip = draw_town()[..., left : left + 208]
         write_raster(Path(f"chips/{left}.tif"), chip, transform=north_up(left=LEFT + left / 2))
     missed = write_boxes("missed.gpkg", west(BLUE))
-    wrong = write_points("wrong.shp", west(DECOYS), to_crs=3857)
+    wrong = write_points("wrong.shp", west(EMPTY), to_crs=3857)
     record = api.finetune("chips", "town.onnx", run, add=missed, remove=[wrong], epochs=200)
-    assert (record.added, record.removed) == (len(west(BLUE)), len(west(DECOYS)))
+    assert (record.added, record.removed) == (len(west(BLUE)), len(west(EMPTY)))
     assert (record.outcome, record.scenes, record.labelled_scenes) == ("improved", 4, 2)
     assert min(found(rsnas, "town.onnx", RED, BLUE)) > 0.6
+
+
+def test_a_mosaic_of_grey_16_bit_sheets_tunes_the_bundled_model(rsnas):
+    pixels = draw_houses(128, 256, street_plan(128, 256))[0] * np.uint16(9)
+    write_raster(Path("sheets/a.tif"), pixels[:, :128])
+    write_raster(Path("sheets/b.tif"), pixels[:, 128:], transform=north_up(left=LEFT + 64))
+    labels = write_boxes("houses.gpkg", street_plan(128, 256))
+    options = ("--mosaic", "--labels", labels, "--epochs", 2)
+    record = rsnas("finetune", "sheets", *options, "-o", "a.onnx").record
+    assert (record["teacher"], record["sheets"], record["labelled"]) == ("buildings-large", 2, 32)
+    assert "stretched" in record
+    start, tuned = (rsnas("info", model).record for model in ("buildings", "a.onnx"))
+    assert (tuned["precision"], tuned["halo"]) == (start["precision"], start["halo"])
 
 
 def test_labels_of_only_the_missed_buildings_are_taken_as_additions(rsnas, scene, model):

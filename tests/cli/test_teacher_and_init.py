@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import geopandas
 import pytest
 import rasterio
 import torch
@@ -87,3 +88,30 @@ def test_an_unsuitable_teacher_or_init_model_is_refused(rsnas, tiles, run, model
     )
     assert rsnas("train", tiles, "--init", run, "--arch", "starter", "-o", "a").code == 2
     assert rsnas("train", tiles, "--init", run, "-o", run, "--overwrite").code == 2
+
+
+def test_a_start_that_training_cannot_beat_is_kept_with_its_card(rsnas, town, run):
+    options = ("--precision", "fp32", "--halo", 48, "--upsample-to", 0.5)
+    assert rsnas("export", run, *options, "-o", "start.onnx").record
+    labels = ("--labels", town / "houses.gpkg", "--resolution", 0.25)
+    assert rsnas("tile", town / "town.tif", *labels, "-o", "fine").record
+    harmful = ("--init", "start.onnx", "--learning-rate", 0.1, *BRIEF)
+    record = rsnas("train", "fine", *harmful, "-o", "run").record
+    assert (record["best_step"], record["validation"]) == (0, record["validation_before"])
+    assert "no gain" in record["warning"]
+    assert rsnas("export", "run", "--precision", "fp32", "-o", "tuned.onnx").record["halo"] == 48
+    start, tuned = (rsnas("info", name).record for name in ("start.onnx", "tuned.onnx"))
+    assert tuned["imagery"] == start["imagery"]
+
+
+def test_buildings_that_few_labels_leave_out_are_not_taught_as_background(rsnas, town, run):
+    houses = geopandas.read_file(town / "houses.gpkg")
+    houses[:100:5].to_file("some.gpkg")
+    assert rsnas("tile", town / "town.tif", "--labels", "some.gpkg", "-o", "some").record
+    record = rsnas(
+        "train", "some", "--init", run, "--epochs", 40, "--crop-size", 64, "-o", "a"
+    ).record
+    assert "--add" in record["warning"]
+    assert rsnas("segment", town / "town.tif", "-m", "a", "-o", "out").record["polygons"] == len(
+        houses
+    )

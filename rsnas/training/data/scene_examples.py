@@ -17,6 +17,7 @@ from rsnas.card import ModelCard
 from rsnas.datasets.splits import spatial_block_split, tile_extent
 from rsnas.imagery.scene import Patch
 from rsnas.records import Notes, Progress
+from rsnas.training.checkpoint import pick_check_tiles
 from rsnas.training.data.cache import NO_IMAGERY, UNLABELLED, CachedExample, cache_arrays
 from rsnas.training.data.partial_labels import (
     WALL_PIXELS,
@@ -64,18 +65,11 @@ class SceneExamples(NamedTuple):
     validation: list[CachedExample]
     held_out: int
 
-    def check_tiles(self) -> list[CachedExample]:
+    def check_tiles(self, card: ModelCard) -> list[CachedExample]:
         """Return tiles of one size, with and without labels, to check and calibrate an export."""
-        side = CELL_SIZE + 2 * MARGIN
-        corners = [
-            example._replace(
-                pixels=example.pixels[:side, :side], target=example.target[:side, :side]
-            )
-            for example in self.unlabelled
-            if min(example.target.shape) >= side
-        ]
-        parts = (self.labelled, corners)
-        return [tile for part in parts for tile in part[:: 1 + len(part) // _CHECK_TILES]]
+        parts = (self.labelled, self.unlabelled)
+        sample = [tile for part in parts for tile in part[:: 1 + len(part) // _CHECK_TILES]]
+        return pick_check_tiles(sample, card)
 
 
 class _LabelledTile(NamedTuple):
