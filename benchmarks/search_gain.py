@@ -22,17 +22,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks.common import argument_parser, data_folder, rsnas
+from benchmarks.common import argument_parser, data_folder
+from benchmarks.cpu_clock import use_cpu_clock
+from rsnas import api
+from rsnas.export.onnx import to_onnx
 from rsnas.inference.model import resolve_model
+from rsnas.inference.session import Session
 from rsnas.nets.base import count_parameters, probe_image
 from rsnas.nets.genotype import CELL_KINDS, INNER_NODES, OPERATIONS, EdgeOp, Genotype
-from rsnas.nets.registry import RBPC, build_net
+from rsnas.nets.registry import DEFAULT_CLASSIFIER, RBPC, build_net, find_architecture
 from rsnas.search.branches import pruned_architecture
 from rsnas.search.channels import ChannelGraph, Group
 from rsnas.training.checkpoint import Checkpoint, save_checkpoint
 from rsnas.training.finetune import load_trained
-
-ON_CPU_CLOCK = (sys.executable, "-m", "benchmarks.cpu_clock")
 
 _SEGMENTER_ROWS = ("search", "even", "starter", "random")
 _CLASSIFIER_ROWS = ("search", "default")
@@ -40,7 +42,9 @@ _ROWS = (*_SEGMENTER_ROWS, "scratch", "default")
 _DATASETS = ("christchurch", "banepa", "gid5", "eurosat")
 _MAX_PARAMETERS = 210_000
 _MAX_CLASSIFIER_PARAMETERS = 1_000_000
-_BANEPA_PIXEL_SIZE = 0.3
+_PIXEL_SIZE = 0.3
+_TIMINGS = 200
+_EUROSAT_INPUT_SIZE = 96  # what the recipe gives a pretrained net
 # Finer than the search's step, so that the control comes as near to the limit.
 _EVEN_CHANNEL_STEP = 8
 _MAX_OPERATIONS_PER_NODE = 3
@@ -56,9 +60,12 @@ def main() -> None:
     parser.add_argument("--datasets", nargs="+", choices=_DATASETS, default=_DATASETS)
     parser.add_argument("--rows", nargs="+", choices=_ROWS, help="by default, those of the targets")
     parser.add_argument("--parent", type=Path, default=Path("buildings"), help="of segmenters")
-    parser.add_argument("--max-latency", help="a further limit for the search")
+    parser.add_argument(
+        "--max-latency", type=float, help="a further limit for a segmenter's search"
+    )
     arguments = parser.parse_args()
 
+    use_cpu_clock()
     results: dict[str, Any] = {}
     for name in arguments.datasets:
         rows = arguments.rows or (_CLASSIFIER_ROWS if name == "eurosat" else _SEGMENTER_ROWS)
@@ -76,77 +83,84 @@ def _measure(name: str, row: str, seed: int, arguments: Any) -> dict[str, Any]:
     result_file = folder / "result.json"
     if result_file.exists():
         return json.loads(result_file.read_text())
-    dataset, *data_options = _open_dataset(name, arguments.folder)
-    common = [dataset, *data_options, "--seed", seed, "--overwrite"]
-    seconds = 2 * arguments.time
-    start: list[object] = []
+    dataset, options = _open_dataset(name, arguments.folder)
+    options |= {"seed": seed, "overwrite": True, "time": 2 * arguments.time}
+    # One precision for all rows, so that their latencies compare.
+    precision: Any = "fp32" if name == "eurosat" else "int8"
     if row in ("search", "scratch"):
-        seconds = arguments.time
-        options = [*_search_options(name, row, arguments), "--time", f"{seconds}s"]
-        rsnas("search", *common, *options, "-o", folder / "search", program=ON_CPU_CLOCK)
-        start = ["--arch", folder / "search/best.json"]
+        options["time"] = arguments.time
+        is_classifier = name == "eurosat"
+        api.search(
+            dataset,
+            folder / "search",
+            init=None if is_classifier else arguments.parent,
+            precision=precision,
+            pretrained=row == "search",
+            max_params=_MAX_CLASSIFIER_PARAMETERS if is_classifier else _MAX_PARAMETERS,
+            max_latency=_half_the_default_latency() if is_classifier else arguments.max_latency,
+            **options,
+        )
+        options["init"] = folder / "search"
     elif row == "even":
-        narrowed = folder / "narrowed.safetensors"
-        save_checkpoint(narrowed, _narrowed_evenly(load_trained(resolve_model(arguments.parent))))
-        start = ["--init", narrowed]
+        options["init"] = folder / "narrowed.safetensors"
+        parent = load_trained(resolve_model(arguments.parent))
+        save_checkpoint(options["init"], _narrowed_evenly(parent))
     elif row == "random":
-        _random_genotype(seed).save(folder / "random.json")
-        start = ["--arch", folder / "random.json"]
+        options["arch"] = folder / "random.json"
+        _random_genotype(seed).save(options["arch"])
     elif row == "starter":
-        start = ["--arch", "starter"]
-    options = [*start, "--time", f"{seconds}s", "-o", folder / "run"]
-    trained = rsnas("train", *common, *options, program=ON_CPU_CLOCK)
+        options["arch"] = "starter"
+    api.train(dataset, folder / "run", **options)
     model = folder / "model.onnx"
-    exported = rsnas("export", folder / "run", "-o", model, "--overwrite")
-    result = _evaluate(name, model, dataset, data_options) | {
-        "validation": trained["validation"],
-        **{key: exported[key] for key in exported if key.startswith(("latency", "p"))},
+    exported = api.export(folder / "run", model, precision=precision, overwrite=True)
+    result = _evaluate(name, model, dataset) | {
+        "parameters": exported.parameters,
+        "latency": exported.latency_ms_per_mpx or exported.latency_ms_per_image,
     }
     result_file.write_text(json.dumps(result))
     print(folder.name, json.dumps(result), file=sys.stderr, flush=True)
     return result
 
 
-def _open_dataset(name: str, folder: Path) -> list[Any]:
+def _open_dataset(name: str, folder: Path) -> tuple[Path, dict[str, Any]]:
     """Return a dataset's folder, and the options with which it is read."""
     if name == "christchurch":
-        return [data_folder() / "buildings/christchurch", "--resolution", 0.3]
+        return data_folder() / "buildings/christchurch", {"resolution": _PIXEL_SIZE}
     if name == "gid5":
-        return [data_folder() / "landcover/gid5", "--classes", "gid5"]
+        return data_folder() / "landcover/gid5", {"classes": "gid5"}
     if name == "eurosat":
-        return [data_folder() / "scenes/eurosat"]
+        return data_folder() / "scenes/eurosat", {}
     site = data_folder() / "buildings/banepa"
     tiles = folder / "banepa-tiles"
     if not tiles.exists():
-        options = ["--labels", site / "footprints.geojson", "--resolution", _BANEPA_PIXEL_SIZE]
-        rsnas("tile", site / "train.tif", *options, "-o", tiles)
-    return [tiles]
+        labels = site / "footprints.geojson"
+        api.tile(site / "train.tif", tiles, labels=labels, resolution=_PIXEL_SIZE)
+    return tiles, {}
 
 
-def _search_options(name: str, row: str, arguments: Any) -> list[object]:
-    options: list[object] = ["--max-params", _MAX_CLASSIFIER_PARAMETERS]
-    if name != "eurosat":
-        options = ["--max-params", _MAX_PARAMETERS, "--init", arguments.parent]
-    if arguments.max_latency:
-        options += ["--max-latency", arguments.max_latency]
-    return [*options, "--no-pretrained"] if row == "scratch" else options
+def _half_the_default_latency() -> float:
+    """Return half of the milliseconds that the default classifier takes for an image, in fp32."""
+    net = build_net(find_architecture(DEFAULT_CLASSIFIER), 3, 10, _EUROSAT_INPUT_SIZE)
+    session = Session(to_onnx(net.eval(), 3, _EUROSAT_INPUT_SIZE).SerializeToString())
+    # The best of many, since a timing at a busy moment would set a lax limit.
+    latency = min(session.latency(3, _EUROSAT_INPUT_SIZE) for _ in range(_TIMINGS))
+    return latency * _EUROSAT_INPUT_SIZE**2 / 1e6 / 2
 
 
-def _evaluate(name: str, model: Path, dataset: Path, options: list[Any]) -> dict[str, float]:
+def _evaluate(name: str, model: Path, dataset: Path) -> dict[str, float]:
     """Return the building IoU, the mean IoU or the accuracy as `score`."""
     if name == "banepa":
         site = data_folder() / "buildings/banepa"
-        out = model.with_name("out")
-        mask = rsnas("segment", site / "test.tif", "-m", model, "-o", out, "--overwrite")["mask"]
-        record = rsnas("evaluate", mask, "--truth", site / "footprints.geojson")
+        (scene,) = api.segment(site / "test.tif", model.parent, model=model, overwrite=True)
+        (record,) = api.evaluate(scene["mask"], truth=site / "footprints.geojson")
+    elif name == "gid5":
+        (record,) = api.evaluate(model, truth=dataset, classes="gid5")
     else:
-        record = rsnas("evaluate", model, "--truth", dataset, *(options if name == "gid5" else ()))
+        (record,) = api.evaluate(model, truth=dataset)
     if name == "eurosat":
         return {"score": record["accuracy"]}
-    return {
-        "score": record["iou"].get("building", record["mean_iou"]),
-        "mean_iou": record["mean_iou"],
-    }
+    mean_iou = record["mean_iou"]
+    return {"score": record["iou"].get("building", mean_iou), "mean_iou": mean_iou}
 
 
 def _narrowed_evenly(parent: Checkpoint) -> Checkpoint:

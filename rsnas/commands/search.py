@@ -78,7 +78,7 @@ def search(dataset: Path, config: SearchConfig, progress: Progress) -> SearchRes
             )
         if distributed.is_rank0():
             # This is made first, so that a folder that cannot be written fails before the search.
-            inputs = [init_path] if init_path else []
+            inputs = [init_path] if init_path else _architecture_files(config.init)
             staging = stack.enter_context(
                 atomic_folder(
                     config.output, RESULT_NAMES, overwrite=run.is_replacing, inputs=inputs
@@ -142,6 +142,11 @@ def _load_parent(
     if not config.pretrained:
         start = replace(start, checkpoint=None)
     return start, init_path, load_task([dataset], training, start, progress=progress)
+
+
+def _architecture_files(name: str | Path | None) -> list[Path]:
+    """Return the files that may hold a parent without weights, which must not be replaced."""
+    return [] if name is None or is_named(name) else [Path(name), Path(name, BEST_GENOTYPE_NAME)]
 
 
 def _resume_settings(config: SearchConfig) -> dict[str, Any]:

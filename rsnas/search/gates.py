@@ -176,9 +176,14 @@ class Gates:
 
 
 def _gate_gradient(values: Tensor, gradient: Tensor, axis: int) -> Tensor:
-    """Return the gradient of a gate on each channel of `values`, as (examples, channels)."""
-    product = (values * gradient).movedim(axis, -1)
-    return product.reshape(len(product), -1, product.shape[-1]).sum(dim=1).float()
+    """Return the gradient of a gate on each channel of `values`, as (examples, channels).
+
+    The gate leaves a channel's mean alone, because the next BatchNorm or bias makes up for that.
+    """
+    values, gradient = (
+        x.movedim(axis, -1).reshape(len(x), -1, x.shape[axis]) for x in (values, gradient)
+    )
+    return ((values - values.mean(dim=(0, 1))) * gradient).sum(dim=1).float()
 
 
 def _square(gradient: Tensor) -> Tensor:

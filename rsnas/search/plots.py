@@ -7,6 +7,7 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import FancyArrowPatch
+from matplotlib.ticker import EngFormatter
 from matplotlib.transforms import Bbox
 
 from rsnas.card import ModelCard
@@ -49,6 +50,7 @@ def plot_widths(path: Path, selected: Net, parent: Net) -> None:
         bars = axes.barh(list(widths), list(widths.values()), color=color)
         axes.bar_label(bars, padding=2, size=_LABEL_SIZE)
         axes.set(title=f"{title}: {len(widths)} layers", xlabel="channels", ylim=(rows, -1))
+        axes.margins(x=0.08)
         axes.tick_params("y", labelsize=_LABEL_SIZE)
     figure.savefig(path)
 
@@ -88,6 +90,7 @@ def plot_pareto_front(
         panels[cost].set_xlabel(label)
         panels[cost].locator_params("x", nbins=5)
         panels[cost].margins(0.1)
+    panels["parameters"].xaxis.set_major_formatter(EngFormatter(sep=""))
     panels["parameters"].set_ylabel("validation score" + ("" if parent else " of the supernet"))
     figure.legend(
         *panels["latency"].get_legend_handles_labels(), loc="outside upper center", ncols=3

@@ -58,10 +58,27 @@ def test_the_winner_and_any_other_candidate_export_as_they_are(rsnas, tiles, sea
     assert scores["iou"]["building"] == pytest.approx(entry["validation"]["building_iou"], abs=0.01)
 
 
+def test_training_goes_on_from_the_inherited_weights_unless_the_genotype_was_edited(
+    rsnas, tiles, searched
+):
+    folder, record = searched
+    shutil.copytree(folder, "search")
+    command = ("train", tiles, "--arch", "search/best.json", "--epochs", 1, "--crop-size", 64)
+    trained = rsnas(*command, "-o", "run").record
+    assert trained["validation_before"] == pytest.approx(record["validation"], abs=0.001)
+    genotype = read("search/best.json")
+    genotype["widths"][next(iter(genotype["widths"]))] = 12
+    Path("search/best.json").write_text(json.dumps(genotype))
+    assert "validation_before" not in rsnas(*command, "-o", "edited").record
+    assert "has no weights" in rsnas("export", "search/best.json", "-o", "model.onnx").error
+
+
 def test_a_search_does_not_replace_its_parent(rsnas, tiles, searched):
     shutil.copytree(searched[0], "search")
     for parent in ("search", "search/candidates/2.json"):
         assert rsnas("search", tiles, "--init", parent, "--overwrite", "-o", "search").code
+    Path("search/checkpoint.safetensors").unlink()
+    assert rsnas("search", tiles, "--init", "search", "--overwrite", "-o", "search").code
     assert read("search/report.json") == read(searched[0] / "report.json")
 
 
