@@ -5,6 +5,7 @@ export use the same functions, so their metrics are those that `rsnas segment` g
 """
 
 import logging
+import threading
 from collections.abc import Callable, Sequence
 from itertools import groupby, product
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from rsnas.card import Kind, LabelClass, ModelCard, Thresholds
 from rsnas.errors import RsnasError, first_line
@@ -23,7 +24,7 @@ from rsnas.polygonize.instances import apply_threshold
 from rsnas.records import Notes
 
 # A batch of shape (N, channels, H, W).
-Images = NDArray[np.float32]
+Images = NDArray[Any]
 # A forward pass, from raw pixel values to probabilities.
 Forward = Callable[[Images], Images]
 
@@ -34,6 +35,8 @@ BUNDLED_MODELS = (BUNDLED_MODEL, _BUNDLED_FOLDER / "buildings-large.onnx")
 # Each is a number of 90-degree rotations, and a step along the columns, of which -1 is a flip.
 _TTA_TRANSFORMS = tuple(product(range(4), (1, -1)))
 _MAX_CAUSE_LENGTH = 200
+# Rewriting a graph for bytes takes about 40 ms, which a small image would not win back.
+_MIN_BYTE_GRAPH_PIXELS = 2_000_000
 
 _log = logging.getLogger(__name__)
 
@@ -85,9 +88,13 @@ class Model:
         self.notes = Notes()
         self._session = session
         self._tta = tta
+        self._byte_session = None
         self.notes.add(device=self.device)
         if device == "cuda" or (device == "auto" and has_nvidia_gpu()):
             self._move_to_cuda(graph, is_required=device == "cuda")
+        # Averaging and blending need floats.
+        if card.precision == "int8" and self.device == "cpu" and not (tta or card.window):
+            self._byte_session = _LazyByteSession(graph)
         _log.info(
             "%s: loaded a %s model of %d parameters, on the device %s",
             path,
@@ -96,23 +103,38 @@ class Model:
             self.device,
         )
 
-    def predict(self, patches: Sequence[Patch]) -> list[NDArray[np.uint8]]:
-        """Segment patches of any size. Consecutive patches of one shape run as one batch.
+    def predict(self, patches: Sequence[Patch], batch_size: int = 1) -> list[NDArray[np.uint8]]:
+        """Segment patches of any size. Consecutive ones that pad to one shape run as one batch.
+
+        A batch of fewer than `batch_size` is filled up, so that a GPU sees only one size.
 
         Returns:
             For each patch, the probabilities times 255, of shape (outputs, H, W).
         """
         predictions: list[NDArray[np.uint8]] = []
-        for (height, width), batch in groupby(patches, lambda patch: patch.valid.shape):
-            images = fill_and_pad(list(batch), self.card)
-            probs = run_with_tta(self.run, images) if self._tta else self.run(images)
-            predictions.extend(quantize(probs)[..., :height, :width])
+        for _, group in groupby(patches, lambda patch: _padded_shape(patch, self.card)):
+            batch = list(group)
+            probs = self._predict_batch(batch + batch[-1:] * (batch_size - len(batch)))
+            for patch, padded in zip(batch, probs, strict=False):
+                height, width = patch.valid.shape
+                predictions.append(padded[:, :height, :width])
         return predictions
+
+    def _predict_batch(self, batch: Sequence[Patch]) -> NDArray[np.uint8]:
+        session = self._byte_session.session_for(batch) if self._byte_session else None
+        if session is None:
+            images = fill_and_pad(batch, self.card)
+            return quantize(run_with_tta(self.run, images) if self._tta else self.run(images))
+        probs = self._run(session, fill_and_pad(batch, self.card, np.uint8))
+        return probs if probs.dtype == np.uint8 else quantize(probs)
 
     def run(self, images: Images) -> NDArray[np.float32]:
         """Return the probabilities for a batch that `fill_and_pad` made."""
+        return self._run(self._session, images)
+
+    def _run(self, session: Session, images: Images) -> Images:
         try:
-            probs = run_in_windows(self._session.run, self.card, images)
+            probs = run_in_windows(session.run, self.card, images)
         except Exception as error:  # such as that of a graph that is fixed to one size
             if self.device == "cuda":
                 cause = first_line(error)[-_MAX_CAUSE_LENGTH:]
@@ -150,6 +172,30 @@ class Model:
             self.notes.add(device=self.device)
 
 
+class _LazyByteSession:
+    """The session of `to_byte_graph`, which is made once a model has enough to do."""
+
+    def __init__(self, graph: bytes) -> None:
+        self._graph: bytes | None = graph
+        self._session: Session | None = None
+        self._pixels = 0
+        self._lock = threading.Lock()
+
+    def session_for(self, batch: Sequence[Patch]) -> Session | None:
+        """Return the session, if the graph and the batch suit it."""
+        if any(patch.pixels.dtype != np.uint8 for patch in batch):
+            return None
+        with self._lock:
+            self._pixels += sum(patch.valid.size for patch in batch)
+            if self._graph and self._pixels >= _MIN_BYTE_GRAPH_PIXELS:
+                from rsnas.inference.byte_graph import to_byte_graph  # this imports protobuf
+
+                rewritten = to_byte_graph(self._graph)
+                self._graph = None
+                self._session = Session(rewritten) if rewritten else None
+            return self._session
+
+
 def resolve_model(path: Path) -> Path:
     """Return a bundled model's file for its name, unless that is also the name of a run folder."""
     for model in BUNDLED_MODELS:
@@ -177,22 +223,25 @@ def open_model(path: Path, graph: bytes | None = None) -> tuple[bytes, ModelCard
     return graph, card, session
 
 
-def fill_and_pad(patches: Sequence[Patch], card: ModelCard) -> Images:
-    """Stack patches of one shape into a batch of a size that the model takes.
+def fill_and_pad(
+    patches: Sequence[Patch], card: ModelCard, dtype: DTypeLike = np.float32
+) -> Images:
+    """Stack patches that pad to one shape into a batch of a size that the model takes.
 
     Nodata, and the padding at the bottom and right, are filled with the band means. The model's
     normalization turns those into zero.
     """
-    height, width = patches[0].valid.shape
     mean = np.array(card.mean, np.float32)[:, None, None]
-    padded_shape = (_padded_side(height, card), _padded_side(width, card))
-    images = np.empty((len(patches), len(mean), *padded_shape), np.float32)
-    images[..., height:, :] = mean
-    images[..., width:] = mean
-    for image, (pixels, valid) in zip(images[..., :height, :width], patches, strict=True):
-        image[:] = pixels
+    if dtype == np.uint8:
+        mean = np.rint(mean).clip(0, 255).astype(np.uint8)
+    images = np.empty((len(patches), len(mean), *_padded_shape(patches[0], card)), dtype)
+    for image, (pixels, valid) in zip(images, patches, strict=True):
+        height, width = valid.shape
+        image[:, height:] = mean
+        image[:, :, width:] = mean
+        image[:, :height, :width] = pixels
         if not valid.all():
-            np.copyto(image, mean, where=~valid)
+            np.copyto(image[:, :height, :width], mean, where=~valid)
     return images
 
 
@@ -249,9 +298,8 @@ def _in_fp16(graph: bytes, card: ModelCard) -> bytes:
     return convert(onnx.load_from_string(graph)).SerializeToString()
 
 
-def _padded_side(side: int, card: ModelCard) -> int:
-    rounded_up = side + -side % card.stride
-    return max(rounded_up, card.window or 0)
+def _padded_shape(patch: Patch, card: ModelCard) -> tuple[int, ...]:
+    return tuple(max(side + -side % card.stride, card.window or 0) for side in patch.valid.shape)
 
 
 def _blend_windows(run: Forward, images: Images, *, size: int, channels: int) -> Images:

@@ -5,6 +5,7 @@ import ctypes
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnxruntime
@@ -55,10 +56,11 @@ class Session:
         self.inputs = {tensor.name: tensor.shape for tensor in self._session.get_inputs()}
         self.outputs = {tensor.name: tensor.shape for tensor in self._session.get_outputs()}
 
-    def run(self, images: NDArray[np.float32]) -> NDArray[np.float32]:
+    def run(self, images: NDArray[Any]) -> NDArray[Any]:
         """Return the probabilities for a batch of raw pixel values of shape (N, bands, H, W).
 
         They have the shape (N, outputs, H, W) for a segmenter, and (N, classes) for a classifier.
+        Both are float32, except in a graph from `to_byte_graph`.
         """
         return self._session.run([OUTPUT_NAME], {INPUT_NAME: images})[0]
 
