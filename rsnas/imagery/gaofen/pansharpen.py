@@ -24,7 +24,6 @@ from rsnas.imagery.grid import Window
 from rsnas.imagery.ortho.resample import (
     CUBIC_RADIUS,
     blur_radius,
-    bounding_window,
     gaussian_blur,
     read_chip,
     remap,
@@ -104,12 +103,12 @@ class PansharpenedScene(OrthoScene):
         """Read both images for a block of the map grid; None if either has no valid pixel."""
         pair = self._pair
         in_mss, in_pan = self._warp.locate(block, [pair.mss.model, pair.pan.model])
-        mss = read_chip(pair.mss.scene, bounding_window(in_mss), _MSS_MARGIN)
+        mss = read_chip(pair.mss.scene, in_mss.bounds(), _MSS_MARGIN)
         if not mss.valid.any():
             return None
         sigma = self._params.blur * pair.ratio
         pan_margin = blur_radius(sigma) + round((_MSS_MARGIN + 1) * pair.ratio)
-        pan = read_chip(pair.pan.scene, bounding_window(in_pan), pan_margin)
+        pan = read_chip(pair.pan.scene, in_pan.bounds(), pan_margin)
         if not pan.valid.any():
             return None
 
@@ -120,15 +119,18 @@ class PansharpenedScene(OrthoScene):
             for layer in _injection_model(mss.pixels, low_pass_pan, self._params)
         )
 
+        in_doubled = in_mss.in_chip(mss, scale=2)
+        in_pan_chip = in_pan.in_chip(pan)
+
         def resample(rows: slice) -> Pixels:
-            in_doubled = 2 * mss.to_local(in_mss[rows]) + 0.5
-            pixels = remap(offset, in_doubled, cv2.INTER_LINEAR)
-            warped_gain = remap(gain, in_doubled, cv2.INTER_LINEAR)
-            sharp_pan = _repeat_band(pan.sample(in_pan[rows]), len(self.bands))
-            cv2.accumulateProduct(warped_gain, sharp_pan, pixels)
+            positions = in_doubled.at(rows)
+            pixels = remap(offset, positions, cv2.INTER_LINEAR)
+            warped_gain = remap(gain, positions, cv2.INTER_LINEAR)
+            sharp_pan = remap(pan.pixels, in_pan_chip.at(rows), cv2.INTER_CUBIC)
+            cv2.accumulateProduct(warped_gain, _repeat_band(sharp_pan, len(self.bands)), pixels)
             return pixels
 
-        valid = mss.valid_at(in_mss) & pan.valid_at(in_pan)
+        valid = in_mss.valid_in(mss) & in_pan.valid_in(pan)
         return BlockResampler(resample, valid, raw_max=mss.pixels.max())
 
 

@@ -47,9 +47,9 @@ class Chip(NamedTuple):
 
     def to_local(self, positions: Positions) -> Positions:
         """Convert positions in the image to positions in `pixels`."""
-        origin: Any = (self.window.left, self.window.top, 0, 0)  # OpenCV's scalars have four parts
-        local: Any = cv2.subtract(positions, origin)
-        return local
+        # As one complex number, x and y are shifted several times faster.
+        points = np.ascontiguousarray(positions, np.float32).view(np.complex64)
+        return (points - complex(self.window.left, self.window.top)).view(np.float32)
 
     def blurred(self, sigma: float) -> "Chip":
         """Return the chip after a Gaussian blur of `sigma` pixels."""

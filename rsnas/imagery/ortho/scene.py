@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from rsnas.config.groups import OrthoOptions
 from rsnas.imagery.grid import Window
 from rsnas.imagery.ortho.map_grid import map_grid, measure_pixel_size, round_pixel_size
-from rsnas.imagery.ortho.resample import CUBIC_RADIUS, bounding_window, read_chip
+from rsnas.imagery.ortho.resample import CUBIC_RADIUS, read_chip, remap
 from rsnas.imagery.ortho.sensors import GcpModel, RpcModel, SensorModel
 from rsnas.imagery.ortho.terrain import Terrain, load_terrain
 from rsnas.imagery.ortho.warp import Warp
@@ -21,8 +21,9 @@ from rsnas.imagery.scene import Patch, Scene
 from rsnas.records import Notes
 from rsnas.utils.paths import Source
 
-# Raw pixels are read for output blocks of this size, which bounds memory.
-_BLOCK_SIZE = 1024
+# Raw pixels are read for output blocks of this size, which bounds memory. A window of 1,024 pixels
+# fits with its halo.
+_BLOCK_SIZE = 1280
 # A block is resampled this many rows at a time, which keeps the work in the CPU's cache.
 _STRIP_ROWS = 64
 
@@ -89,12 +90,13 @@ class OrthoScene(Scene):
     def load_block(self, block: Window) -> BlockResampler | None:
         """Read the raw pixels that a block of the map grid needs; None if none is valid."""
         (positions,) = self._warp.locate(block, [self._image.model])
-        chip = read_chip(self._image.scene, bounding_window(positions), CUBIC_RADIUS)
+        chip = read_chip(self._image.scene, positions.bounds(), CUBIC_RADIUS)
         if not chip.valid.any():
             return None
+        in_chip = positions.in_chip(chip)
         return BlockResampler(
-            resample=lambda rows: chip.sample(positions[rows]),
-            valid=chip.valid_at(positions),
+            resample=lambda rows: remap(chip.pixels, in_chip.at(rows), cv2.INTER_CUBIC),
+            valid=positions.valid_in(chip),
             raw_max=chip.pixels.max(),
         )
 

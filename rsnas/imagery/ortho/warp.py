@@ -8,7 +8,7 @@ so a pixel gets the same value in whichever window it is read.
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from pyproj import Transformer
 
 from rsnas.imagery.grid import Grid, Window
-from rsnas.imagery.ortho.resample import Positions, remap
+from rsnas.imagery.ortho.resample import Chip, Positions, bounding_window, remap
 from rsnas.imagery.ortho.sensors import WGS84, Points, SensorModel, apply_affine, reproject
 from rsnas.imagery.ortho.terrain import Terrain
 
@@ -25,6 +25,41 @@ _MODEL_STEP = 32
 # A DEM is sampled at least this often along a cell, at a step of 1, 2, 4 or 8 pixels.
 _SAMPLES_PER_DEM_CELL = 8
 _MAX_DEM_STEP_LOG2 = 3
+
+
+class PositionField(NamedTuple):
+    """The positions in a raw image of a window's pixels, which are interpolated as they are used.
+
+    Attributes:
+        nodes: The (rows, columns, 2) positions at `nodes_around(window, step)`.
+        window: The window of the map grid.
+        step: The pixels from one node to the next.
+    """
+
+    nodes: NDArray[Any]
+    window: Window
+    step: int
+
+    def bounds(self) -> Window:
+        """Return a window of the image that holds all the positions."""
+        return bounding_window(self.nodes.astype(np.float32))
+
+    def in_chip(self, chip: Chip, scale: int = 1) -> "PositionField":
+        """Return the positions in a chip's pixels, after those are enlarged `scale` times."""
+        origin = np.array([chip.window.left, chip.window.top], self.nodes.dtype)
+        local = (self.nodes - origin) * scale + (scale - 1) / 2
+        return self._replace(nodes=local.astype(np.float32, copy=False))
+
+    def at(self, rows: slice = slice(None)) -> Positions:
+        """Return the positions of some rows of the window."""
+        top, bottom, _ = rows.indices(self.window.height)
+        strip = self.window._replace(top=self.window.top + top, height=bottom - top)
+        part = nodes_around(strip, self.step).slices_in(nodes_around(self.window, self.step))
+        return interpolate(self.nodes[part], strip, self.step)
+
+    def valid_in(self, chip: Chip) -> NDArray[np.bool_]:
+        """Return which of the window's pixels have a valid nearest pixel in a chip."""
+        return np.ones(self.window.shape, bool) if chip.valid.all() else chip.valid_at(self.at())
 
 
 class Warp:
@@ -52,14 +87,14 @@ class Warp:
             spacing = terrain.dem.cell_size / _SAMPLES_PER_DEM_CELL / pixel_size
             self._dem_step: int = 2 ** int(np.clip(math.log2(spacing), 0, _MAX_DEM_STEP_LOG2))
 
-    def locate(self, window: Window, models: Sequence[SensorModel]) -> list[Positions]:
+    def locate(self, window: Window, models: Sequence[SensorModel]) -> list[PositionField]:
         """Return the positions of a window's pixels in the image of each sensor model."""
         dem = self._terrain.dem
         if dem is None:
             ground = self._ground_at(nodes_around(window, _MODEL_STEP))
             heights = self._terrain.base_height(ground)
             return [
-                interpolate(model.to_image(ground, heights) - 0.5, window, _MODEL_STEP)
+                PositionField(model.to_image(ground, heights) - 0.5, window, _MODEL_STEP)
                 for model in models
             ]
 
@@ -82,7 +117,7 @@ class Warp:
                 for coefficient in self._fit_parabola(model, ground, base_heights)
             )
             positions = constant + relief * (linear + relief * quadratic)
-            located.append(interpolate(positions, window, self._dem_step))
+            located.append(PositionField(positions, window, self._dem_step))
         return located
 
     def _ground_at(self, coarse_nodes: Window) -> Points:
