@@ -169,7 +169,7 @@ def _trace_and_regularize(
     )
     resolver = OverlapResolver(grid, regularizer.max_shift_pixels)
     resolver.add(footprints, contours.neighbors)
-    return resolver.release(pending=[]).geometry
+    return resolver.release(resolver.within_reach([])).geometry
 
 
 def _run_peers(

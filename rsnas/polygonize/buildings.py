@@ -3,7 +3,8 @@
 1. The connected components of the building mask are collected across windows, each until it is
    complete. So the polygons do not depend on where the window borders fall.
 2. A batch of complete components is packed side by side into one image (`packing`).
-   Instance separation and contour tracing then run once for the batch, and not for each building.
+   Instance separation and contour tracing then run once for the batch, and not for each building
+   (`tracing`).
 3. The contours are regularized, unless the shape is `raw`.
 4. Regularization can push nearby buildings into each other. So a polygon is held until no
    building that is still to come can reach it, and is trimmed if it overlaps another.
@@ -15,7 +16,6 @@ reported as edits, so that the mask can show the same buildings as the polygons.
 import logging
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -26,25 +26,18 @@ from rsnas.card import Thresholds
 from rsnas.config.groups import PolygonOptions
 from rsnas.imagery.grid import Grid, Window
 from rsnas.polygonize.components import Component, ComponentCollector
-from rsnas.polygonize.contours import BuildingContours, build_polygons, find_corners, link_rings
 from rsnas.polygonize.edits import Edits, EditSink, box_pixels, ignore_edits, pixels_inside
-from rsnas.polygonize.instances import apply_threshold, separate_instances
-from rsnas.polygonize.labeling import (
-    OUTSIDE,
-    areas_and_sums,
-    fill_enclosed_gaps,
-    label_instances,
-    labelled_pixels,
-)
-from rsnas.polygonize.packing import PackedImage, pack_components, split_into_batches
-from rsnas.polygonize.ragged import Bools, Ints
+from rsnas.polygonize.instances import apply_threshold
+from rsnas.polygonize.packing import split_into_batches
+from rsnas.polygonize.ragged import Bools
 from rsnas.polygonize.regularize.overlaps import OverlapResolver
 from rsnas.polygonize.regularize.regularizer import Regularizer
+from rsnas.polygonize.tracing import BuildingTracer, TracedBatch
+from rsnas.utils.threads import map_ahead
 from rsnas.vector.features import Buildings, Footprints, measure_footprints, metric_areas
 
-# Complete components wait until their boxes hold this many pixels, so that each numpy call has
-# enough to do.
-_BATCH_PIXELS = 3_000_000
+# Complete components wait until their boxes hold this many pixels, which makes several batches.
+_BATCH_PIXELS = 4_000_000
 # They wait for no more of the scene than this many pixels, because the mask waits with them.
 _MAX_WAIT_PIXELS = 64_000_000
 # A building of exactly the minimum area must not be lost to rounding.
@@ -67,6 +60,7 @@ class BuildingPolygonizer:
         on_edits: Gets the pixels of the dropped buildings and of the filled holes.
         has_ids: Whether `add` gets instance IDs in place of an outline. They then separate the
             buildings, exactly.
+        threads: The number of batches that are traced and regularized at once.
 
     Attributes:
         dropped: The number of buildings that were dropped, under "min_area" and "min_confidence".
@@ -82,6 +76,7 @@ class BuildingPolygonizer:
         on_edits: EditSink = ignore_edits,
         *,
         has_ids: bool = False,
+        threads: int = 1,
     ) -> None:
         self.dropped = Counter(min_area=0, min_confidence=0)
         self.dropped_pixels = self.dropped.copy()
@@ -90,9 +85,16 @@ class BuildingPolygonizer:
         self._thresholds = thresholds
         self._options = options
         self._on_edits = on_edits
-        self._has_ids = has_ids
-        self._pixel_area = abs(grid.metric_transform.determinant)
-        self._min_pixels = options.min_area / self._pixel_area
+        self._threads = threads
+        pixel_area = abs(grid.metric_transform.determinant)
+        self._min_pixels = options.min_area / pixel_area
+        self._tracer = BuildingTracer(
+            thresholds=thresholds,
+            pixel_area=pixel_area,
+            min_pixels=self._min_pixels,
+            has_ids=has_ids,
+            fills_gaps=options.shape != "raw",
+        )
         self._collector = ComponentCollector(grid)
         self._regularizer = Regularizer(grid, options)
         self._overlaps = OverlapResolver(grid, self._regularizer.max_shift_pixels)
@@ -154,27 +156,46 @@ class BuildingPolygonizer:
         """Polygonize the complete components. `pending` is where more buildings may yet appear."""
         raw = []
         all_filled = []
-        for batch in split_into_batches(self._complete):
-            contours, ids, filled = self._trace(batch)
-            all_filled.append(filled)
-            _log.debug("traced %d buildings in %d components", len(contours), len(batch))
-            if not len(contours):
+        batches = split_into_batches(self._complete)
+        for traced, outlines, footprints in map_ahead(self._polygonize, batches, self._threads):
+            for reason, areas in traced.dropped_areas.items():
+                self._count_dropped(reason, areas)
+            self._on_edits(Edits.of(traced.dropped, _BACKGROUND))
+            all_filled.append(traced.filled)
+            if not len(footprints):
                 continue
-            outlines = contours.rings.polygons()
             if self._options.shape == "raw":
-                footprints = self._footprints(self._grid.to_map(outlines), contours)
-                raw.append(Buildings.of(footprints, ids))
+                raw.append(Buildings.of(footprints, traced.ids))
             else:
-                polygons = self._regularizer.regularize(contours)
-                self._overlaps.add(self._footprints(polygons, contours), contours.neighbors)
+                self._overlaps.add(footprints, traced.contours.neighbors)
                 self._held_outlines = np.concatenate([self._held_outlines, outlines])
-                self._held_ids = np.concatenate([self._held_ids, ids])
+                self._held_ids = np.concatenate([self._held_ids, traced.ids])
         self._complete = []
         self._waited_pixels = 0
         # These come after every batch's drops, because a filled hole can hold a dropped building.
         for filled in all_filled:
             self._on_edits(Edits.of(filled, _BUILDING))
         return Buildings.concat([*raw, self._release(pending)])
+
+    def _polygonize(
+        self, batch: Sequence[Component]
+    ) -> tuple[TracedBatch, NDArray[np.object_], Footprints]:
+        """Return a batch's contours, raw outlines in pixels and footprints, on any thread."""
+        traced = self._tracer.trace(batch)
+        contours = traced.contours
+        _log.debug("traced %d buildings in %d components", len(contours), len(batch))
+        outlines = contours.rings.polygons()
+        if not len(contours):
+            return traced, outlines, Footprints.empty()
+        if self._options.shape == "raw":
+            polygons = self._grid.to_map(outlines)
+        else:
+            polygons = self._regularizer.regularize(contours)
+        class_index = np.full(len(polygons), _BUILDING, np.uint8)
+        footprints = measure_footprints(
+            self._grid, polygons, class_index, confidence=contours.confidence, cut=contours.cut
+        )
+        return traced, outlines, footprints
 
     def _release(self, pending: list[Window]) -> Buildings:
         """Return the regularized buildings that are final, without those that shrank too far."""
@@ -186,7 +207,7 @@ class BuildingPolygonizer:
         tops = shapely.bounds(self._held_outlines)[:, 1]
         self._first_held_row = int(tops.min(initial=self._grid.height))
 
-        regularized = self._overlaps.release(pending)
+        regularized = self._overlaps.release(is_held)
         areas = metric_areas(regularized.geometry, self._grid)
         is_large = (areas > 0) & (areas >= self._options.min_area * (1 - _AREA_RTOL))
         self._count_dropped("min_area", shapely.area(outlines[~is_large]))
@@ -207,70 +228,3 @@ class BuildingPolygonizer:
     def _count_dropped(self, reason: str, areas: NDArray[Any]) -> None:
         self.dropped[reason] += len(areas)
         self.dropped_pixels[reason] += int(areas.sum())
-
-    def _separate(self, packed: PackedImage) -> tuple[NDArray[np.int32], Bools, NDArray[Any]]:
-        """Return the label image, which labels are kept, and the confidence of each kept one."""
-        if self._has_ids and packed.outline is not None:
-            labels = label_instances(packed.outline, packed.building > 0)
-        else:
-            labels = separate_instances(
-                packed.building, packed.outline, self._thresholds, pixel_area=self._pixel_area
-            )
-        labels = np.ascontiguousarray(labels)
-        areas, prob_sums = areas_and_sums(labels, packed.building)
-        areas[0] = 0
-        is_large = areas >= max(self._min_pixels, 1)
-        is_kept = is_large & (prob_sums >= self._thresholds.confidence * 255 * areas)
-        is_dropped = (areas > 0) & ~is_kept
-        self._count_dropped("min_area", areas[is_dropped & ~is_large])
-        self._count_dropped("min_confidence", areas[is_dropped & is_large])
-        self._on_edits(Edits.of(packed.to_scene(labelled_pixels(labels, is_dropped)), _BACKGROUND))
-        return labels, is_kept, prob_sums[is_kept] / areas[is_kept] / 255
-
-    def _trace(
-        self, components: Sequence[Component]
-    ) -> tuple[BuildingContours, NDArray[np.uint32], Ints]:
-        """Return the kept buildings' contours and IDs, and the x and y of their filled holes."""
-        packed = pack_components(components)
-        labels, is_kept, confidence = self._separate(packed)
-        ids = np.zeros(len(is_kept), np.uint32)
-        if self._has_ids and packed.outline is not None:
-            ids[labels] = packed.outline
-        # The kept buildings are numbered from 1. The last entry is the one that OUTSIDE reads.
-        new_label = np.append(np.cumsum(is_kept) * is_kept, OUTSIDE).astype(np.int32)
-
-        for component, shift in zip(components, packed.shifts, strict=True):
-            if component.outside_pixels:
-                x, y = (np.concatenate(component.outside_pixels) - shift).T
-                labels[y, x] = OUTSIDE
-        filled = []
-        if self._options.shape != "raw":
-            # Each gap between buildings would notch a wall.
-            gaps = fill_enclosed_gaps(labels, self._min_pixels)
-            filled.append(packed.to_scene(gaps[new_label[labels.ravel()[gaps]] > 0]))
-        rings = link_rings(find_corners(labels, new_label))
-
-        # The point (0, 0) of `find_corners` is the top left of the packed image's pixel (1, 1).
-        ring_component = packed.component_at(rings.first_points + 1)
-        to_scene = np.repeat(packed.shifts[ring_component] + 1, rings.lengths, axis=0)
-        building_component = np.zeros(is_kept.sum(), np.intp)
-        building_component[rings.label - 1] = ring_component
-        is_small_hole = np.abs(rings.areas) < self._min_pixels
-        rings = replace(rings, points=rings.points + to_scene)
-        holes = rings.select(is_small_hole)
-        hole_polygons = build_polygons(holes.points, holes.lengths, np.arange(len(holes.lengths)))
-        filled.append(pixels_inside(hole_polygons))
-
-        rings = rings.select(~is_small_hole)
-        cut = np.zeros(len(building_component), bool)
-        cut[rings.label[rings.ring[rings.other == OUTSIDE]] - 1] = True
-        contours = BuildingContours(
-            rings=rings, component=building_component, confidence=confidence, cut=cut
-        )
-        return contours, ids[is_kept], np.concatenate(filled)
-
-    def _footprints(self, polygons: NDArray[np.object_], contours: BuildingContours) -> Footprints:
-        class_index = np.full(len(polygons), _BUILDING, np.uint8)
-        return measure_footprints(
-            self._grid, polygons, class_index, confidence=contours.confidence, cut=contours.cut
-        )

@@ -222,25 +222,21 @@ class ComponentCollector:
         """
         labels, parts = _split_into_parts(window, mask, building=building, outline=outline)
         part_ids = [self._seams.open(Component(part.box, [part])) for part in parts]
-        id_of_label = np.array([0, *part_ids, OUTSIDE], np.intp)
-        if not valid.all():
-            labels[~valid] = OUTSIDE
-            if parts:
-                self._record_nodata(window, labels, id_of_label)
-        borders = Borders(
-            top=id_of_label[labels[0]],
-            bottom=id_of_label[labels[-1]],
-            left=id_of_label[labels[:, 0]],
-            right=id_of_label[labels[:, -1]],
-        )
+        id_of_label = np.array([0, *part_ids], np.intp)
+        if parts and not valid.all():
+            self._record_nodata(window, labels, id_of_label, valid=valid)
+        sides = (np.s_[0], np.s_[-1], np.s_[:, 0], np.s_[:, -1])
+        borders = Borders(*(np.where(valid[s], id_of_label[labels[s]], OUTSIDE) for s in sides))
         self._record_outside_across_seams(window, borders)
         self._seams.join(window, self._end_at_scene_edge(window, borders))
         return self._seams.pop_complete() + self._pop_oversized(window)
 
-    def _record_nodata(self, window: Window, labels: NDArray[np.int32], id_of_label: Ints) -> None:
+    def _record_nodata(
+        self, window: Window, labels: NDArray[np.int32], id_of_label: Ints, *, valid: Bools
+    ) -> None:
         """Record the nodata pixels that parts touch within the window."""
         is_building = labels > 0
-        is_outside = np.pad(labels == OUTSIDE, 1)
+        is_outside = np.pad(~valid, 1)
         for dx, dy in ((1, 0), (-1, 0), (0, 1), (0, -1)):
             neighbor_is_outside = is_outside[1 + dy :, 1 + dx :][: window.height, : window.width]
             y, x = np.divmod(np.flatnonzero(is_building & neighbor_is_outside), window.width)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from rsnas.polygonize.ragged import Ints
 
 # The width in pixels of the image that a batch is packed into.
 _SHELF_WIDTH = 1024
+# A batch of about this many pixels stays in the CPU's cache, yet gives each numpy call enough work.
+_BATCH_PIXELS = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -48,10 +51,18 @@ class PackedImage:
 
 
 def split_into_batches(components: Sequence[Component]) -> list[list[Component]]:
-    """Give each very long component a batch of its own, or the packed image would be huge."""
-    short = [c for c in components if max(c.box.shape) < _SHELF_WIDTH]
+    """Split components into batches of like size, in each of which they have like heights.
+
+    A very long component gets a batch of its own, or the packed image would be huge.
+    """
     long = [[c] for c in components if max(c.box.shape) >= _SHELF_WIDTH]
-    return [short, *long] if short else long
+    short = [c for c in components if max(c.box.shape) < _SHELF_WIDTH]
+    short.sort(key=lambda component: -component.box.height)
+    ends = np.cumsum([component.box_pixels for component in short])
+    total = int(ends.max(initial=1))
+    batch_of = (ends - 1) * max(round(total / _BATCH_PIXELS), 1) // total
+    cuts = [*np.flatnonzero(np.diff(batch_of, prepend=-1)).tolist(), len(short)]
+    return [*long, *(short[start:end] for start, end in pairwise(cuts))]
 
 
 def pack_components(components: Sequence[Component]) -> PackedImage:

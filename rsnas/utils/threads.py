@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 from typing import TypeVar
@@ -39,8 +39,12 @@ def map_ahead(
 
     `Executor.map` would submit every item at once, and so hold every result that a slow consumer
     has not yet taken. Here at most `threads + 2` are pending. Closing the generator cancels those
-    that have not started.
+    that have not started. A single item runs in the calling thread, because GDAL and PROJ take
+    milliseconds to set a new thread up.
     """
+    if isinstance(items, Sized) and len(items) == 1:
+        yield from map(work, items)
+        return
     pool = ThreadPoolExecutor(threads)
     pending: deque[Future[Result]] = deque()
     try:

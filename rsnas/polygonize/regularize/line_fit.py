@@ -228,11 +228,8 @@ def _fill_tables(
     kind_penalty = np.stack([orthogonal_penalty, orthogonal_penalty, oblique_penalty])
     # Two parallel walls in a row need a third between them. The shape is (kind, kind, arcs).
     transition_penalty = np.diag([1.0, 1.0, 0.0])[:, :, None] * penalty
-    roughness_factor = np.where(is_free, 0, _ROUGHNESS_FACTOR)[:, None]
-    to_main_axes = main_direction.conj()[:, None] ** 2
+    residuals = _wall_residuals(moments, first, counts, main_direction=main_direction)
 
-    # These are the moments of each wall that could end here, shortest first: (4, arcs, spans).
-    candidates: Moments = np.zeros((4, len(first), 0), complex)
     spans = np.arange(_MAX_SEGMENTS_PER_WALL)
     active_counts = np.searchsorted(-counts, -np.arange(counts[0]))
     for step, active in enumerate(active_counts):
@@ -241,20 +238,41 @@ def _fill_tables(
             transitions = cost[:, segment - 1] + transition_penalty[:, :, :active]
             previous_kind[:, segment] = transitions.argmin(axis=1)
             cost_before[:, segment] = transitions.min(axis=1)
-        latest = moments[:, segment, None]
-        extended = candidates[:, :active, : _MAX_SEGMENTS_PER_WALL - 1] + latest
-        candidates = np.concatenate([latest, extended], axis=2)
-
-        # The costs have the shape (kind, arcs, spans), and start as the residuals.
-        spread, anisotropy = central_moments(candidates)
-        along_main = (anisotropy * to_main_axes[:active]).real
-        costs = (spread - np.stack([along_main, -along_main, np.abs(anisotropy)])) / 2
-        staircase = _STAIRCASE_RESIDUAL_PER_LENGTH * contour_length(candidates)
-        costs[_OBLIQUE] += roughness_factor[:active] * np.maximum(costs[_OBLIQUE] - staircase, 0)
+        # The costs have the shape (kind, arcs, spans).
+        costs = residuals[:, segment, : step + 1]
         costs += cost_before[:, segment[:, None] - spans[: step + 1]]
         span[:, segment] = costs.argmin(axis=2)
         cost[:, segment] = costs.min(axis=2) + kind_penalty[:, :active]
     return _Tables(cost, span, previous_kind)
+
+
+def _wall_residuals(
+    moments: Moments, first: Ints, counts: Ints, *, main_direction: Points
+) -> Floats:
+    """Return the residual of each wall by its kind, its last segment and its span.
+
+    The arguments are those of `_fill_tables`. Walls that would begin before their arc are not set.
+    """
+    max_spans = min(counts[0], _MAX_SEGMENTS_PER_WALL)
+    residuals = np.empty((len(_KIND_DIRECTIONS), max_spans, moments.shape[1]))
+    last = concat_ranges(first, counts)
+    arc = to_list_ids(counts)
+    roughness_factor = np.where(main_direction == 0, 0, _ROUGHNESS_FACTOR)
+    to_main_axes = main_direction.conj() ** 2
+    walls = moments[:, last]
+    for span in range(max_spans):
+        spread, anisotropy = central_moments(walls)
+        along_main = (anisotropy * to_main_axes[arc]).real
+        costs = (spread - np.stack([along_main, -along_main, np.abs(anisotropy)])) / 2
+        staircase = _STAIRCASE_RESIDUAL_PER_LENGTH * contour_length(walls)
+        costs[_OBLIQUE] += roughness_factor[arc] * np.maximum(costs[_OBLIQUE] - staircase, 0)
+        residuals[:, span, last] = costs
+        # Each wall that has a segment after it takes that in.
+        grows = np.flatnonzero(arc[1:] == arc[:-1])
+        arc = arc[grows]
+        last = last[grows] + 1
+        walls = walls.take(grows, axis=1) + moments.take(last, axis=1)
+    return residuals.transpose(0, 2, 1)
 
 
 def _backtrack(tables: _Tables, first: Ints, last: Ints) -> tuple[Ints, Ints]:

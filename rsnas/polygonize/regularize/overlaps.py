@@ -77,19 +77,21 @@ class OverlapResolver:
             self._to_subtract.setdefault(id(trimmed), []).append(kept)
 
     def within_reach(self, pending: Sequence[Window]) -> Bools:
-        """Return which of the held buildings, in the order they were added, `release` keeps."""
+        """Return which of the held buildings, in the order they were added, are near `pending`.
+
+        That is where more buildings may yet appear.
+        """
         pending_tree = shapely.STRtree([window.box() for window in pending if min(window.shape)])
         rows, _ = pending_tree.query(shapely.box(*self._bounds.T))
         is_held = np.zeros(len(self._held), bool)
         is_held[rows] = True
         return is_held
 
-    def release(self, pending: Sequence[Window]) -> Footprints:
-        """Return the buildings that are out of reach of `pending`, where more may yet appear.
+    def release(self, is_held: Bools) -> Footprints:
+        """Return the buildings other than those that `within_reach` says to hold.
 
         A building that others cover completely comes back as an empty polygon.
         """
-        is_held = self.within_reach(pending)
         ready = self._held[~is_held]
         self._held = self._held[is_held]
         self._bounds = self._bounds[is_held]
