@@ -5,7 +5,7 @@ import logging
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -89,6 +89,21 @@ class SceneJob(Job[ConfigT, ResultT]):
     def parts(self, source: Source) -> Sequence[Source]:
         """Return the inputs that a scene is made of."""
         return [source]
+
+    def run_in_processes(
+        self, sources: Sequence[Source], progress: Progress, workers: int
+    ) -> Iterator[ResultT | Failure]:
+        """Do `run` on so many processes of this machine, each with one thread."""
+        from rsnas.batch.processes import run_in_processes  # most commands need not import loky
+
+        job = replace(self, config=self.config.model_copy(update={"threads": 1}))
+        try:
+            with closing(run_in_processes(job.process, sources, workers)) as records:
+                for done, source in enumerate(sources):
+                    progress(f"waiting for {source.name}", done / len(sources))
+                    yield next(records)
+        finally:
+            self.cache.remove_abandoned_staging()
 
     def process(self, source: Source, progress: Progress) -> ResultT:
         """Write a scene's files, unless they are up to date."""

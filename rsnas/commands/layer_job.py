@@ -1,27 +1,62 @@
 """What `rsnas segment` and `rsnas polygonize` share: a layer, and its zones, for each input."""
 
-from collections.abc import Iterator, Sequence
+import logging
+import os
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+import cv2
+
 from rsnas.batch.runner import SceneJob, run_scenes
 from rsnas.config.commands.polygonize import PolygonizeConfig
 from rsnas.config.commands.segment import SegmentConfig
 from rsnas.config.values import VECTOR_FORMAT_SUFFIXES
-from rsnas.errors import UsageError
+from rsnas.errors import MB, UsageError
+from rsnas.imagery.open import IMAGE_SUFFIXES
 from rsnas.records import Failure, Progress, Record
 from rsnas.utils.paths import Source
+from rsnas.utils.threads import available_cores
 from rsnas.vector.zones import ZONES_ENDING, PlaceZones, ZoneFile
 
 ConfigT = TypeVar("ConfigT", SegmentConfig, PolygonizeConfig)
 ResultT = TypeVar("ResultT", bound=Record)
 
+# A worker takes as long to start as a dozen chips do, and 200 MB.
+_MIN_INPUTS_PER_WORKER = 16
+_MAX_WORKERS = 8
+_MAX_SMALL_BYTES = 4 * MB
+
+_log = logging.getLogger(__name__)
+
 
 @dataclass
 class LayerJob(SceneJob[ConfigT, ResultT]):
     """A job whose config has `LayerOptions`."""
+
+    def run(self, sources: Iterable[Source], progress: Progress) -> Iterator[ResultT | Failure]:
+        """Yield a record for each input, in order. Many small ones are shared among processes."""
+        sources = list(sources)
+        workers = min(self.usable_cores(), _MAX_WORKERS, len(sources) // _MIN_INPUTS_PER_WORKER)
+        # A worker's log would be lost.
+        if workers > 1 and all(map(_is_small, sources)) and not _log.isEnabledFor(logging.INFO):
+            return self.run_in_processes(sources, progress, workers)
+        return super().run(sources, progress)
+
+    def process(self, source: Source, progress: Progress) -> ResultT:
+        """Write an input's files. Threads keep every core busy, so OpenCV's own would only spin."""
+        opencv_threads = cv2.getNumThreads()
+        cv2.setNumThreads(1)
+        try:
+            return super().process(source, progress)
+        finally:
+            cv2.setNumThreads(opencv_threads)
+
+    def usable_cores(self) -> int:
+        """Return how many inputs may be processed at once."""
+        return available_cores()
 
     @cached_property
     def zone_file(self) -> ZoneFile | None:
@@ -39,6 +74,14 @@ class LayerJob(SceneJob[ConfigT, ResultT]):
         suffix = VECTOR_FORMAT_SUFFIXES[self.config.format]
         endings = {"vectors": suffix} if has_polygons else {}
         return endings | ({"zones": ZONES_ENDING + suffix} if self.config.zones else {})
+
+
+def _is_small(source: Source) -> bool:
+    """Return whether an input is a small image file. A VRT's size says nothing."""
+    if not isinstance(source, Path) or source.suffix.lower() not in {*IMAGE_SUFFIXES} - {".vrt"}:
+        return False
+    # Path.is_file raises for a name that is too long.
+    return not os.path.isfile(source) or source.stat().st_size <= _MAX_SMALL_BYTES  # noqa: PTH113
 
 
 def run_layer_job(

@@ -1,0 +1,60 @@
+"""Run a job's inputs side by side, in processes of this machine.
+
+Most of the time of a small scene goes into Python, and into calls of GDAL that hold the GIL. So
+threads would hardly speed up a batch of chips.
+"""
+
+import signal
+from collections.abc import Callable, Generator, Iterable
+from contextlib import closing
+from typing import Any
+
+from loky import BrokenProcessPool, ProcessPoolExecutor
+
+from rsnas.errors import RsnasError
+from rsnas.records import Failure, Progress, attempt
+from rsnas.utils.paths import Source
+from rsnas.utils.threads import map_ahead, share_cores
+
+# Processes one input, as `Job.process` does.
+Process = Callable[[Source, Progress], Any]
+
+# A worker without work ends after this time, so none outlives a command that was killed.
+_IDLE_SECONDS = 10
+
+_process: Process
+
+
+def run_in_processes(
+    process: Process, sources: Iterable[Source], workers: int
+) -> Generator[Any, None, None]:
+    """Yield a record for each input, in order. Each worker unpickles `process` once.
+
+    Unlike `multiprocessing`, loky does not run the calling script again in each worker.
+    """
+    pool = ProcessPoolExecutor(
+        workers, timeout=_IDLE_SECONDS, initializer=_start_worker, initargs=(process, workers)
+    )
+
+    def run(source: Source) -> Any:
+        try:
+            return pool.submit(_run, source).result()
+        except BrokenProcessPool:
+            cause = "a worker process was killed; resume with --skip-existing and --threads 1"
+            return Failure.of(source, RsnasError(f"{source}: {cause}"))
+
+    # With two inputs under way for each worker, it never waits for this process.
+    with pool, closing(map_ahead(run, sources, 2 * workers)) as records:
+        yield from records
+
+
+def _start_worker(process: Process, workers: int) -> None:
+    global _process
+    _process = process
+    # Ctrl-C reaches every process. The command lets the inputs that are under way finish.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    share_cores(workers)
+
+
+def _run(source: Source) -> Any:
+    return attempt(lambda source: _process(source, lambda activity, fraction: None), source)
