@@ -13,6 +13,7 @@ GB = 10**9
 
 MAX_SIDE = 1_000_000  # pixels
 MAX_BANDS = 512
+MAX_SEGMENTED_PIXELS = 10**11  # 9,000 square kilometres at 0.3 m, and an hour of two cores
 MAX_TURNED_PIXELS = 256_000_000  # the largest cameras take 200 million
 MAX_RASTER_XML_BYTES = 256 * MB  # a VRT of 100,000 mosaic tiles is about 150 MB
 MAX_GAOFEN_XML_BYTES = 2 * MB  # real ones are a few kB

@@ -21,7 +21,7 @@ from rsnas.inference.sliding_window import WINDOW_SIZE, Region
 from rsnas.records import Failure, Progress
 from rsnas.results.polygonize import PolygonizeResult
 from rsnas.utils.paths import Source, Url, absolute
-from rsnas.utils.threads import map_ahead
+from rsnas.utils.threads import available_cores, map_ahead
 
 
 def polygonize(
@@ -84,6 +84,7 @@ class PolygonizeJob(LayerJob[PolygonizeConfig, PolygonizeResult]):
                 open_files=open_files,
                 resolution=config.resolution,
                 place_zones=self.zones_for(source),
+                threads=available_cores(),
             )
             windows = list(grid.window.blocks(WINDOW_SIZE))
             # One thread reads ahead. More would have to share the file's handle.

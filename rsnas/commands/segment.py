@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import Self
 
 import numpy as np
+import shapely
 
 from rsnas.batch.cache import OutputCache
 from rsnas.commands.layer_job import LayerJob, run_layer_job
 from rsnas.config.commands.segment import SegmentConfig
 from rsnas.config.groups import PolygonOptions
-from rsnas.errors import RsnasError
+from rsnas.errors import MAX_SEGMENTED_PIXELS, RsnasError
 from rsnas.imagery.mosaic import MosaicScene
 from rsnas.imagery.open import (
     MASK_ENDING,
@@ -28,6 +29,7 @@ from rsnas.imagery.open import (
 from rsnas.imagery.preprocess import declared_pixel_size, preprocess_scene
 from rsnas.imagery.raster import limit_gdal_cache
 from rsnas.imagery.scene import Scene
+from rsnas.imagery.views import window_around
 from rsnas.inference.mask_check import require_imagery
 from rsnas.inference.model import BUNDLED_MODEL, Model, OutputSpec, predict_classes, resolve_model
 from rsnas.inference.outputs import OutputWriter
@@ -74,6 +76,16 @@ def find_model(model: Path | None) -> tuple[Path, bytes | None]:
     from rsnas.training.checkpoint import checkpoint_path
 
     return checkpoint_path(path), export_in_fp32(path)
+
+
+def _require_bounded(scene: Scene, aoi: shapely.Geometry | None) -> None:
+    """Refuse a scene that would take hours, before any pixel is read."""
+    window = scene.extent if aoi is None else scene.extent.intersection(window_around(aoi))
+    if window.width * window.height > MAX_SEGMENTED_PIXELS:
+        raise RsnasError(
+            f"{scene.path}: its imagery spans {window.width:,} x {window.height:,} pixels, over "
+            f"the limit of {MAX_SEGMENTED_PIXELS:,}; give its sheets one by one, or a part as --aoi"
+        )
 
 
 @dataclass
@@ -152,6 +164,10 @@ class SegmentJob(LayerJob[SegmentConfig, SegmentResult]):
             endings["preview"] = PREVIEW_ENDING
         return {name: scene_stem + ending for name, ending in endings.items()}
 
+    def usable_cores(self) -> int:
+        """Return 1 for a GPU, which one process keeps busy, and else `--threads` or the cores."""
+        return 1 if self.model.device == "cuda" else self.config.threads or available_cores()
+
     def parts(self, source: Source) -> Sequence[Source]:
         """Return the tiles of a mosaic, or else the scene itself."""
         return self.mosaic_tiles or [source]
@@ -168,12 +184,19 @@ class SegmentJob(LayerJob[SegmentConfig, SegmentResult]):
         else:
             scene = open_tile(source)
         with scene:
+            aoi = self.aoi.on(scene) if self.aoi else None
+            _require_bounded(scene, aoi)
             if not self.config.bands:
                 require_imagery(scene)
-            return self.segment_scene(scene, files, progress)
+            return self.segment_scene(scene, files, progress, aoi=aoi)
 
     def segment_scene(
-        self, scene: Scene, files: dict[str, Path], progress: Progress
+        self,
+        scene: Scene,
+        files: dict[str, Path],
+        progress: Progress,
+        *,
+        aoi: shapely.Geometry | None = None,
     ) -> SegmentResult:
         """Run the model over a scene in sliding windows, and stream the predictions to `files`."""
         config = self.config
@@ -188,14 +211,21 @@ class SegmentJob(LayerJob[SegmentConfig, SegmentResult]):
                 config.resolution,
                 correct_exposure=card.kind == "buildings",
             )
-        region = Region(scene.grid, model_input.grid, self.aoi.on(scene) if self.aoi else None)
-        window_size = region.native_window_size()
+        region = Region(scene.grid, model_input.grid, aoi, extent=scene.extent)
+        window_size = region.native_window_size(card)
         windows = region.windows(card, window_size)
         _log.info("%s: %d sliding windows on %d threads", scene.path, len(windows), threads)
 
         below_threshold = 0
         predictions = predict_windows(
-            self.model, scene, model_input, region=region, windows=windows, threads=threads
+            self.model,
+            scene,
+            model_input,
+            region=region,
+            windows=windows,
+            threads=threads,
+            native_outline="probabilities" in files,
+            with_pixels="preview" in files,
         )
         preview = None
         if "preview" in files:

@@ -92,6 +92,9 @@ class _Runs:
     def extend(self, lines: slice, depth: int, distances: NDArray[np.float32]) -> None:
         """Follow the runs through a block of shape (lines, pixels), which begins at `depth`."""
         is_open = self.reach(lines, depth)
+        if not distances.any():
+            self.depths[lines] += is_open * distances.shape[1]
+            return
         ends = (distances > 0).argmax(axis=1)
         steps = distances[np.arange(len(ends)), ends]
         self.depths[lines] += is_open * np.where(steps > 0, ends, distances.shape[1])
@@ -107,10 +110,13 @@ class _Runs:
 
 
 def _trace(read: Read, extent: Window, value: float) -> Collar | None:
-    def read_from_top_left(block: Window) -> NDArray[np.float32]:
-        return _distance(read(block).pixels, value)
+    def read_from_top_left(block: Window) -> NDArray[Any]:
+        pixels = read(block).pixels
+        # Most of a wide collar is flat, and bytes are quicker to scan than floats.
+        is_flat = pixels.min() == value == pixels.max()
+        return np.zeros(block.shape, np.uint8) if is_flat else _distance(pixels, value)
 
-    def read_from_bottom_right(block: Window) -> NDArray[np.float32]:
+    def read_from_bottom_right(block: Window) -> NDArray[Any]:
         mirrored = block._replace(left=extent.width - block.right, top=extent.height - block.bottom)
         return read_from_top_left(mirrored)[::-1, ::-1]
 

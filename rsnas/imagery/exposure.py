@@ -45,7 +45,7 @@ _MIN_LEVELS = 12
 
 def match_exposure(scene: Scene, wanted: ValueRange) -> Scene:
     """Stretch an 8-bit scene that is dark or hazy towards the `wanted` range of 8 bits."""
-    extent = scene.grid.window
+    extent = scene.extent
     if min(extent.shape) < _MIN_SIDE:
         return scene
     if _is_well_exposed(map(scene.read, _probes(extent)), wanted):
@@ -78,8 +78,8 @@ def match_exposure(scene: Scene, wanted: ValueRange) -> Scene:
 def _probes(extent: Window) -> Iterator[Window]:
     """Yield a few small windows, from the top down, as a JPEG or PNG file must be decoded."""
     for y, x in product(_PROBE_POSITIONS, repeat=2):
-        probe = Window(int(x * extent.width), int(y * extent.height), _PROBE_SIZE, _PROBE_SIZE)
-        yield probe.intersection(extent)
+        left, top = extent.left + int(x * extent.width), extent.top + int(y * extent.height)
+        yield Window(left, top, _PROBE_SIZE, _PROBE_SIZE).intersection(extent)
 
 
 def _is_well_exposed(probes: Iterable[Patch], wanted: ValueRange) -> bool:

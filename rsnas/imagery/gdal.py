@@ -17,9 +17,12 @@ from http import HTTPStatus
 from itertools import product
 from pathlib import Path
 
+import numpy as np
 import rasterio
+from numpy.typing import NDArray
 from rasterio import _io
 from rasterio._err import CPLE_BaseError
+from rasterio.enums import Interleaving
 from rasterio.env import getenv, hasenv
 from rasterio.errors import NotGeoreferencedWarning, RasterioError
 from rasterio.io import DatasetReader
@@ -175,6 +178,21 @@ def block_position(raster: DatasetReader, band: int, column: int, row: int) -> l
     return [raster.get_tag_item(tag, "TIFF", band) for tag in tags]
 
 
+def stored_blocks(raster: DatasetReader) -> NDArray[np.bool_]:
+    """Return which blocks of a GeoTIFF are stored for any band, in the shape (rows, columns)."""
+    is_stored = np.zeros(_block_counts(raster), bool)
+    bands = raster.indexes if raster.interleaving == Interleaving.band else [1]
+    for row, column in np.ndindex(is_stored.shape):
+        tag = f"BLOCK_SIZE_{column}_{row}"
+        is_stored[row, column] = any(raster.get_tag_item(tag, "TIFF", band) for band in bands)
+    return is_stored
+
+
+def _block_counts(raster: DatasetReader) -> tuple[int, int]:
+    height, width = raster.block_shapes[0]
+    return math.ceil(raster.height / height), math.ceil(raster.width / width)
+
+
 def _vsicurl_name(url: Url) -> str:
     address = url.address.partition("#")[0].replace(" ", "%20")
     scheme, _, rest = address.partition(":")
@@ -244,9 +262,7 @@ def _block_ends(raster: DatasetReader) -> Iterator[int]:
 
     In a COG the overviews come first, so these blocks reach the end of the file.
     """
-    height, width = raster.block_shapes[0]
-    columns = range(math.ceil(raster.width / width))
-    rows = range(math.ceil(raster.height / height))
+    rows, columns = map(range, _block_counts(raster))
     for band, column, row in product({1, raster.count}, columns, rows):
         offset, size = block_position(raster, band, column=column, row=row)
         yield int(offset or 0) + int(size or 0)

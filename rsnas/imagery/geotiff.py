@@ -49,7 +49,7 @@ _IMAGERY_COG_OPTIONS = {
     "predictor": "yes",
     "overview_resampling": "average",
 }
-_CLASS_COG_OPTIONS = {"level": 6, "predictor": "no", "overview_resampling": "nearest"}
+_CLASS_COG_OPTIONS = {"level": 5, "predictor": "no", "overview_resampling": "nearest"}
 
 # Writes pixels of shape (bands, height, width), or (height, width) for one band, to a window.
 WriteWindow = Callable[[Window, NDArray[Any]], None]
@@ -125,6 +125,8 @@ def cog_writer(
     threads: int = 1,
     scaling: Scaling | None = None,
     tags: Mapping[str, str] | None = None,
+    *,
+    is_sparse: bool = False,
 ) -> Iterator[WriteWindow]:
     """Yield a function that writes windows of a COG, in any order.
 
@@ -141,6 +143,8 @@ def cog_writer(
         threads: The number of threads for overviews and compression.
         scaling: The scale and offset of each band.
         tags: Metadata of the whole file.
+        is_sparse: Whether to leave out the blocks that are all nodata, which not every reader
+            allows.
     """
     options = _CLASS_SCRATCH_OPTIONS if classes else _SCRATCH_OPTIONS
     with scratch_folder(path) as scratch:
@@ -163,10 +167,9 @@ def cog_writer(
             yield write
 
         _log.debug("%s: building overviews and compressing", path.name)
-        if not classes:
-            _write_overviews(tiled, threads)
+        _write_overviews(tiled, threads, has_classes=bool(classes))
         # The overviews are sidecars, and GDAL would build them again if it did not find them.
-        with gdal.checked_write(path), gdal.find_sidecars():
+        with gdal.checked_write(path, is_sparse=is_sparse), gdal.find_sidecars():
             rasterio.shutil.copy(
                 tiled.absolute(),
                 raster_name(path),
@@ -175,11 +178,12 @@ def cog_writer(
                 blocksize=BLOCK_SIZE,
                 bigtiff="if_safer",
                 num_threads=threads,
+                sparse_ok=is_sparse,
                 **(_CLASS_COG_OPTIONS if classes else _IMAGERY_COG_OPTIONS),
             )
 
 
-def _write_overviews(path: Path, threads: int) -> None:
+def _write_overviews(path: Path, threads: int, *, has_classes: bool) -> None:
     """Halve a raster into `.ovr`, that into `.ovr.ovr` and so on, where GDAL will find them.
 
     With GDAL's own averaging, a COG takes nearly twice as long (`benchmarks/plumbing.py`).
@@ -189,20 +193,29 @@ def _write_overviews(path: Path, threads: int) -> None:
         if max(source.shape) <= BLOCK_SIZE:
             return
         grid = Grid((source.width + 1) // 2, (source.height + 1) // 2)
-        windows = grid_of(source).window.blocks(2 * BLOCK_SIZE)
+        is_stored = gdal.stored_blocks(source)
+        windows = [
+            window
+            for window in grid_of(source).window.blocks(2 * BLOCK_SIZE)
+            if is_stored[window.top // BLOCK_SIZE :, window.left // BLOCK_SIZE :][:2, :2].any()
+        ]
         blocks = (source.read(window=window.for_rasterio()) for window in windows)
-        halved = map_ahead(partial(_halve, nodata=source.nodata), blocks, threads)
+        if has_classes:
+            halved: Iterator[NDArray[Any]] = (pixels[:, ::2, ::2] for pixels in blocks)
+        else:
+            halved = map_ahead(partial(_halve, nodata=source.nodata), blocks, threads)
         with _create(
             overview_path,
             grid,
             count=source.count,
             dtype=source.dtypes[0],
             nodata=source.nodata,
-            **_SCRATCH_OPTIONS,
+            **(_CLASS_SCRATCH_OPTIONS if has_classes else _SCRATCH_OPTIONS),
         ) as overview:
-            for window, pixels in zip(grid.window.blocks(BLOCK_SIZE), halved, strict=True):
-                overview.write(pixels, window=window.for_rasterio())
-    _write_overviews(overview_path, threads)
+            for window, pixels in zip(windows, halved, strict=True):
+                target = Window(window.left // 2, window.top // 2, *pixels.shape[:0:-1])
+                overview.write(pixels, window=target.for_rasterio())
+    _write_overviews(overview_path, threads, has_classes=has_classes)
 
 
 def _halve(pixels: NDArray[Any], nodata: float | None) -> NDArray[Any]:

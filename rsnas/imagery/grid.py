@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -171,14 +171,19 @@ class Grid:
         """Measure the geodesics from the centre to the next column and to the next row."""
         column, row = self.width / 2, self.height / 2
         points = [self.transform @ (column + x, row + y) for x, y in ((0, 0), (1, 0), (0, 1))]
-        to_degrees = Transformer.from_crs(self.crs, "EPSG:4326", always_xy=True)
-        lon, lat = to_degrees.transform(*np.transpose(points))
+        assert self.crs
+        lon, lat = _to_degrees(self.crs.to_wkt()).transform(*np.transpose(points))
         azimuth, _, length = Geod(ellps="WGS84").inv(lon[[0, 0]], lat[[0, 0]], lon[1:], lat[1:])
         if not (np.isfinite(length).all() and length.all()):
             return None
         east = length * np.sin(np.radians(azimuth))
         north = length * np.cos(np.radians(azimuth))
         return Affine(east[0], east[1], 0, north[0], north[1], 0)
+
+
+@lru_cache(maxsize=64)
+def _to_degrees(wkt: str) -> Transformer:
+    return Transformer.from_crs(wkt, "EPSG:4326", always_xy=True)
 
 
 def transform_geometries(geometries: Any, transform: Affine) -> Any:

@@ -48,10 +48,17 @@ class Holes:
 
     def remove_from(self, patch: Patch, window: Window) -> None:
         """Mark the holes in a window as not valid."""
-        # Most windows end at their first band.
-        if not cv2.countNonZero(_square_centers(patch.pixels[0] == self._value)):
+        # Every square that overlaps the window crosses one of these rows. Most windows end here.
+        rows = np.r_[: window.height : _MIN_WIDTH, window.height - 1]
+        is_flat = self._is_flat(Patch(patch.pixels[:, rows], patch.valid[rows]))
+        crossed = _square_centers(is_flat, height=1).any(axis=1)
+        if not crossed.any():
             return
-        centers = _square_centers(self._is_flat(patch))
+        near = (rows[crossed, None] + np.arange(1 - _MIN_WIDTH, _MIN_WIDTH)).ravel()
+        near = np.unique(near.clip(0, window.height - 1))
+        is_flat = np.zeros(window.shape, bool)
+        is_flat[near] = self._is_flat(Patch(patch.pixels[:, near], patch.valid[near]))
+        centers = _square_centers(is_flat)
         outlines, _ = cv2.findContours(centers, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
         for left, top, width, height in map(cv2.boundingRect, outlines):
             box = Window(window.left + left, window.top + top, width, height)
@@ -89,7 +96,10 @@ class Holes:
         return np.zeros(self._cells.shape, np.uint8)
 
     def _is_flat(self, patch: Patch) -> NDArray[np.bool_]:
-        return np.asarray(patch.valid & (patch.pixels == self._value).all(axis=0))
+        is_flat = patch.valid.copy()
+        for band in patch.pixels:
+            is_flat &= band == self._value
+        return is_flat
 
     def _flat_cells(self, cells: Window) -> NDArray[np.bool_]:
         is_flat = np.zeros(cells.shape, bool)
@@ -137,11 +147,11 @@ class Holes:
         return bool(near_step >= max(_MIN_EDGE_HARDNESS * far_step, min_step))
 
 
-def _square_centers(is_flat: NDArray[np.bool_]) -> NDArray[np.uint8]:
+def _square_centers(is_flat: NDArray[np.bool_], height: int = _MIN_WIDTH) -> NDArray[np.uint8]:
     """Return the centres of the flat squares that may overlap a window, which gains a margin."""
-    margins = (_MIN_WIDTH // 2,) * 4
+    margins = (height // 2,) * 2 + (_MIN_WIDTH // 2,) * 2
     padded = cv2.copyMakeBorder(is_flat.view(np.uint8), *margins, cv2.BORDER_CONSTANT, value=[1])
-    return np.asarray(cv2.erode(padded, _square(_MIN_WIDTH)), np.uint8)
+    return np.asarray(cv2.erode(padded, _square(_MIN_WIDTH)[:height]), np.uint8)
 
 
 def _square(side: int) -> NDArray[np.uint8]:

@@ -14,10 +14,12 @@ from numpy.typing import NDArray
 from rasterio.enums import Compression
 
 from rsnas.imagery.collar import Collar, find_collars
+from rsnas.imagery.coverage import find_coverage
 from rsnas.imagery.grid import Window
 from rsnas.imagery.holes import Holes
 from rsnas.imagery.raster import RasterScene
 from rsnas.imagery.scene import Patch, read_sample
+from rsnas.imagery.views import area_mask, window_around
 from rsnas.utils.paths import Source
 
 # The customary fill of signed and floating-point rasters, which no sensor measures.
@@ -37,22 +39,42 @@ class CleanRaster(RasterScene):
     def __init__(self, path: Source) -> None:
         self._collar_lock = threading.Lock()
         super().__init__(path)
+        self._coverage = find_coverage(self.dataset)
         # The maker of a mask knew more than the pixels tell, as did `rsnas tile` from the scene.
         self._is_trusted = self._has_mask or self.has_known_values
         colors = (0, 255) if self.dtype == np.uint8 else (0,)
         self._holes = [Holes(self._read_with_holes, self.grid.window, color) for color in colors]
 
+    @property
+    def extent(self) -> Window:
+        """The bounds of what the file stores."""
+        return self.grid.window if self._coverage is None else window_around(self._coverage)
+
     def read(self, window: Window) -> Patch:
         """Read a window, with the corrected mask."""
+        if not self._is_stored(window):
+            return self.blank(window)
         if self._is_trusted:
-            return super().read(window)
+            return self._read_stored(window)
         patch = self._read_with_holes(window)
         for holes in self._holes:
             holes.remove_from(patch, window)
         return patch
 
-    def _read_with_holes(self, window: Window) -> Patch:
+    def _is_stored(self, window: Window) -> bool:
+        return self._coverage is None or self._coverage.intersects(window.box())
+
+    def _read_stored(self, window: Window) -> Patch:
+        """Read a window, with nodata where the file stores nothing."""
+        if not self._is_stored(window):
+            return self.blank(window)
         pixels, valid = super().read(window)
+        if self._coverage is not None:
+            valid &= area_mask(self._coverage, window)
+        return Patch(pixels, valid)
+
+    def _read_with_holes(self, window: Window) -> Patch:
+        pixels, valid = self._read_stored(window)
         if self._can_clip_to_nodata and not valid.all():
             valid |= self._clipped_ground(window, valid)
         if self.dtype != np.uint8:
@@ -62,14 +84,22 @@ class CleanRaster(RasterScene):
                 valid &= ~is_fill
         with self._collar_lock:
             collars = self._collars
-        for collar in collars:
-            valid &= ~collar.mask(pixels, window)
+        inside = window.intersection(self.extent)
+        part = inside.slices_in(window)
+        for collar in collars if min(inside.shape) else []:
+            valid[part] &= ~collar.mask(pixels[:, *part], inside.relative_to(self.extent))
         return Patch(pixels, valid)
 
     @cached_property
     def _collars(self) -> list[Collar]:
         is_lossy = self.dataset.compression in (Compression.jpeg, Compression.webp)
-        return find_collars(super().read, self.grid.window, is_lossy=is_lossy)
+        extent = self.extent
+        origin = self.grid.window.relative_to(extent)
+        return find_collars(
+            lambda window: self._read_stored(window.relative_to(origin)),
+            extent.relative_to(extent),
+            is_lossy=is_lossy,
+        )
 
     @cached_property
     def _can_clip_to_nodata(self) -> bool:
@@ -80,7 +110,7 @@ class CleanRaster(RasterScene):
     @cached_property
     def _uses_16_bits(self) -> bool:
         """Whether the imagery reaches up to 65535, which is then white and not fill."""
-        pixels, valid = read_sample(super().read, self.grid.window)
+        pixels, valid = read_sample(super().read, self.extent)
         values = pixels[:, valid]
         return bool(((values > _UINT16_FILL // 2) & (values < _UINT16_FILL)).any())
 

@@ -86,6 +86,11 @@ class Scene(ABC):
             text += f", GSD {np.mean(size):.3g} m"
         return f"{text}, in {self.grid.crs}"
 
+    @property
+    def extent(self) -> Window:
+        """The window outside which the file says that all is nodata. Mostly it is the grid's."""
+        return self.grid.window
+
     def read_padded(self, window: Window) -> Patch:
         """Read any window. What lies outside the grid is nodata."""
         inside = window.intersection(self.grid.window)
@@ -110,7 +115,7 @@ class Scene(ABC):
     def values(self) -> ValueRange:
         """Return the value range of the ground: from the file's tags, or else measured."""
         if self._values is None:
-            pixels, valid = read_sample(self.read, self.grid.window)
+            pixels, valid = read_sample(self.read, self.extent)
             if not valid.any():
                 self.notes.warn("every pixel is nodata")
             # In 8 bits, cloud is no brighter than sand or roofs, and spoils nothing.
@@ -120,7 +125,7 @@ class Scene(ABC):
 
     def sample(self) -> NDArray[Any]:
         """Return valid pixels from all over the scene, in the shape (bands, pixels)."""
-        return select_pixels(*read_sample(self.read, self.grid.window))
+        return select_pixels(*read_sample(self.read, self.extent))
 
 
 class SceneView(Scene):
@@ -136,6 +141,11 @@ class SceneView(Scene):
         self.scaling = source.scaling
         self.notes = source.notes.merge()  # a copy
 
+    @property
+    def extent(self) -> Window:
+        """The source's extent, if the view is on the same grid."""
+        return self.source.extent if self.grid == self.source.grid else self.grid.window
+
     def close(self) -> None:
         """Close the source."""
         self.source.close()
@@ -146,11 +156,12 @@ def read_sample(read: Read, extent: Window) -> Patch:
 
     Args:
         read: Reads a window of the scene.
-        extent: The window of the whole scene.
+        extent: The window of the imagery.
     """
+    columns = _patch_spans(extent.left, extent.width)
     rows = [
-        [read(Window(left, top, width, height)) for left, width in _patch_spans(extent.width)]
-        for top, height in _patch_spans(extent.height)
+        [read(Window(left, top, width, height)) for left, width in columns]
+        for top, height in _patch_spans(extent.top, extent.height)
     ]
     sample = Patch(
         np.block([[patch.pixels for patch in row] for row in rows]),
@@ -186,9 +197,9 @@ def measure_values(sample: NDArray[Any]) -> ValueRange:
     return ValueRange(bits=bits, low=tuple(low.tolist()), high=tuple(high.tolist()))
 
 
-def _patch_spans(length: int) -> list[tuple[int, int]]:
+def _patch_spans(start: int, length: int) -> list[tuple[int, int]]:
     """Return the offset and the length of each patch along one side."""
     if length <= _PATCHES_PER_SIDE * PATCH_SIZE:
-        return [(0, length)]
+        return [(start, length)]
     offsets = np.linspace(0, length - PATCH_SIZE, _PATCHES_PER_SIDE)
-    return [(int(offset), PATCH_SIZE) for offset in offsets]
+    return [(start + int(offset), PATCH_SIZE) for offset in offsets]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import cv2
 import numpy as np
 import shapely
 from affine import Affine
@@ -21,7 +22,11 @@ from rsnas.imagery.scene import Patch, Scene, SceneView
 _MAX_SOURCE_SIDE = 2048
 # A resized pixel is valid if valid pixels have more than this fraction of its weight.
 _MIN_VALID_WEIGHT = 0.5
+# Resizing beside nodata takes floats and ten times as long, so it is kept to pieces of this size.
+_MASKED_PIECE_SIZE = 256
 _EPSILON = 1e-6
+# A stretch takes this many rows at a time, which keeps its floats in the CPU's cache.
+_STRIP_ROWS = 64
 # Bounds are rounded to this many decimals, so that floating-point error adds no row or column.
 _BOUNDS_DECIMALS = 6
 
@@ -85,10 +90,14 @@ class StretchedScene(SceneView):
     def read(self, window: Window) -> Patch:
         """Read and stretch a window."""
         pixels, valid = self.source.read(window)
-        stretched = pixels * self._gain + self._offset
-        if self.dtype == np.uint8:
-            stretched = np.rint(stretched).clip(self._floor, 255)
-        return Patch(stretched.astype(self.dtype, copy=False), valid)
+        stretched = np.empty(pixels.shape, self.dtype)
+        for top in range(0, window.height, _STRIP_ROWS):
+            strip = pixels[:, top : top + _STRIP_ROWS] * self._gain
+            strip += self._offset
+            if self.dtype == np.uint8:
+                np.rint(strip, out=strip).clip(self._floor, 255, out=strip)
+            stretched[:, top : top + _STRIP_ROWS] = strip
+        return Patch(stretched, valid)
 
 
 class AreaView(SceneView):
@@ -124,24 +133,40 @@ class ResampledScene(SceneView):
         self._resampler = GridResampler(source.grid, grid)
 
     def read(self, window: Window) -> Patch:
-        """Read and resample a window, in blocks that bound the memory."""
+        """Read and resample a window."""
+        return self.read_with_mask(window, Window(0, 0, 0, 0))[0]
+
+    def read_with_mask(self, window: Window, part: Window) -> tuple[Patch, NDArray[np.bool_]]:
+        """Do `read`, and also return the validity mask of a `part` of the source under the window.
+
+        The source is read once, in blocks that bound the memory.
+        """
         patch = self.blank(window)
+        part_valid = np.zeros(part.shape, bool)
         block_size = max(1, int(_MAX_SOURCE_SIDE / self._resampler.max_factor))
         for block in window.blocks(block_size):
-            rows, columns = block.slices_in(window)
-            patch.pixels[:, rows, columns], patch.valid[rows, columns] = self._resample(block)
-        return patch
+            covered = self._resampler.source_window(block)
+            source = self.source.read(covered)
+            if min((shared := covered.intersection(part)).shape):
+                part_valid[shared.slices_in(part)] = source.valid[shared.slices_in(covered)]
+            for piece in [block] if source.valid.all() else block.blocks(_MASKED_PIECE_SIZE):
+                if resampled := self._resample(source, covered, piece):
+                    rows, columns = piece.slices_in(window)
+                    patch.pixels[:, rows, columns], patch.valid[rows, columns] = resampled
+        return patch, part_valid
 
     def values(self) -> ValueRange:
         """Return the value range of the source."""
         return self.source.values()
 
-    def _resample(self, window: Window) -> Patch:
-        covered = self._resampler.source_window(window)
-        patch = self.source.read(covered)
+    def _resample(self, source: Patch, covered: Window, window: Window) -> Patch | None:
+        """Resample a window from the `source` over `covered`; None if it is all nodata."""
+        needed = self._resampler.source_window(window)
+        rows, columns = needed.slices_in(covered)
+        patch = Patch(source.pixels[:, rows, columns], source.valid[rows, columns])
         if not patch.valid.any():
-            return self.blank(window)
-        resize = partial(self._resampler.apply, covered=covered, window=window)
+            return None
+        resize = partial(self._resampler.apply, covered=needed, window=window)
         pixels, valid = resize_masked(patch, resize)
         needs_rounding = pixels.dtype.kind == "f" and self.dtype.kind != "f"
         return Patch(np.rint(pixels) if needs_rounding else pixels, valid)
@@ -181,8 +206,16 @@ class GridResampler:
             min(right - covered.left, covered.width),
             min(bottom - covered.top, covered.height),
         )
-        # Pillow takes a fractional box and antialiases, so that windows meet without seams.
         size = (window.width, window.height)
+        if self.max_factor <= 1:
+            # Enlarging needs no antialiasing, and OpenCV takes a tenth of Pillow's time.
+            x, y = self._x_factor, self._y_factor
+            to_plane = np.array([[x, 0, box[0] + (x - 1) / 2], [0, y, box[1] + (y - 1) / 2]])
+            flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+            return cv2.warpAffine(
+                plane, to_plane, size, flags=flags, borderMode=cv2.BORDER_REPLICATE
+            )
+        # Pillow takes a fractional box and antialiases, so that windows meet without seams.
         return np.asarray(Image.fromarray(plane).resize(size, Image.Resampling.BILINEAR, box))
 
     def _source_bounds(self, window: Window) -> tuple[float, float, float, float]:
@@ -230,6 +263,8 @@ def window_around(area: shapely.Geometry) -> Window:
 def area_mask(area: shapely.Geometry, window: Window) -> NDArray[np.bool_]:
     """Return which pixels of a window have their centres in an area in pixel coordinates."""
     clipped = shapely.clip_by_rect(area, *window.box().bounds)
+    if clipped.area == window.width * window.height:
+        return np.ones(window.shape, bool)
     return rasterize_polygons(np.array([clipped]), [1], window) > 0
 
 

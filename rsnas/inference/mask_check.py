@@ -49,8 +49,8 @@ def _is_mask(scene: RasterScene) -> bool:
         return Patch(pixels, np.ones(window.shape, bool))
 
     # Most imagery shows a colour in its first block, which has to be decoded anyway.
-    extent = scene.grid.window
-    corner = read(Window(0, 0, _PROBE_SIZE, _PROBE_SIZE).intersection(extent)).pixels
+    extent = scene.extent
+    corner = read(Window(*extent[:2], _PROBE_SIZE, _PROBE_SIZE).intersection(extent)).pixels
     if (corner != corner[0]).any():
         return False
     sample = np.nan_to_num(read_sample(read, extent).pixels, copy=False)

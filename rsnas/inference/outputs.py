@@ -57,7 +57,7 @@ class OutputWriter:
         resolution: The native pixel size in metres, for a scene that has none of its own.
         place_zones: Returns the zones on a grid, if there is a file for them.
         preview: The preview to draw, if there is a file for it.
-        threads: The number of threads that compress the rasters.
+        threads: The number of threads that make buildings and compress the rasters.
     """
 
     def __init__(
@@ -75,6 +75,7 @@ class OutputWriter:
     ) -> None:
         self._paths = paths
         self._spec = spec
+        self._region = region
         self._grid = region.native_grid
         self._model_grid = region.model_grid
         self._preview = preview
@@ -90,15 +91,17 @@ class OutputWriter:
             self._cover_tally = CoverTally(zones, [label.name for label in spec.classes])
         self._tally = self._building_tally or self._cover_tally
 
+        is_sparse = region.raster_grid != region.native_grid
         self._write_mask = None
         if "mask" in paths:
             mask_writer = cog_writer(
                 paths["mask"],
-                self._grid,
+                region.raster_grid,
                 [None],
                 dtype=np.uint8,
                 nodata=IGNORE_INDEX,
                 classes=spec.classes,
+                is_sparse=is_sparse,
                 threads=threads,
             )
             self._write_mask = open_files.enter_context(mask_writer)
@@ -108,10 +111,11 @@ class OutputWriter:
             thresholds = spec.thresholds.model_dump_json(exclude={"confidence"})
             probs_writer = cog_writer(
                 paths["probabilities"],
-                self._grid,
+                region.raster_grid,
                 output_names(spec.kind, spec.classes),
                 dtype=np.float32,
                 nodata=np.nan,
+                is_sparse=is_sparse,
                 threads=threads,
                 tags={THRESHOLDS_TAG: thresholds} if spec.kind == "buildings" else None,
             )
@@ -128,6 +132,7 @@ class OutputWriter:
                 tally=self._building_tally,
                 preview=preview,
                 open_files=open_files,
+                threads=threads,
             )
 
     @property
@@ -141,7 +146,7 @@ class OutputWriter:
         if self._write_probs:
             probs = prediction.native_probs / np.float32(255)
             probs = np.where(prediction.mask == IGNORE_INDEX, np.float32("nan"), probs)
-            self._write_probs(prediction.native, probs)
+            self._write_probs(self._region.in_rasters(prediction.native), probs)
         if self._preview:
             self._preview.add_imagery(prediction)
         classes = prediction.mask
@@ -169,9 +174,12 @@ class OutputWriter:
         """
         unit = "m2" if self._grid.pixel_area else "px"
         counts = zip(self._spec.classes, self._histogram.tolist(), strict=False)
+        rasters = self._region.raster_grid
+        valid_pixels = int(self._histogram.sum() - self._histogram[IGNORE_INDEX])
+        all_pixels = rasters.width * rasters.height
         totals: dict[str, Any] = {
             f"area_{unit}": {label.name: self._area_of(count) for label, count in counts},
-            "nodata_share": float(self._histogram[IGNORE_INDEX] / self._histogram.sum()),
+            "nodata_share": (all_pixels - valid_pixels) / all_pixels,
         }
         dropped = {}
         if self._polygons:
@@ -195,7 +203,7 @@ class OutputWriter:
     def _add_to_mask(self, windows: Iterable[MaskWindow]) -> None:
         for native, mask, core, classes in windows:
             if self._write_mask:
-                self._write_mask(native, mask)
+                self._write_mask(self._region.in_rasters(native), mask)
             counts = cv2.calcHist(
                 [mask], channels=[0], mask=None, histSize=[_BYTE_VALUES], ranges=[0, _BYTE_VALUES]
             )

@@ -38,6 +38,7 @@ class PolygonOutput:
         tally: Gives each building its zone.
         preview: Gets the polygons.
         open_files: Closes the layer.
+        threads: The number of threads that make buildings.
     """
 
     def __init__(
@@ -51,6 +52,7 @@ class PolygonOutput:
         tally: BuildingTally | None,
         preview: Preview | None,
         open_files: ExitStack,
+        threads: int,
     ) -> None:
         self._grid = grid
         self._spec = spec
@@ -62,7 +64,12 @@ class PolygonOutput:
         self.polygonizer: BuildingPolygonizer | LandCoverPolygonizer
         if spec.kind == "buildings":
             self.polygonizer = BuildingPolygonizer(
-                grid, spec.thresholds, options, on_edits=on_edits, has_ids=spec.has_ids
+                grid,
+                spec.thresholds,
+                options,
+                on_edits=on_edits,
+                has_ids=spec.has_ids,
+                threads=threads,
             )
         else:
             name = BUILDING_CLASSES[0].name

@@ -21,13 +21,16 @@ from rsnas.card import IGNORE_INDEX, ModelCard
 from rsnas.imagery.geotiff import BLOCK_SIZE
 from rsnas.imagery.grid import Grid, Window, transform_geometries
 from rsnas.imagery.scene import Patch, Scene
-from rsnas.imagery.views import GridResampler, area_mask, window_around
+from rsnas.imagery.views import GridResampler, ResampledScene, area_mask, window_around
 from rsnas.inference.model import Model, predict_classes
 from rsnas.utils.threads import in_batches, map_ahead
 
 # The usual side of a window's core, in pixels of the model grid.
 WINDOW_SIZE = 1024
 
+# A small int8 net needs so little memory that it can have larger windows, and so less halo.
+_INT8_WINDOW_SIZE = 1536
+_MAX_SMALL_NET_PARAMETERS = 4_000_000
 _MAX_NATIVE_WINDOW_SIZE = 4096
 # Resampling a prediction back to the native grid takes a few pixels from beyond the core.
 _MIN_RESAMPLING_HALO = 8
@@ -56,7 +59,8 @@ class WindowPrediction(NamedTuple):
     Attributes:
         native: The window on the native grid.
         mask: The class indices over `native`, of shape (H, W), with `IGNORE_INDEX` for nodata.
-        native_probs: The probabilities times 255 over `native`, of shape (outputs, H, W).
+        native_probs: The probabilities times 255 over `native`, of shape (outputs, H, W). They may
+            leave out the outline, unless `predict_windows` is asked for it.
         core: The window on the model grid.
         patch: The model's input over `core`.
         probs: The probabilities times 255 over `core`, of shape (outputs, h, w).
@@ -75,6 +79,8 @@ class WindowPrediction(NamedTuple):
 class Region:
     """The part of a scene to predict: all of it, or the bounding box of an area of interest.
 
+    What lies outside the scene's extent is left out, though the output rasters cover it.
+
     The model still sees the imagery around an area of interest, so the prediction within it is the
     same as for the whole scene.
 
@@ -82,33 +88,53 @@ class Region:
         native_grid: The whole scene's native grid.
         model_grid: The whole scene's model grid.
         aoi: The area of interest, in native pixels.
+        extent: The scene's extent.
 
     Attributes:
+        raster_grid: The grid of the output rasters: the native one, cropped to an area of interest.
         native_grid: The native grid, cropped to the region.
         model_grid: The model grid, cropped to the region.
     """
 
     def __init__(
-        self, native_grid: Grid, model_grid: Grid, aoi: shapely.Geometry | None = None
+        self,
+        native_grid: Grid,
+        model_grid: Grid,
+        aoi: shapely.Geometry | None = None,
+        extent: Window | None = None,
     ) -> None:
         self._aoi = aoi
         self._whole_model_window = model_grid.window
         self._native_to_model = Affine.scale(
             model_grid.width / native_grid.width, model_grid.height / native_grid.height
         )
-        self._native_window = native_grid.window
+        rasters = native_grid.window
         if aoi is not None:
-            self._native_window = window_around(aoi).intersection(native_grid.window)
+            rasters = window_around(aoi).intersection(rasters)
+        self._native_window = rasters
+        if extent and min((stored := extent.intersection(rasters)).shape):
+            # Windows that are aligned to the rasters' blocks are compressed only once.
+            aligned = _align(stored.relative_to(rasters), BLOCK_SIZE)
+            moved_back = aligned.relative_to(native_grid.window.relative_to(rasters))
+            self._native_window = moved_back.intersection(rasters)
+        self._rasters_in_region = rasters.relative_to(self._native_window)
+        self.raster_grid = native_grid.cropped(rasters)
         self._model_window = self._on_model_grid(self._native_window)
         self.native_grid = native_grid.cropped(self._native_window)
         self.model_grid = model_grid.cropped(self._model_window)
 
-    def native_window_size(self) -> int:
-        """Return the side in native pixels that gives the model about `WINDOW_SIZE` pixels.
+    def in_rasters(self, native: Window) -> Window:
+        """Return where a window of the region lies on `raster_grid`."""
+        return native.relative_to(self._rasters_in_region)
+
+    def native_window_size(self, card: ModelCard) -> int:
+        """Return the side in native pixels that gives a model windows of about its best size.
 
         It is a multiple of the output's block size or, if that is too large, of an eighth of it.
         """
-        ideal = min(WINDOW_SIZE / self._native_to_model.a, _MAX_NATIVE_WINDOW_SIZE)
+        is_light = card.precision == "int8" and card.parameters <= _MAX_SMALL_NET_PARAMETERS
+        size = _INT8_WINDOW_SIZE if is_light else WINDOW_SIZE
+        ideal = min(size / self._native_to_model.a, _MAX_NATIVE_WINDOW_SIZE)
         multiple = BLOCK_SIZE if ideal >= BLOCK_SIZE else BLOCK_SIZE // 8
         return max(round(ideal / multiple), 1) * multiple
 
@@ -130,12 +156,11 @@ class Region:
 
         The prediction's arrays are changed in place.
         """
-        if self._aoi is None:
-            return prediction
         native = prediction.native
         core = prediction.core
-        prediction.mask[~area_mask(self._aoi, native)] = IGNORE_INDEX
-        if core.width and core.height:
+        if self._aoi is not None:
+            prediction.mask[~area_mask(self._aoi, native)] = IGNORE_INDEX
+        if self._aoi is not None and core.width and core.height:
             surroundings = native.pad(_MAX_NATIVE_WINDOW_SIZE).box()
             nearby_aoi = shapely.clip_by_rect(self._aoi, *surroundings.bounds)
             model_aoi = transform_geometries(nearby_aoi, self._native_to_model)
@@ -159,6 +184,8 @@ def predict_windows(
     region: Region,
     windows: Sequence[WindowSpec],
     threads: int,
+    native_outline: bool = False,
+    with_pixels: bool = True,
 ) -> Generator[WindowPrediction, None, None]:
     """Yield the prediction for each window in order, while threads read and run the next few.
 
@@ -169,9 +196,22 @@ def predict_windows(
         region: The part of the scene to predict.
         windows: The region's windows.
         threads: The number of threads.
+        native_outline: Whether to resample a building model's outline to the native grid too.
+        with_pixels: Whether each `patch` keeps its bands, and not only its validity mask.
     """
-    predictor = _WindowPredictor(model, scene, model_input)
-    batches = in_batches(windows, _BATCH_SIZES[model.device])
+    batch_size = min(_BATCH_SIZES[model.device], len(windows))
+    if model.device == "cuda":
+        # ONNX Runtime plans its cuDNN calls again whenever the input's shape changes.
+        windows = _in_one_shape(windows, model.card.stride, model_input.grid.window)
+    predictor = _WindowPredictor(
+        model,
+        scene,
+        model_input,
+        batch_size=batch_size,
+        native_outline=native_outline,
+        with_pixels=with_pixels,
+    )
+    batches = list(in_batches(windows, batch_size))
     with closing(map_ahead(predictor.predict_batch, batches, threads)) as predicted_batches:
         for predictions in predicted_batches:
             yield from map(region.clip, predictions)
@@ -180,43 +220,65 @@ def predict_windows(
 class _WindowPredictor:
     """Reads windows, runs the model on them, and resamples the results to the native grid."""
 
-    def __init__(self, model: Model, scene: Scene, model_input: Scene) -> None:
+    def __init__(
+        self,
+        model: Model,
+        scene: Scene,
+        model_input: Scene,
+        *,
+        batch_size: int,
+        native_outline: bool,
+        with_pixels: bool,
+    ) -> None:
         self._model = model
-        self._scene = scene
         self._model_input = model_input
+        self._batch_size = batch_size
+        self._with_pixels = with_pixels
+        self._is_resampled = scene.grid != model_input.grid
+        self._native_outputs = None if native_outline or model.card.kind == "cover" else 1
         self._to_native = GridResampler(model_input.grid, scene.grid)
 
     def predict_batch(self, batch: Sequence[WindowSpec]) -> list[WindowPrediction]:
         """Predict a batch of windows. The model is not run on those that are all nodata."""
-        patches = [self._read(spec) for spec in batch]
-        outputs = iter(self._model.predict([patch for patch in patches if patch.valid.any()]))
+        patches, native_masks = zip(*map(self._read, batch), strict=True)
+        with_data = [patch for patch in patches if patch.valid.any()]
+        outputs = iter(self._model.predict(with_data, self._batch_size))
         predictions = []
-        for spec, padded in zip(batch, patches, strict=True):
+        for spec, padded, valid in zip(batch, patches, native_masks, strict=True):
             rows, columns = spec.core.slices_in(spec.padded)
-            core_patch = Patch(padded.pixels[:, rows, columns], padded.valid[rows, columns])
+            pixels = padded.pixels if self._with_pixels else padded.pixels[:0].copy()
+            core_patch = Patch(pixels[:, rows, columns], padded.valid[rows, columns])
             if padded.valid.any():
-                predictions.append(self._prediction(spec, core_patch, next(outputs)))
+                predictions.append(self._prediction(spec, core_patch, next(outputs), valid=valid))
             else:
                 predictions.append(self._nodata_prediction(spec, core_patch))
         return predictions
 
-    def _read(self, spec: WindowSpec) -> Patch:
-        if spec.in_aoi:
-            return self._model_input.read(spec.padded)
-        return self._model_input.blank(spec.padded)
+    def _read(self, spec: WindowSpec) -> tuple[Patch, NDArray[np.bool_]]:
+        """Return the model's input over `padded`, and the validity mask over `native`."""
+        if not spec.in_aoi:
+            return self._model_input.blank(spec.padded), np.zeros(spec.native.shape, bool)
+        if self._is_resampled:
+            assert isinstance(self._model_input, ResampledScene)
+            return self._model_input.read_with_mask(spec.padded, spec.native)
+        patch = self._model_input.read(spec.padded)
+        return patch, patch.valid[spec.core.slices_in(spec.padded)]
 
     def _prediction(
-        self, spec: WindowSpec, core_patch: Patch, padded_probs: NDArray[np.uint8]
+        self,
+        spec: WindowSpec,
+        core_patch: Patch,
+        padded_probs: NDArray[np.uint8],
+        *,
+        valid: NDArray[np.bool_],
     ) -> WindowPrediction:
         probs = padded_probs[:, *spec.core.slices_in(spec.padded)]
-        if self._scene.grid == self._model_input.grid:
-            native_probs = probs
-            valid = core_patch.valid
-        else:
+        native_probs = probs
+        if self._is_resampled:
+            planes = padded_probs[: self._native_outputs]
             native_probs = np.stack(
-                [self._to_native.apply(plane, spec.padded, spec.native) for plane in padded_probs]
+                [self._to_native.apply(plane, spec.padded, spec.native) for plane in planes]
             )
-            valid = self._scene.read(spec.native).valid
         mask = predict_classes(self._model.card, native_probs)
         if not valid.all():
             mask[~valid] = IGNORE_INDEX
@@ -239,6 +301,18 @@ class _WindowPredictor:
             patch=core_patch,
             probs=np.zeros((channels, *spec.core.shape), np.uint8),
         )
+
+
+def _in_one_shape(windows: Sequence[WindowSpec], stride: int, scene: Window) -> list[WindowSpec]:
+    """Widen the halos, towards the inside of the `scene`, until all windows pad to one shape."""
+    limit = _align(scene, stride)
+    height, width = np.max([_align(spec.padded, stride).shape for spec in windows], axis=0).tolist()
+    specs = []
+    for spec in windows:
+        left = min(spec.padded.left, limit.right - width)
+        top = min(spec.padded.top, limit.bottom - height)
+        specs.append(spec._replace(padded=Window(left, top, width, height).intersection(scene)))
+    return specs
 
 
 def _align(window: Window, stride: int) -> Window:

@@ -37,11 +37,12 @@ def test_peak_memory_of_segment_grows_with_neither_area_nor_width(rsnas, stub):
             **profile,
         ) as raster:
             raster.write(PIXELS, window=((0, 256), (0, 256)))
+            raster.write(PIXELS, window=((height - 256, height), (width - 256, width)))
         tracemalloc.start()
         outcome = rsnas("segment", "a.tif", "-m", stub, "--threads", 1, "-o", f"out{width}")
         peak_bytes = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        assert outcome.record["polygons"] == len(HOUSES)
+        assert outcome.record["polygons"] == 2 * len(HOUSES)
         return peak_bytes
 
     # About 35 MB each. The larger masks alone would take 105 and 100 MB.

@@ -32,7 +32,7 @@ def segment(rsnas, stub):
 @pytest.fixture
 def small_windows(monkeypatch):
     """Make a small scene cross many windows and batches."""
-    monkeypatch.setattr(Region, "native_window_size", lambda self: 64)
+    monkeypatch.setattr(Region, "native_window_size", lambda self, card: 64)
     monkeypatch.setattr(buildings, "_BATCH_PIXELS", 5000)
 
 

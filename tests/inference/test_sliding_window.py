@@ -67,7 +67,7 @@ def test_the_model_is_not_run_on_windows_of_nodata(tmp_path, monkeypatch):
     predict = model.predict
     seen = []
 
-    def record_and_predict(patches):
+    def record_and_predict(patches, batch_size):
         seen.extend(patches)
         return predict(patches)
 
@@ -94,3 +94,22 @@ def test_batching_does_not_change_the_prediction_of_a_window(tmp_path):
         patches = [scene.read(window) for window in scene.grid.window.blocks(32)]
     for patch, together in zip(patches, model.predict(patches), strict=True):
         assert (together == model.predict([patch])[0]).all()
+
+
+@pytest.mark.parametrize("model_size", [(333, 250), (500, 90), (140, 101)])
+def test_a_gpu_gets_one_shape_and_one_batch_size(tmp_path, monkeypatch, model_size):
+    pixels = np.random.default_rng(0).integers(1, 256, (3, 250, 333), np.uint8)
+    pixels[:, :130, :130] = 0
+    model = Model(stub_model(tmp_path / "stub.onnx", edge=1))
+    shapes = []
+    run = model._session.run
+    with RasterScene(write_raster(tmp_path / "a.tif", pixels, nodata=0)) as scene:
+        model_input = ResampledScene(scene, scene.grid.resized(*model_size))
+        on_cpu = predict_mask(model, scene, model_input, window_size=80)
+        model.device = "cuda"  # the session stays on the CPU
+        monkeypatch.setattr(model._session, "run", lambda x: shapes.append(x.shape) or run(x))
+        as_on_gpu = predict_mask(model, scene, model_input, window_size=80)
+    assert len(shapes) > 1
+    assert {shape[0] for shape in shapes} == {4}
+    assert len(set(shapes)) == 1
+    assert (as_on_gpu == on_cpu).mean() > 0.9995
