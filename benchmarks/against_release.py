@@ -1,35 +1,175 @@
 """Time whole commands in this checkout against another, such as that of the last release.
 
-Both run in this Python environment, in turns, with the same inputs and the same model file. Each
-time is the least CPU time of several rounds. It prints a Markdown table, in which a ratio above 1
-means that this checkout costs more.
+Both run in this Python environment, in turns, with default settings on the same inputs. It prints
+a Markdown table, in which a speed-up above 1 means that this checkout is faster. The inputs are
+made once, and kept in the folder.
 """
 
+import compileall
 import os
 import shutil
 import sys
-import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
-from benchmarks.common import Timing, argument_parser, rsnas, time_command
-from benchmarks.mosaics import make_mosaic
-from rsnas.inference.model import BUNDLED_MODEL
+from benchmarks.common import Timing, argument_parser, data_folder, time_command
+from benchmarks.gaofen import make_package
+from benchmarks.mosaics import Mosaic, make_chips, make_mosaic, make_sparse_vrt, make_town
 
 _THIS_CHECKOUT = Path(__file__).resolve().parent.parent
-# With -P, the working directory cannot shadow the checkout that PYTHONPATH names.
-_PROGRAM = (sys.executable, "-P", "-m", "rsnas")
-_SMALL_SIZE = 512
-_LARGE_SIZE = 5_000
+_SCENE_SIDE = 15_000
+_CHIPS = 200
+_TOWN_SIDE = 8_600  # about 50,000 buildings
+_VRT_SIDE = 100_000
+_SMALL_SIDE = 512
+_LARGE_SIDE = 5_000
+
+
+@dataclass
+class Bench:
+    """A checkout, with the inputs that it is timed on.
+
+    Attributes:
+        checkout: Its folder.
+        other: The folder of the checkout that is compared with this one.
+        folder: Where the inputs are kept.
+        scale: Scales the sides of the large inputs.
+        model: A building model, in place of the checkout's own.
+    """
+
+    checkout: Path
+    other: Path
+    folder: Path
+    scale: float
+    model: Path | None
+
+    def run(self, *arguments: object, checkout: Path | None = None) -> Timing:
+        """Run a command. With -P, the working directory cannot shadow the checkout."""
+        env = os.environ | {"PYTHONPATH": str(checkout or self.checkout)}
+        return time_command(sys.executable, "-P", "-m", "rsnas", *arguments, env=env)
+
+    def write(self, *arguments: object, name: str = "") -> Timing:
+        """Run a command with `-o`, which is an empty folder or the file `name` in it."""
+        output = self.folder / "output"
+        shutil.rmtree(output, ignore_errors=True)
+        return self.run(*arguments, "-o", output / name)
+
+    def segment(self, *arguments: object) -> Timing:
+        """Run `rsnas segment`."""
+        return self.write("segment", *arguments, *(["-m", self.model] if self.model else []))
+
+    def segment_package(self) -> Timing:
+        """Segment a raw GF-2 package."""
+        package, dem = make_package(self.folder, self.scale)
+        return self.segment(package, "--dem", dem)
+
+    def classify(self) -> Timing:
+        """Classify the training split of EuroSAT, with this checkout's export of `classifier`."""
+        model = self.folder / "classifier.onnx"
+        self.run("export", self.classifier, "-o", model, "--overwrite")
+        return self.write("classify", _eurosat() / "train", "-m", model, name="labels.csv")
+
+    def mosaic(self, side: int) -> Mosaic:
+        """Return a square scene with its ground truth."""
+        scaled = max(round(side * self.scale), _SMALL_SIDE)
+        return make_mosaic(self.folder, scaled, scaled)
+
+    @cached_property
+    def classifier(self) -> Path:
+        """A run of the default classifier, which the older checkout trains so that both read it."""
+        run = self.folder / "classifier"
+        if not run.exists():
+            self.run("train", _eurosat(), "--time", "40s", "-o", run, checkout=self.other)
+        return run
+
+
+class Row(NamedTuple):
+    """A row of the table: its title, what it times, and whether the other checkout runs it too."""
+
+    title: str
+    time: Callable[[Bench], Timing]
+    runs_in_other: bool = True
+
+
+_TARGETS = {
+    "scene": Row("segment, 15,000 px", lambda b: b.segment(b.mosaic(_SCENE_SIDE).scene)),
+    "chips": Row("segment, 200 chips", lambda b: b.segment(make_chips(b.folder, _CHIPS))),
+    "town": Row(
+        "segment, a dense town",
+        lambda b: b.segment(make_town(b.folder, round(_TOWN_SIDE * b.scale))),
+    ),
+    "gf2": Row("segment, a GF-2 package", Bench.segment_package),
+    "sheet": Row("segment, 512 px", lambda b: b.segment(b.mosaic(_SMALL_SIDE).scene)),
+    # Release 0.4.0 takes many minutes.
+    "vrt": Row(
+        "segment, the same in a VRT of 100,000 px",
+        lambda b: b.segment(make_sparse_vrt(b.mosaic(_SMALL_SIDE).scene, _VRT_SIDE)),
+        runs_in_other=False,
+    ),
+    "classify": Row("classify, 10,000 files", Bench.classify),
+}
+
+
+def _tile(bench: Bench, side: int) -> Timing:
+    scene, truth = bench.mosaic(side)
+    return bench.write("tile", scene, "--labels", truth)
+
+
+def _evaluate(bench: Bench, side: int) -> Timing:
+    scene, truth = bench.mosaic(side)
+    return bench.run("evaluate", bench.segment(scene).record["vectors"], "--truth", truth)
+
+
+def _train(bench: Bench) -> Timing:
+    return bench.write("train", data_folder() / "buildings/mixed", "--time", "1s")
+
+
+def _export(bench: Bench) -> Timing:
+    _train(bench)
+    return bench.run("export", bench.folder / "output", "-o", bench.folder / "output/model.onnx")
+
+
+def _compare(bench: Bench, side: int) -> Timing:
+    scene = bench.mosaic(side).scene
+    return bench.write("compare", scene, make_town(bench.folder, side), name="changes.gpkg")
+
+
+def _rows_by_size(
+    name: str, time: Callable[[Bench, int], Timing], *, is_new: bool
+) -> dict[str, Row]:
+    def row(side: int) -> Row:
+        return Row(f"{name}, {side:,} px", lambda b: time(b, side), runs_in_other=not is_new)
+
+    return {f"{name}-small": row(_SMALL_SIDE), name: row(_LARGE_SIDE)}
+
+
+_OTHERS = {
+    "help": Row("--help", lambda b: b.run("--help")),
+    **_rows_by_size("tile", _tile, is_new=False),
+    **_rows_by_size("evaluate", _evaluate, is_new=False),
+    **_rows_by_size(
+        "polygonize", lambda b, side: b.write("polygonize", b.mosaic(side).truth), is_new=True
+    ),
+    **_rows_by_size("compare", _compare, is_new=True),
+    "train": Row("train for 1 s on 794 tiles", _train),
+    "export": Row("export", _export),
+}
+_ROWS = _TARGETS | _OTHERS
 
 
 def main() -> None:
     """Print a row for each command."""
     parser = argument_parser(__doc__)
     parser.add_argument("other", type=Path, help="the folder of the other checkout")
-    parser.add_argument(
-        "--model", type=Path, default=BUNDLED_MODEL, help="an ONNX building model that both read"
-    )
-    parser.add_argument("--rounds", type=int, default=3, help="how often each command is timed")
+    parser.add_argument("folder", type=Path, help="where the inputs (3 GB) are made and kept")
+    parser.add_argument("--rows", nargs="+", choices=_ROWS, help="time only these")
+    parser.add_argument("--others", action="store_true", help="time the other commands instead")
+    parser.add_argument("--model", type=Path, help="an ONNX building model for both to run")
+    parser.add_argument("--rounds", type=int, default=1, help="take the best of so many rounds")
+    parser.add_argument("--scale", type=float, default=1.0, help="scale the large inputs' sides")
     arguments = parser.parse_args()
     # Python would otherwise fall back on the installed rsnas without a word.
     if not (arguments.other / "rsnas/__main__.py").is_file():
@@ -37,58 +177,34 @@ def main() -> None:
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
 
-    with tempfile.TemporaryDirectory() as folder:
-        work = Path(folder)
-        output = work / "output"
-        this_env = _environment(_THIS_CHECKOUT, work / "bytecode")
-        other_env = _environment(arguments.other.resolve(), work / "bytecode")
-        commands = _commands(work, arguments.model, output)
+    other = arguments.other.resolve()
+    arguments.folder.mkdir(parents=True, exist_ok=True)
+    benches = []
+    for checkout in (_THIS_CHECKOUT, other):
+        compileall.compile_dir(checkout / "rsnas", quiet=1)  # as pip does when it installs
+        benches.append(Bench(checkout, other, arguments.folder, arguments.scale, arguments.model))
 
-        def run(command: list[object], env: dict[str, str]) -> Timing:
-            shutil.rmtree(output, ignore_errors=True)
-            return time_command(*_PROGRAM, *command, env=env)
-
-        print("| Command | This, CPU s | Other, CPU s | CPU ratio | Peak memory ratio |")
-        print("|---|---|---|---|---|")
-        for name, command in commands.items():
-            # The first round compiles the bytecode, and does not count.
-            rounds = [
-                (run(command, this_env), run(command, other_env))
-                for _ in range(1 + arguments.rounds)
-            ]
-            these, others = zip(*rounds[1:], strict=True)
-            print(_format_row(name, these, others), flush=True)
+    print("| Command | This, s | Other, s | Speed-up | By CPU time | This, MB | Other, MB |")
+    print("|---|---|---|---|---|---|---|")
+    for name in arguments.rows or (_OTHERS if arguments.others else _TARGETS):
+        row = _ROWS[name]
+        runners = benches if row.runs_in_other else benches[:1]
+        rounds = [[row.time(bench) for bench in runners] for _ in range(arguments.rounds)]
+        best = [min(each, key=lambda timing: timing.seconds) for each in zip(*rounds, strict=True)]
+        print(_format_row(row.title, *best), flush=True)
 
 
-def _environment(checkout: Path, bytecode: Path) -> dict[str, str]:
-    """Return variables under which a checkout is imported, and cached without writing into it."""
-    env = os.environ | {"PYTHONPATH": str(checkout), "PYTHONPYCACHEPREFIX": str(bytecode)}
-    env.pop("PYTHONDONTWRITEBYTECODE", None)
-    return env
+def _eurosat() -> Path:
+    return data_folder() / "scenes/eurosat"
 
 
-def _commands(work: Path, model: Path, output: Path) -> dict[str, list[object]]:
-    """Make the inputs in `work`, and return each command's arguments by the name of its row."""
-    small = make_mosaic(work, _SMALL_SIZE, _SMALL_SIZE)
-    large = make_mosaic(work, _LARGE_SIZE, _LARGE_SIZE)
-    predicted = rsnas("segment", large.scene, "-m", model, "-o", work / "predicted")["vectors"]
-    return {
-        "--help": ["--help"],
-        f"segment, {_SMALL_SIZE:,} px": ["segment", small.scene, "-m", model, "-o", output],
-        f"segment, {_LARGE_SIZE:,} px": ["segment", large.scene, "-m", model, "-o", output],
-        f"tile, {_LARGE_SIZE:,} px": ["tile", large.scene, "--labels", large.truth, "-o", output],
-        f"evaluate, {_LARGE_SIZE:,} px": ["evaluate", predicted, "--truth", large.truth],
-        "info, a scene and a model": ["info", large.scene, model],
-    }
-
-
-def _format_row(name: str, these: tuple[Timing, ...], others: tuple[Timing, ...]) -> str:
-    this_cpu = min(timing.cpu_seconds for timing in these)
-    other_cpu = min(timing.cpu_seconds for timing in others)
-    this_peak = min(timing.peak_mb for timing in these)
-    other_peak = min(timing.peak_mb for timing in others)
-    figures = (this_cpu, other_cpu, this_cpu / other_cpu, this_peak / other_peak)
-    cells = [name, *(f"{figure:.2f}" for figure in figures)]
+def _format_row(title: str, this: Timing, other: Timing | None = None) -> str:
+    cells = [title, f"{this.seconds:.1f}", "Not run", "", "", f"{this.peak_mb:.0f}", ""]
+    if other:
+        cells[2] = f"{other.seconds:.1f}"
+        cells[3] = f"{other.seconds / this.seconds:.2f}"
+        cells[4] = f"{other.cpu_seconds / this.cpu_seconds:.2f}"
+        cells[6] = f"{other.peak_mb:.0f}"
     return f"| {' | '.join(cells)} |"
 
 

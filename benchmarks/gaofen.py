@@ -76,7 +76,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory(dir=keep) as folder:
             work = Path(folder)
             if part == "speed":
-                results = measure_speed(data, work, keep=keep or work, scale=arguments.scale)
+                results = measure_speed(work, keep=keep or work, scale=arguments.scale)
             elif part == "geometry":
                 results = measure_geometry(data, work)
             else:
@@ -84,11 +84,12 @@ def main() -> None:
         print(json.dumps({part: results}), flush=True)
 
 
-def measure_speed(data: Path, work: Path, *, keep: Path, scale: float) -> dict[str, Any]:
-    """Time both tools from an unpacked package to a COG, with cubic resampling on every core."""
+def make_package(folder: Path, scale: float) -> tuple[Path, Path]:
+    """Write a package of `scale` times the real sides and its DEM, unless they are there."""
+    data = data_folder()
     width, height = (round(side * scale / standins.RATIO) * standins.RATIO for side in _FULL_SIZE)
-    package = keep / f"GF2_{width}x{height}"
-    dem = keep / f"dem_{width}x{height}.tif"
+    package = folder / f"GF2_{width}x{height}"
+    dem = folder / f"dem_{width}x{height}.tif"
     if not dem.exists():
         cameras = standins.Cameras.real(data / standins.GF2_FOLDER, width, height)
         imagery = standins.real_imagery(data / _SOURCE_IMAGES[-1])
@@ -97,7 +98,12 @@ def measure_speed(data: Path, work: Path, *, keep: Path, scale: float) -> dict[s
         )
         # The DEM is written last, so it shows that the package is complete.
         standins.write_dem(dem, cameras, standins.hills)
+    return package, dem
 
+
+def measure_speed(work: Path, *, keep: Path, scale: float) -> dict[str, Any]:
+    """Time both tools from an unpacked package to a COG, with cubic resampling on every core."""
+    package, dem = make_package(keep, scale)
     ours = time_command(*RSNAS, "tile", package, "--dem", dem, "--whole", "-o", work / "ours")
     our_cog = work / "ours" / f"{package.name}.tif"
     our_costs = _total_costs([ours], our_cog)
@@ -111,7 +117,7 @@ def measure_speed(data: Path, work: Path, *, keep: Path, scale: float) -> dict[s
     commands.append(_gdal_translate(fused, gdal_cog))
     steps = [time_command(*command) for command in commands]
     return {
-        "pan_size": [width, height],
+        "package": package.name,
         "rsnas": our_costs,
         "gdal": _total_costs(steps, gdal_cog),
         "gdal_step_seconds": [round(step.seconds, 1) for step in steps],

@@ -10,15 +10,18 @@ import rasterio
 from affine import Affine
 from numpy.typing import NDArray
 from PIL import Image
+from rasterio.enums import Resampling
 
 from benchmarks.common import data_folder
 from rsnas.imagery.grid import Window
+from rsnas.imagery.raster import grid_of
 
 _TILE_SIZE = 500
+_PIXEL_SIZE = 0.3
 _WRITE_WINDOW_SIZE = 512
 _PROFILE = {
     "crs": "EPSG:32633",
-    "transform": Affine(0.3, 0, 480_000, 0, -0.3, 5_000_000),
+    "transform": Affine(_PIXEL_SIZE, 0, 480_000, 0, -_PIXEL_SIZE, 5_000_000),
     "dtype": "uint8",
     "tiled": True,
     "compress": "deflate",
@@ -55,6 +58,58 @@ def make_mosaic(folder: Path, width: int, height: int) -> Mosaic:
             mask.write(pixels[3:], window=window.for_rasterio())
     staged.rename(mosaic.scene)
     return mosaic
+
+
+def make_chips(folder: Path, count: int) -> Path:
+    """Write the tiles as so many GeoTIFFs into a subfolder, unless it is there, and return it."""
+    chips = folder / f"chips{count}"
+    if chips.exists():
+        return chips
+    staged = folder / "staged"
+    staged.mkdir(parents=True, exist_ok=True)
+    tiles = _load_tiles()
+    profile = _PROFILE | {"width": _TILE_SIZE, "height": _TILE_SIZE, "count": 3}
+    for index in range(count):
+        with rasterio.open(staged / f"{index:04}.tif", "w", **profile) as image:
+            image.write(tiles[index % len(tiles)].transpose(2, 0, 1)[:3])
+    return staged.rename(chips)
+
+
+def make_town(folder: Path, side: int) -> Path:
+    """Write a dense town, unless it is there: the west part of Banepa, mirrored to any size."""
+    town = folder / f"town{side}.tif"
+    if town.exists():
+        return town
+    with rasterio.open(data_folder() / "buildings/banepa/train.tif") as source:
+        pixel_size = grid_of(source).pixel_size
+        assert pixel_size
+        shape = tuple(round(length * pixel_size[0] / _PIXEL_SIZE) for length in source.shape)
+        pixels = source.read([1, 2, 3], out_shape=shape, resampling=Resampling.average)
+    margins = [(0, 0), *((0, max(side - length, 0)) for length in shape)]
+    staged = folder / "staged.tif"
+    with rasterio.open(staged, "w", count=3, width=side, height=side, **_PROFILE) as image:
+        image.write(np.pad(pixels, margins, "symmetric")[:, :side, :side])
+    return staged.rename(town)
+
+
+def make_sparse_vrt(sheet: Path, side: int) -> Path:
+    """Write a square VRT that holds nothing but a sheet, far from its corners."""
+    path = sheet.with_name(f"{sheet.stem}_in_{side}.vrt")
+    with rasterio.open(sheet) as source:
+        size = f'xSize="{source.width}" ySize="{source.height}"'
+        transform = ",".join(map(str, source.transform.to_gdal()))
+    bands = "".join(
+        f'<VRTRasterBand dataType="Byte" band="{band}"><SimpleSource>'
+        f'<SourceFilename relativeToVRT="1">{sheet.name}</SourceFilename>'
+        f'<SourceBand>{band}</SourceBand><SrcRect xOff="0" yOff="0" {size}/>'
+        f'<DstRect xOff="{side // 2}" yOff="{side // 3}" {size}/></SimpleSource></VRTRasterBand>'
+        for band in (1, 2, 3)
+    )
+    path.write_text(
+        f'<VRTDataset rasterXSize="{side}" rasterYSize="{side}"><SRS>{_PROFILE["crs"]}</SRS>'
+        f"<GeoTransform>{transform}</GeoTransform>{bands}</VRTDataset>"
+    )
+    return path
 
 
 def _read(window: Window, tiles_across: int) -> NDArray[np.uint8]:
