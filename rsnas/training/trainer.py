@@ -202,6 +202,8 @@ class Trainer:
     def restart_optimizers(self) -> None:
         """Make new optimizers. Pruning calls this too, once it has replaced the net's weights."""
         self.net.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        for layer in wide_depthwise_layers(self.net):
+            layer.requires_grad_()  # an earlier start may have frozen it
         self.optimizers = make_optimizers(self.trainable_module(), self.task.recipe, self.dtype)
         has_pretrained_backbone = self.task.recipe.backbone_lr_scale < 1
         if self.device.type == "cpu" and has_pretrained_backbone:
