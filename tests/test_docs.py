@@ -35,6 +35,7 @@ TUTORIAL = ROOT / "docs/tutorial.md"
 NOT_RUN = re.compile(r"^(make|pip|source|cd|python|dask|torchrun) |--scheduler")
 # These options replace any budget, and keep timm from downloading weights.
 BRIEFLY = {
+    "finetune": ["--epochs", "1"],
     "search": ["--epochs", "1", "--crop-size", "32"],
     "train": ["--epochs", "1", "--crop-size", "64", "--batch-size", "4", "--no-pretrained"],
 }
@@ -108,6 +109,14 @@ def write_training_files():
         shutil.copytree("tiles", place)
 
 
+def write_fine_tuning_files():
+    write_town()
+    boxes = [ground_box(*box) for box in street_plan(192, 192)]
+    write_polygons("corner.gpkg", boxes[:18])
+    write_polygons("missed.gpkg", boxes[:2])
+    write_polygons("wrong.gpkg", [boxes[2].centroid])
+
+
 def write_export_files():
     write_segmentation_files()
     run("rsnas train tiles/ -o run/")
@@ -118,6 +127,7 @@ FILE_WRITERS = {
     "architectures": write_architecture_files,
     "classification": write_classification_files,
     "export": write_export_files,
+    "fine-tuning": write_fine_tuning_files,
     "gaofen": write_gaofen_files,
     "training": write_training_files,
 }
