@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import onnxruntime
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 INPUT_NAME = "image"
 OUTPUT_NAME = "probabilities"
@@ -64,7 +64,9 @@ class Session:
         """
         return self._session.run([OUTPUT_NAME], {INPUT_NAME: images})[0]
 
-    def latency(self, bands: int, side: int = _LATENCY_SIDE) -> float:
+    def latency(
+        self, bands: int, side: int = _LATENCY_SIDE, dtype: DTypeLike = np.float32
+    ) -> float:
         """Return the best time of a few runs, in milliseconds of one core per megapixel.
 
         It is CPU time, which other work on the machine disturbs less than wall-clock time. Where
@@ -72,7 +74,7 @@ class Session:
         """
         is_fine_grained = time.thread_time() < time.thread_time()
         clock = time.thread_time if is_fine_grained else time.perf_counter
-        image = np.zeros((1, bands, side, side), np.float32)
+        image = np.zeros((1, bands, side, side), dtype)
         seconds: list[float] = []
         # The first run is a warm-up, and does not count towards the time limit.
         while len(seconds) < _LATENCY_MAX_RUNS and sum(seconds[1:]) < _LATENCY_MAX_SECONDS:
