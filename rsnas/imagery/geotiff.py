@@ -32,6 +32,7 @@ BLOCK_SIZE = 512
 COPY_WINDOW_SIZE = 1024
 # Imagery hardly compresses, and no further at higher levels. Classes shrink a hundredfold.
 IMAGERY_DEFLATE_LEVEL = 1
+CLASS_DEFLATE_LEVEL = 5
 _MAX_COPY_THREADS = 8  # each has its own working memory
 
 _SCRATCH_OPTIONS: dict[str, Any] = {
@@ -49,7 +50,11 @@ _IMAGERY_COG_OPTIONS = {
     "predictor": "yes",
     "overview_resampling": "average",
 }
-_CLASS_COG_OPTIONS = {"level": 5, "predictor": "no", "overview_resampling": "nearest"}
+_CLASS_COG_OPTIONS = {
+    "level": CLASS_DEFLATE_LEVEL,
+    "predictor": "no",
+    "overview_resampling": "nearest",
+}
 
 # Writes pixels of shape (bands, height, width), or (height, width) for one band, to a window.
 WriteWindow = Callable[[Window, NDArray[Any]], None]
@@ -63,7 +68,14 @@ def write_image_tile(path: Path, grid: Grid, patch: Patch, scene: Scene) -> None
     is_rgb = tuple(scene.bands) == RGB and dtype == np.uint8
     photometric = "rgb" if is_rgb else "minisblack"
     with _create(
-        path, grid, count=len(scene.bands), dtype=dtype, compress="deflate", photometric=photometric
+        path,
+        grid,
+        count=len(scene.bands),
+        dtype=dtype,
+        compress="deflate",
+        zlevel=IMAGERY_DEFLATE_LEVEL,
+        predictor=1 if dtype.kind == "f" else 2,
+        photometric=photometric,
     ) as tile:
         tile.write(patch.pixels * patch.valid)
         if not patch.valid.all():

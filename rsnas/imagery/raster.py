@@ -41,7 +41,7 @@ VALUES_TAG = "RSNAS_VALUES"
 _NAIP_NAME = re.compile(r"(^|[/\\])m_\d{7}_[ns][ew]_\d\d_(h|\d+)(_\d{8})+\.(tif|jp2)\b")
 _VECTOR_SUFFIXES = (*VECTOR_FORMAT_SUFFIXES.values(), ".geojsonl", ".kml", ".gml")
 _RAW_PREFIX = "GTIFF_RAW:"
-_BASE_CACHE_BYTES = 48 * 2**20
+_BASE_CACHE_BYTES = 32 * 2**20
 _REDUCED_SIDE = 512
 # In a true alpha band, at least this fraction of the visible pixels is fully opaque.
 _MIN_OPAQUE_FRACTION = 0.9

@@ -71,8 +71,10 @@ def draw_labels(
     """
     colors = np.zeros((256, 3))
     colors[: len(classes)] = [label.rgb for label in classes]
-    opacity = np.where(colors.any(axis=1), _LABEL_OPACITY, 0)[labels][..., None]
-    overlay = (image * (1 - opacity) + colors[labels] * opacity).astype(np.uint8)
+    is_tinted = (colors.max(axis=1) > 0)[labels]
+    overlay = image.copy()
+    tint = colors[labels[is_tinted]] * _LABEL_OPACITY
+    overlay[is_tinted] = image[is_tinted] * (1 - _LABEL_OPACITY) + tint
     if instances is not None:
         overlay[:-1][instances[:-1] != instances[1:]] = _OUTLINE_COLOR
         overlay[:, :-1][instances[:, :-1] != instances[:, 1:]] = _OUTLINE_COLOR

@@ -232,7 +232,7 @@ class ComponentCollector:
         return self._seams.pop_complete() + self._pop_oversized(window)
 
     def _record_nodata(
-        self, window: Window, labels: NDArray[np.int32], id_of_label: Ints, *, valid: Bools
+        self, window: Window, labels: NDArray[Any], id_of_label: Ints, *, valid: Bools
     ) -> None:
         """Record the nodata pixels that parts touch within the window."""
         is_building = labels > 0
@@ -292,12 +292,13 @@ class ComponentCollector:
 
 def _split_into_parts(
     window: Window, mask: Bools, *, building: NDArray[np.uint8], outline: NDArray[Any] | None
-) -> tuple[NDArray[np.int32], list[Part]]:
+) -> tuple[NDArray[Any], list[Part]]:
     """Return the label image of a window's components, and the `Part` of each label from 1."""
     if not mask.any():
-        return np.zeros(mask.shape, np.int32), []
-    count, labels = label_components(mask)
-    boxes = bounding_boxes(labels, row_runs(mask), count)
+        return np.zeros(mask.shape, np.uint16), []
+    runs = row_runs(mask)
+    count, labels = label_components(mask, run_count=len(runs[0]))
+    boxes = bounding_boxes(labels, runs, count)
     parts = []
     for label, (left, top, right, bottom) in enumerate(boxes[1:].tolist(), start=1):
         crop = np.s_[top:bottom, left:right]

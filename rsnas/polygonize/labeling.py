@@ -22,10 +22,14 @@ OUTSIDE = -1
 UNASSIGNED = -2
 
 
-def label_components(mask: Bools) -> tuple[int, NDArray[np.int32]]:
-    """Return the number of 4-connected components of a mask, and their label image."""
-    count, labels = cv2.connectedComponents(mask.view(np.uint8), connectivity=4, ltype=cv2.CV_32S)
-    return count - 1, np.asarray(labels, np.int32)
+def label_components(mask: Bools, run_count: float = np.inf) -> tuple[int, NDArray[Any]]:
+    """Return the number of 4-connected components of a mask, and their label image.
+
+    That is int32 or, if the number of the mask's `row_runs` shows that it is enough, uint16.
+    """
+    depth = cv2.CV_16U if run_count < np.iinfo(np.uint16).max else cv2.CV_32S
+    count, labels = cv2.connectedComponents(mask.view(np.uint8), connectivity=4, ltype=depth)
+    return count - 1, labels
 
 
 def label_instances(ids: NDArray[np.uint32], mask: Bools) -> NDArray[np.int32]:
