@@ -45,6 +45,8 @@ CHANGE_FIELDS: dict[str, FieldType] = {
     "after_m2": "real",
     "iou": "real",
 }
+# It follows them with `--zones`.
+ZONE_FIELD = "zone"
 
 # The pixels between the nodes at which a warp is evaluated.
 _NODE_STEP = 64
@@ -180,7 +182,7 @@ class Map:
         features = np.arange(len(layer.geometry))
         if CHANGE_FIELDS.keys() <= self.fields.types.keys():
             features = features[self.fields.values["change"] != "removed"]
-            kept = [name for name in self.fields.types if name not in CHANGE_FIELDS]
+            kept = [name for name in self.fields.types if name not in (*CHANGE_FIELDS, ZONE_FIELD)]
             self.fields = Fields(
                 {name: self.fields.types[name] for name in kept},
                 {name: self.fields.values[name] for name in kept},

@@ -110,7 +110,7 @@ class Detector:
                 sources.append(_Listed(placed.buildings))
             else:
                 assert self._model
-                sources.append(_Found(grid, self._model, self._options))
+                sources.append(_Found(grid, self._model, self._options, threads=threads))
         if self._model:
             windows = Region(grid, grid).windows(self._model.card, WINDOW_SIZE)
             with closing(map_ahead(self._predict, windows, threads)) as predictions:
@@ -208,11 +208,11 @@ class Detector:
 class _Found:
     """The buildings that the model finds in imagery, window by window."""
 
-    def __init__(self, grid: Grid, model: Model, options: PolygonOptions) -> None:
+    def __init__(self, grid: Grid, model: Model, options: PolygonOptions, *, threads: int) -> None:
         # As in `segment`, a confidence threshold in the card is not applied.
         thresholds = model.card.thresholds.model_copy(update={"confidence": 0})
         self._grid = grid
-        self._polygonizer = BuildingPolygonizer(grid, thresholds, options)
+        self._polygonizer = BuildingPolygonizer(grid, thresholds, options, threads=threads)
 
     @property
     def settled_rows(self) -> int:

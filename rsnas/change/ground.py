@@ -9,22 +9,27 @@ import shapely
 from affine import Affine
 from rasterio.crs import CRS
 
-from rsnas.change.dates import Date, Imagery, Map, Shift, no_shift
+from rsnas.change.dates import Date, Imagery, Map, PlacedMap, Shift, no_shift
 from rsnas.errors import RsnasError
 from rsnas.imagery.grid import ASSUMED_PIXEL_SIZE, Grid, crs_transformer
 from rsnas.imagery.ortho.sensors import WGS84, apply_affine
 from rsnas.imagery.views import window_around
 from rsnas.records import Notes
-from rsnas.vector.reader import read_polygons
+from rsnas.utils.paths import Source
+from rsnas.vector.reader import Polygons, read_polygons
 
 # The grid of two layers has pixels of this size, and reaches this far beyond the later one. Both
 # are in metres.
 _LAYER_PIXEL_SIZE = 0.5
 _LAYER_MARGIN = 2000
+# Their area of interest may reach this many metres further.
+_MAX_AOI_REACH = 1_000_000
 # A later layer covers all of the reference if its hull, widened by this many metres, holds this
 # share of it.
 _HULL_MARGIN = 100
 _MIN_HULL_SHARE = 0.9
+# In metres, feet or pixels, some building has a larger area than this.
+_MIN_PLAIN_AREA = 0.01
 
 
 @dataclass(frozen=True)
@@ -89,8 +94,10 @@ def common_ground(before: Date, after: Date, aoi: Path | None, shift: Shift = no
             raise date.polygons.no_overlap_error(grid, other.path)
 
     ground = Ground(grid, area, pixel_size)
-    if aoi:
+    if aoi and images:
         area = area.intersection(read_polygons(aoi).area_on(grid, after.path))
+    elif aoi:
+        area = _whole_area(read_polygons(aoi), grid, after.path)
     elif isinstance(after, Map):
         area = _layer_coverage(before, after, ground, shift)
     if area.area < 1:
@@ -122,6 +129,9 @@ def _grid_around(layer: Map, other: Map) -> Grid:
     source = layer.polygons.crs or other.polygons.crs
     crs = CRS.from_user_input(source) if source else None
     size = _LAYER_PIXEL_SIZE if crs else 1
+    is_geographic = crs and crs.is_geographic
+    if not (layer.polygons.crs or is_geographic) and shapely.area(geometry).max() < _MIN_PLAIN_AREA:
+        raise RsnasError(f"{layer.path}: has no CRS, and seems to be in degrees; assign it its CRS")
     if (
         crs
         and layer.polygons.crs
@@ -136,7 +146,7 @@ def _grid_around(layer: Map, other: Map) -> Grid:
         to_grid = crs_transformer(source, crs, layer.path)
         corners = np.column_stack(to_grid.transform(*corners.T))
         corners = corners[np.isfinite(corners).all(axis=1)]
-    elif crs and crs.is_geographic:
+    elif is_geographic:
         plain = other if layer.polygons.crs else layer
         if len(plain.polygons.geometry):
             raise RsnasError(f"{plain.path}: has no CRS, but the other layer has; assign it one")
@@ -149,16 +159,30 @@ def _grid_around(layer: Map, other: Map) -> Grid:
     return Grid(width, height, Affine(size, 0, left, 0, -size, top), crs)
 
 
+def _whole_area(aoi: Polygons, grid: Grid, layer: Source) -> shapely.Geometry:
+    """Return an area in a layer's pixels, also where it reaches far beyond that layer's grid."""
+    polygons, _ = aoi.on_grid(grid, round(_MAX_AOI_REACH / _LAYER_PIXEL_SIZE))
+    if not shapely.intersects(polygons, grid.window.box()).any():
+        raise aoi.no_overlap_error(grid, layer)
+    return shapely.union_all(polygons)
+
+
 def _layer_coverage(before: Date, after: Map, ground: Ground, shift: Shift) -> shapely.Geometry:
     """Return the ground that a later layer covers, which no file states.
 
     A layer of one district must not remove the rest of the town. But a layer that reaches nearly
     all of the reference covers it whole, or no building at its edge could ever be removed.
     """
-    hull = _hull(after, ground.grid, shift)
-    reference = _hull(before, ground.grid, no_shift) if isinstance(before, Map) else ground.area
+    hull = _hull(after.on(ground.grid, shift))
+    reference = ground.area
+    near_share = 1.0
+    if isinstance(before, Map):
+        # Only the buildings near the grid are placed on it.
+        near = before.on(ground.grid, no_shift)
+        near_share = len(near.buildings) / max(len(before.polygons.geometry), 1)
+        reference = _hull(near)
     reached = reference.intersection(hull.buffer(_HULL_MARGIN / ground.pixel_size))
-    if reached.area >= _MIN_HULL_SHARE * reference.area:
+    if near_share * reached.area >= _MIN_HULL_SHARE * reference.area:
         return ground.area.intersection(reference.union(hull).envelope)
     ground.notes.warn(
         f"{after.path.name} covers only a part of {before.path.name}, so only the hull of its "
@@ -167,8 +191,8 @@ def _layer_coverage(before: Date, after: Map, ground: Ground, shift: Shift) -> s
     return ground.area.intersection(hull)
 
 
-def _hull(layer: Map, grid: Grid, shift: Shift) -> shapely.Geometry:
-    return shapely.GeometryCollection(list(layer.on(grid, shift).buildings.geometry)).convex_hull
+def _hull(layer: PlacedMap) -> shapely.Geometry:
+    return shapely.GeometryCollection(list(layer.buildings.geometry)).convex_hull
 
 
 def _unshift(pixels: np.ndarray, grid: Grid, shift: Shift) -> np.ndarray:

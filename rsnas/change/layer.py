@@ -11,7 +11,7 @@ import shapely
 from numpy.typing import NDArray
 from rasterio.crs import CRS
 
-from rsnas.change.dates import CHANGE_FIELDS, Date, Map, conversion
+from rsnas.change.dates import CHANGE_FIELDS, ZONE_FIELD, Date, Map, conversion
 from rsnas.change.ground import Ground
 from rsnas.change.preview import CHANGE_COLORS
 from rsnas.change.tables import NO_ROW, Changes, DateBuildings, repair
@@ -34,9 +34,10 @@ def change_writer(
     path: Path, reference: Date, ground: Ground, tally: BuildingTally | None
 ) -> Iterator["ChangeWriter"]:
     """Yield the writer of a new layer, which is complete when the context ends."""
-    types = CHANGE_FIELDS | ({"zone": tally.zones.file.name_type} if tally else {})
+    types = CHANGE_FIELDS | ({ZONE_FIELD: tally.zones.file.name_type} if tally else {})
     if isinstance(reference, Map):
-        fields = reference.fields.avoiding(types, _FIELD_PREFIX)
+        # Even without zones, since the next comparison would take that field for this one's.
+        fields = reference.fields.avoiding([*types, ZONE_FIELD], _FIELD_PREFIX)
         own_crs = reference.polygons.crs
     else:
         fields = Fields({}, {})
@@ -105,8 +106,8 @@ class ChangeWriter:
         if self._tally:
             is_judged = changes.change.astype(bool)
             judged = self._tally.zones.grid.to_map(changes.geometry[is_judged])
-            attributes["zone"] = np.full(len(changes), None)
-            attributes["zone"][is_judged] = self._tally.add_buildings(
+            attributes[ZONE_FIELD] = np.full(len(changes), None)
+            attributes[ZONE_FIELD][is_judged] = self._tally.add_buildings(
                 judged, changes.change[is_judged]
             )
         self._sink(geometry, attributes | self._fields.take(features))

@@ -103,15 +103,18 @@ class Comparison:
         return pairs.select(is_link)
 
     def _score_wholes(self, date: int) -> Floats:
-        """Return the score of each building without a link, and 0 for the rest."""
-        is_alone = ~self._is_linked[date]
-        candidates = self._dates[date].geometry[is_alone]
-        scores = np.zeros(len(is_alone))
-        scores[is_alone] = self._rules.score(candidates, date, np.zeros(len(candidates), bool))
+        """Return each building's score: 0 if it has a link, and NaN if it cannot be judged."""
+        is_linked = self._is_linked[date]
+        # Imagery is read only on the ground that is judged, but two layers reach beyond that.
+        is_scored = ~is_linked if any(self._rules.is_imagery) else np.ones_like(is_linked)
+        candidates = self._dates[date].geometry[is_scored]
+        scores = np.zeros(len(is_linked))
+        scores[is_scored] = self._rules.score(candidates, date, np.zeros(len(candidates), bool))
+        scores[is_linked & ~np.isnan(scores)] = 0
         return scores
 
     def _unlinked(self) -> list[Changes]:
-        """Return the rows of the buildings that have no link."""
+        """Return the rows of the buildings that have no link, or that cannot be judged."""
         threshold = self._rules.threshold
         tables = []
         for date, change, own, other in (
@@ -156,7 +159,7 @@ class Comparison:
             after=later_area,
             iou=overlap / (self._areas[BEFORE] + later_area - overlap),
         )
-        return table[self._is_linked[BEFORE] & is_kept]
+        return table[self._is_linked[BEFORE] & is_kept & ~np.isnan(table.score)]
 
     def _changed(self) -> tuple[Changes, Bools]:
         """Return the rows of the changed buildings, and which of the reference they replace."""
@@ -170,7 +173,7 @@ class Comparison:
             lost[links.before[np.bincount(links.before)[links.before] > 1]] = 1
             gained[links.before[np.bincount(links.after)[links.after] > 1]] = 1
         scores = self._scores[BEFORE]
-        np.fmax(scores, np.fmax(lost, gained), out=scores, where=self._is_linked[BEFORE])
+        np.maximum(scores, np.maximum(lost, gained), out=scores, where=self._is_linked[BEFORE])
         is_affected = scores >= self._rules.threshold
         # A polygon that the edge of the imagery cuts cannot replace a whole one.
         is_affected[links.before[after.cut[links.after] | before.cut[links.before]]] = False

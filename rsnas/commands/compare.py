@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,7 @@ from rsnas.errors import RsnasError, UnpackError, WriteError
 from rsnas.imagery.open import PREVIEW_ENDING, open_scene
 from rsnas.imagery.raster import limit_gdal_cache
 from rsnas.imagery.scene import Scene
+from rsnas.imagery.sheets import open_sheets
 from rsnas.inference.model import Model
 from rsnas.inference.outputs import crs_notes
 from rsnas.inference.sliding_window import WINDOW_SIZE
@@ -33,7 +35,7 @@ from rsnas.utils.threads import available_cores
 from rsnas.vector.reader import is_vector
 from rsnas.vector.writer import layer_files
 from rsnas.vector.zonal_statistics import BuildingTally
-from rsnas.vector.zones import ZONES_ENDING, ZoneFile
+from rsnas.vector.zones import ZoneFile, zones_of
 
 # Without co-registration, two dates are taken not to line up if each has this many buildings, and
 # they share less than this fraction of them.
@@ -92,7 +94,7 @@ def _outputs(config: CompareConfig) -> dict[str, Path]:
     layer = config.output
     outputs = {"vectors": layer}
     if config.zones:
-        outputs["zones"] = layer.with_suffix(ZONES_ENDING + layer.suffix)
+        outputs["zones"] = zones_of(layer)
     if config.preview:
         outputs["preview"] = layer.with_suffix(PREVIEW_ENDING)
     return outputs
@@ -133,11 +135,11 @@ def _open_scenes(
         if _is_layer(source):
             continue
         try:
-            scenes[index] = resources.enter_context(open_scene(source, config, scratch))
+            scenes[index] = resources.enter_context(_open_date(source, config, scratch))
         except RsnasError as refusal:
             if not config.given_flags(OrthoOptions.model_fields):
                 raise
-            scenes[index] = resources.enter_context(open_scene(source, OrthoOptions(), scratch))
+            scenes[index] = resources.enter_context(_open_date(source, OrthoOptions(), scratch))
             refusals.append(refusal)
             if "height_source" in scenes[index].notes.facts:  # raw, so the options are at fault
                 raise
@@ -148,6 +150,10 @@ def _open_scenes(
         widest = max(scenes.values(), key=lambda scene: scene.strip_bytes)
         resources.enter_context(limit_gdal_cache(widest, len(scenes) * 2 * WINDOW_SIZE))
     return scenes
+
+
+def _open_date(source: Source, options: OrthoOptions, scratch: Path) -> Scene:
+    return open_sheets(source, partial(open_scene, options=options, scratch=scratch))
 
 
 def _compare(

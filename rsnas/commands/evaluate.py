@@ -22,9 +22,9 @@ from rsnas.evaluation.evaluator import evaluate_classifier, evaluate_segmenter
 from rsnas.evaluation.inputs import GroundTruth, mask_of
 from rsnas.evaluation.totals import evaluate_predictions
 from rsnas.imagery.grid import Grid
-from rsnas.imagery.mosaic import MosaicScene
-from rsnas.imagery.open import IMAGE_SUFFIXES, MASK_ENDING, iter_scenes, open_scene
+from rsnas.imagery.open import IMAGE_SUFFIXES, MASK_ENDING
 from rsnas.imagery.scene import Scene
+from rsnas.imagery.sheets import open_sheets
 from rsnas.inference.classifier import Classifier
 from rsnas.inference.model import Model, resolve_model
 from rsnas.records import Failure, Notes, Progress, attempt, silent
@@ -32,6 +32,7 @@ from rsnas.results.evaluate import ClassifierScores, FootprintScores, Segmentati
 from rsnas.utils.atomic import OutputGuard, staged_files
 from rsnas.utils.paths import Source, Url, require_file
 from rsnas.vector.writer import layer_files
+from rsnas.vector.zones import without_zone_results
 
 Scores = SegmentationScores | ClassifierScores
 
@@ -45,7 +46,7 @@ def evaluate(
     """
     label_spec = LabelSpec.parse(config.kind, config.classes, config.label_field, config.encoding)
     require_file(config.truth)
-    named = [(source, _predictions_in(source)) for source in inputs]
+    named = [(source, _predictions_in(source)) for source in without_zone_results(list(inputs))]
     sources = [prediction for _, predictions in named for prediction in predictions]
     _check_options(sources, config)
     paths = [source for source in sources if isinstance(source, Path)]
@@ -148,18 +149,13 @@ def _write_map(
     if not config.draws_map:
         write_error_layer(path, grid, buildings, notes)
         return
-    with _open_imagery(image) if image else nullcontext() as scene:
+    with open_sheets(image) if image else nullcontext() as scene:
         # A raw image would lie elsewhere without the heights that `segment` was given.
         if scene is None or ("placed_by" in scene.notes.facts and not config.image):
             notes.warn("the map has no imagery under it; name the scene with --image")
             draw_error_map(path, grid, buildings, None)
         else:
             draw_error_map(path, grid, buildings, scene)
-
-
-def _open_imagery(path: Path) -> Scene:
-    sheets = list(iter_scenes([path]))
-    return MosaicScene(path, sheets, open_scene) if len(sheets) > 1 else open_scene(sheets[0])
 
 
 def _evaluate_model(

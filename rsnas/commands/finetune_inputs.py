@@ -29,6 +29,7 @@ from rsnas.records import Failure, Notes, Progress
 from rsnas.training.data.scene_tiles import ModelInput
 from rsnas.utils.paths import Source, require_file
 from rsnas.vector.reader import read_polygons, vectors_in
+from rsnas.vector.zones import without_zone_results
 
 _MOSAIC = Path("mosaic")
 
@@ -133,6 +134,7 @@ class FinetuneInputs:
             files = vectors_in(given) if given.is_dir() and given.suffix != ".gdb" else [given]
             if not files:
                 raise RsnasError(f"{given}: holds no vector files; check the path")
+            files = without_zone_results(files)
             folder = LabelFolder(given, files)
             named: dict[Path, list[Source]] = {}
             for scene in self.scenes:

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from rsnas.card import BUILDING_CLASSES, IGNORE_INDEX, Thresholds
 from rsnas.config.commands.polygonize import MaskType
 from rsnas.datasets.label_encoding import LabelEncoding
-from rsnas.datasets.label_raster import Codes, LabelRaster
+from rsnas.datasets.label_raster import COLOR_FLAG, Codes, LabelRaster
+from rsnas.errors import RsnasError
 from rsnas.imagery.grid import Grid, Window
 from rsnas.imagery.raster import RasterScene
 from rsnas.imagery.scene import Patch
@@ -19,6 +20,7 @@ from rsnas.inference.model import OutputSpec, predict_classes, quantize
 from rsnas.inference.sliding_window import WindowPrediction
 
 _CERTAIN = np.uint8(255)
+_MAX_ID = 2**32 - 1
 
 
 @dataclass
@@ -58,7 +60,7 @@ class CodedMask(MaskReader):
 
 
 class InstanceMask(MaskReader):
-    """A mask with a positive ID, or a colour, for each building.
+    """A mask with an ID from 0 up, or a colour, for each building.
 
     Args:
         scene: The file.
@@ -81,9 +83,14 @@ class InstanceMask(MaskReader):
     def read(self, window: Window) -> WindowPrediction:
         """Read one window."""
         codes = read_codes(self._raster, window)
-        is_building = (codes > 0) & (codes != self._background)
+        is_building = (codes >= 0) & (codes != self._background)
         for code in self._nodata:
             is_building &= codes != code
+        if _MAX_ID < int(codes.max(initial=0, where=is_building)) < COLOR_FLAG:
+            raise RsnasError(
+                f"{self.scene.path}: its IDs pass the limit of {_MAX_ID:,}; number the buildings "
+                "from 1"
+            )
         valid = is_building | (codes == self._background)
         classes = is_building.astype(np.uint8)
         prediction = _prediction(window, classes, (is_building * _CERTAIN)[None], valid)

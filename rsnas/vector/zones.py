@@ -1,10 +1,10 @@
 """The zones of `--zones`: read once, placed on each scene's grid, and written back."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import shapely
@@ -21,6 +21,8 @@ from rsnas.vector.layer import read_layer
 from rsnas.vector.reader import Polygons
 from rsnas.vector.writer import feature_writer
 
+SourceT = TypeVar("SourceT", bound=Source)
+
 # What follows the stem of a result in that of its zones.
 ZONES_ENDING = ".zones"
 
@@ -34,7 +36,8 @@ class ZoneFile:
     Args:
         path: A vector file. Each feature is a zone, which may have several parts.
         field: The field that names the zones. The default is the first that tells them apart,
-            preferring `name` and then text, or else their numbers from 1.
+            preferring `name`, then such as `ward_name`, then any text. Without one, they are
+            numbered from 1.
 
     Attributes:
         polygons: The parts of the zones. The value of each is its zone's row.
@@ -167,6 +170,17 @@ class Zones:
 PlaceZones = Callable[[Grid], Zones]
 
 
+def without_zone_results(paths: Sequence[SourceT]) -> list[SourceT]:
+    """Leave out the files that `--zones` wrote beside others of these, as `out/*.gpkg` finds."""
+    zones = {zones_of(path) for path in paths if isinstance(path, Path) and path.suffix}
+    return [path for path in paths if path not in zones]
+
+
+def zones_of(layer: Path) -> Path:
+    """Return where the zones of a layer of results are written."""
+    return layer.with_suffix(ZONES_ENDING + layer.suffix)
+
+
 def area_share(part: NDArray[Any], whole: NDArray[Any]) -> NDArray[np.float64]:
     """Divide areas, with NaN for a whole of 0. Counting pixels can take a part past its whole."""
     shares = np.divide(part, whole, out=np.full(len(part), np.nan), where=whole > 0)
@@ -180,9 +194,12 @@ def _naming_field(fields: Fields, rows: NDArray[np.intp]) -> str | None:
         values = fields.values[name][rows].tolist()
         return len(set(values) - {None, ""}) == len(values)
 
+    def rank(name: str) -> tuple[bool, ...]:
+        folded = name.casefold()
+        return folded != "name", "name" not in folded, fields.types[name] != "text"
+
     candidates = [name for name, kind in fields.types.items() if kind in ("text", "integer")]
-    candidates.sort(key=lambda name: (name.casefold() != "name", fields.types[name] != "text"))
-    return next(filter(tells_apart, candidates), None)
+    return next(filter(tells_apart, sorted(candidates, key=rank)), None)
 
 
 def _collect(

@@ -235,6 +235,33 @@ def test_a_later_layer_of_one_district_does_not_remove_the_rest(compare):
     assert record["removed"] == 16
 
 
+def test_two_layers_are_judged_on_all_of_the_aoi_and_nowhere_else(compare):
+    hamlet = [(left + 20_000, top, right + 20_000, bottom) for left, top, right, bottom in KEPT]
+    old = layer("old.gpkg", BEFORE + hamlet)
+    new = layer("new.gpkg", AFTER)
+    assert "covers only a part" in compare(old, new).record["warning"]
+    north = layer("north.gpkg", [(0, 0, 30_000, 403)], to_crs=4326)
+    record = compare(old, new, "--aoi", north, "--overwrite").record
+    assert counts(record) == NO_CHANGE | {"removed": len(hamlet)}
+    assert record["not_compared"] == len(BEFORE) - len(KEPT)
+
+
+def test_a_folder_of_sheets_is_one_date(compare):
+    for left in (0, 240):
+        sheet = picture(AFTER)[:, :, left : left + 240]
+        write_raster(Path(f"sheets/{left}.tif"), sheet, transform=north_up(left=LEFT + left / 2))
+    assert counts(compare(layer("osm.gpkg", BEFORE), "sheets").record) == COUNTS
+
+
+def test_each_comparison_replaces_the_zone_of_the_last_but_not_the_users(compare):
+    zones = layer("wards.gpkg", [(0, 0, SIDE, SIDE)], uuid=["f81d"], ward_name=["all"])
+    osm = layer("osm.gpkg", KEPT, zone=["R1"] * len(KEPT))
+    assert compare(osm, osm, output="first.gpkg").record
+    assert compare("first.gpkg", osm, "--zones", zones, output="second.gpkg").record
+    assert compare("second.gpkg", osm, "--zones", zones).record
+    assert read().filter(like="zone").iloc[0].to_dict() == {"zone": "all", "ref_zone": "R1"}
+
+
 def test_zones_count_each_change(compare):
     zones = layer("wards.gpkg", [(0, 0, 200, SIDE), (200, 0, SIDE, SIDE)], name=["west", "east"])
     for after in (image("after.tif", AFTER), layer("after.gpkg", AFTER)):
@@ -321,7 +348,9 @@ def test_inputs_that_cannot_be_compared_are_refused(compare, rsnas):
     blank = write_raster(Path("blank.tif"), picture([]) * 0, nodata=0)
     elsewhere = layer("elsewhere.gpkg", [(90_000, 0, 90_020, 20)])
     write_polygons("points.gpkg", [shapely.Point(LEFT, TOP)])
+    degrees = write_polygons("degrees.gpkg", [shapely.box(15, 45, 15.0002, 45.0001)], crs=None)
     for before, after, cause in [
+        (degrees, degrees, "assign it its CRS"),
         (here, far, "does not overlap"),
         (mapped, far, "no polygon"),
         (mapped, elsewhere, "no polygon"),

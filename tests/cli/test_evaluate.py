@@ -186,6 +186,12 @@ def test_a_folder_gets_one_pooled_score_without_its_unlabelled_scenes(rsnas, stu
     assert "b.mask.tif" in rsnas("evaluate", "out", "--truth", "labels").error
 
 
+def test_the_zones_among_the_results_are_no_prediction(rsnas, stub, town):
+    houses = town / "houses.gpkg"
+    assert rsnas("segment", town / "town.tif", "-m", stub, "--zones", houses, "-o", "out").record
+    assert rsnas("evaluate", *Path("out").glob("*.gpkg"), "--truth", houses).record
+
+
 def test_whu_one_bit_labels_are_not_inverted(rsnas, data):
     site = data / "buildings/whu"
     labels = site / "labels/2_102.tif"

@@ -149,9 +149,9 @@ def edit(path):
 def test_the_edits_of_a_layer_are_found(rsnas, town, model, stub, is_in_place):
     scene = town / "town.tif"
     aoi = write_boxes("aoi.gpkg", [(0, 0, 384, 128)])
-    options = ("-m", stub, "--aoi", aoi) if is_in_place else ("-m", model)
-    edit(rsnas("segment", scene, *options, "-o", "out").record["vectors"])
-    layer = "out" if is_in_place else shutil.copy("out/town.gpkg", "copy.gpkg")
+    options = ("-m", stub, "--aoi", aoi, "--zones", aoi) if is_in_place else ("-m", model)
+    edit(rsnas("segment", scene, *options, "-o", "out/roofs.gpkg").record["vectors"])
+    layer = "out" if is_in_place else shutil.copy("out/roofs.gpkg", "copy.gpkg")
     record = rsnas("finetune", scene, "--edited", layer, "-m", model, "-o", "a.onnx").record
     # The moved and the shortened building each count on both sides.
     assert (record["added"], record["removed"]) == (3, 4)
