@@ -7,7 +7,8 @@ are then moved to the folders of those names in `train/` and `val/`.
 import logging
 import math
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -26,9 +27,10 @@ from rsnas.imagery.geotiff import write_image_tile, write_label_tile
 from rsnas.imagery.grid import Grid, Window
 from rsnas.imagery.raster import RasterScene
 from rsnas.imagery.render import draw_labels, true_color
-from rsnas.imagery.scene import Scene
+from rsnas.imagery.scene import Patch, Scene
 from rsnas.records import Progress
 from rsnas.utils.paths import Source
+from rsnas.utils.threads import available_cores, map_ahead
 
 TILE_FOLDERS = ("images", "labels", "instances")
 
@@ -40,6 +42,7 @@ _THUMBNAIL_GAP = 4
 _CAPTION_HEIGHT = 16
 _CAPTION_MARGIN = 2
 _CAPTION_NAME_LENGTH = 36
+_MAX_THREADS = 4  # more would wait for the GIL
 
 _log = logging.getLogger(__name__)
 
@@ -97,34 +100,48 @@ def cut_tiles(
     Returns:
         The tiles, and the fraction of the imagery that is unlabelled, which is 0 without `labels`.
     """
-    tiles = []
-    imagery_pixels = 0
     blocks = list(scene.grid.window.blocks(size))
-    for done, block in enumerate(blocks):
-        progress(f"tiling {scene.path.name}", done / len(blocks))
-        if labels and labels.area is not None and not labels.area.intersects(block.box()):
-            # It is not read, so it counts as all imagery.
-            imagery_pixels += block.width * block.height
-            continue
-        window = block._replace(width=size, height=size)
-        patch = scene.read_padded(window)
-        imagery_pixels += int(patch.valid.sum())
-        if not patch.valid.any():
-            continue
-        grid = scene.grid.cropped(window)
-        tile = Tile(scene.path, stem, window, tile_extent(scene.grid, block, scene.path))
-        if labels:
-            tile_labels = labels.read(window)
-            tile_labels.classes[~patch.valid] = IGNORE_INDEX
-            histogram = np.bincount(tile_labels.classes.ravel(), minlength=256)
-            tile.class_pixels = histogram[: len(classes)]
-            if not tile.class_pixels.any():
+    area = labels.area if labels else None
+    wanted = [block for block in blocks if area is None or area.intersects(block.box())]
+    # What is not read counts as all imagery.
+    imagery_pixels = math.prod(scene.grid.window.shape) - sum(b.width * b.height for b in wanted)
+    threads = min(available_cores(), _MAX_THREADS)
+
+    def read(block: Window) -> Patch:
+        return scene.read_padded(block._replace(width=size, height=size))
+
+    def label(patches: Iterable[Patch]) -> Iterator[tuple[Tile, Patch, Labels | None]]:
+        nonlocal imagery_pixels
+        for done, (block, patch) in enumerate(zip(wanted, patches, strict=True)):
+            progress(f"tiling {scene.path.name}", done / len(wanted))
+            imagery_pixels += int(np.count_nonzero(patch.valid))
+            if not patch.valid.any():
                 continue
+            window = block._replace(width=size, height=size)
+            tile = Tile(scene.path, stem, window, tile_extent(scene.grid, block, scene.path))
+            tile_labels = labels.read(window) if labels else None
+            if tile_labels is not None:
+                tile_labels.classes[~patch.valid] = IGNORE_INDEX
+                histogram = np.bincount(tile_labels.classes.ravel(), minlength=256)
+                tile.class_pixels = histogram[: len(classes)]
+                if not tile.class_pixels.any():
+                    continue
+            scene.values()  # measured once, before the threads ask for it
+            yield tile, patch, tile_labels
+
+    def write(item: tuple[Tile, Patch, Labels | None]) -> Tile:
+        tile, patch, tile_labels = item
+        grid = scene.grid.cropped(tile.window)
+        if tile_labels is not None:
             tile.buildings = _write_labels(
                 tile_labels, classes, grid, folder=folder, name=tile.name
             )
         write_image_tile(folder / "images" / tile.name, grid, patch, scene)
-        tiles.append(tile)
+        return tile
+
+    # Labels are read on this thread alone, since they count what they meet.
+    with closing(map_ahead(read, wanted, threads)) as patches:
+        tiles = list(map_ahead(write, label(patches), threads))
     _log.info("%s: kept %d of %d tiles of %d pixels", scene.path, len(tiles), len(blocks), size)
     if not labels or not imagery_pixels:
         return tiles, 0
@@ -192,17 +209,20 @@ def write_contact_sheet(
     columns = min(len(shown), _SHEET_COLUMNS)
     rows = math.ceil(len(shown) / _SHEET_COLUMNS)
     sheet = Image.new("RGB", (columns * cell_width, rows * cell_height), "white")
-    for index, tile in enumerate(shown):
+
+    def render(tile: Tile) -> Image.Image:
+        image = _render_tile(folder / (tile.split or ""), tile.name, classes)
+        return image.resize((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+
+    thumbnails = map_ahead(render, shown, min(available_cores(), _MAX_THREADS))
+    for index, (tile, thumbnail) in enumerate(zip(shown, thumbnails, strict=True)):
         row, column = divmod(index, _SHEET_COLUMNS)
         left, top = column * cell_width, row * cell_height
-        split = tile.split or ""
-        thumbnail = _render_tile(folder / split, tile.name, classes)
-        thumbnail = thumbnail.resize((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
         sheet.paste(thumbnail, (left, top + _CAPTION_HEIGHT))
-        caption = f"{split} {tile.name[-_CAPTION_NAME_LENGTH:]}"
+        caption = f"{tile.split or ''} {tile.name[-_CAPTION_NAME_LENGTH:]}"
         origin = (left + _CAPTION_MARGIN, top + _CAPTION_MARGIN)
         ImageDraw.Draw(sheet).text(origin, caption, "black")
-    sheet.save(path)
+    sheet.save(path, compress_level=1)
 
 
 def _count_buildings(tiles: Sequence[Tile], *, share_ids: bool) -> Counter[str]:
