@@ -22,6 +22,8 @@ from rsnas.card import ModelCard
 from rsnas.inference.session import INPUT_NAME
 
 _CONV_NET_OPERATORS = ["Conv", "Add", "Relu", "Concat", "Resize", "Reshape", "Transpose", "Sigmoid"]
+# The channels of a MobileNet's first block differ most in range, and it has little arithmetic.
+_FIRST_BLOCK_CONVS = 3
 # Beyond this a probability is within 1/255 of 0 or 1, so the 256 levels are better spent inside.
 _MAX_BUILDING_LOGIT = 8
 # The check tiles show one place. Calibrating on darker and brighter copies too leaves headroom.
@@ -40,6 +42,7 @@ def to_int8(
     """
     model = onnx.load_from_string(model.SerializeToString())
     overrides = {}
+    excluded = []
     # Other raw values would overflow the first convolution, once a GPU runs it in fp16.
     if card.imagery.values.bits == 8:
         _fold_normalization(model.graph)
@@ -55,6 +58,13 @@ def to_int8(
             overrides[head.output[0]] = _fixed_range(-_MAX_BUILDING_LOGIT, _MAX_BUILDING_LOGIT)
         operators = _CONV_NET_OPERATORS
         extra_options = {"TensorQuantOverrides": overrides}
+        if any(node.op_type == "Clip" for node in model.graph.node):
+            # A MobileNet's ReLU6 narrows the range to quantize. It is kept for `to_fp32`.
+            operators = [*operators, "Clip"]
+            extra_options["QDQKeepRemovableActivations"] = True
+            convs = np.cumsum([node.op_type == "Conv" for node in model.graph.node])
+            first_block = model.graph.node[: np.count_nonzero(convs <= _FIRST_BLOCK_CONVS)]
+            excluded = [node.name for node in first_block]
 
     with tempfile.TemporaryDirectory() as folder, _root_logger_silenced():
         source = Path(folder, "fp32.onnx")
@@ -65,6 +75,7 @@ def to_int8(
             target,
             _CalibrationImages(images, card),
             op_types_to_quantize=operators,
+            nodes_to_exclude=excluded,
             activation_type=quantization.QuantType.QUInt8,
             per_channel=True,
             reduce_range=True,
