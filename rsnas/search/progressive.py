@@ -13,6 +13,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 import torch
+from torch.optim.swa_utils import update_bn
 
 from rsnas.card import Precision
 from rsnas.config.commands.export import ExportConfig
@@ -198,6 +199,10 @@ class ProgressivePruning:
         task = trainer.task
         net = copy.deepcopy(trainer.net)
         if trainer.steps:
+            if not isinstance(task, Segmentation):
+                # A segmenter's calibration does this. After a short recovery, the statistics
+                # would still be those of the net before pruning.
+                update_bn(trainer.recent_images(), net)
             thresholds, scores = task.calibrate(net)
         else:
             thresholds, scores = task.card.thresholds, task.validate(net)
