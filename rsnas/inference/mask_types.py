@@ -36,6 +36,7 @@ from rsnas.inference.probability_masks import (
     imagery_error,
     open_float_probabilities,
     open_integer_probabilities,
+    scan_fractions,
     varies_smoothly,
 )
 from rsnas.inference.sliding_window import WINDOW_SIZE
@@ -55,6 +56,8 @@ _COARSE_PIXEL_SIZE = 5
 # Regions are counted in pixels of the assumed size, without specks of under 16 or so.
 _COUNTING_OPTIONS = PolygonOptions(shape="raw", min_area=1.5)
 _SAMPLED_MASKS = 12
+# A mask with more building than this may well be black on white.
+_MAX_BUILT_UP_SHARE = 0.75
 
 _log = logging.getLogger(__name__)
 
@@ -174,6 +177,8 @@ def _choose_reader(
         return CodedMask(scene, raster, LabelEncoding("buildings", BUILDING_CLASSES, table))
     if mask_type is None:
         mask_type = _infer_type(scene, raster, histogram)
+        if mask_type in ("classes", "instances"):
+            _require_whole_numbers(scene)
         values = set(_values(histogram)) - {0}
         if mask_type in ("binary", "instances") and batch.holds_classes(scene, values):
             mask_type = "classes"
@@ -191,7 +196,21 @@ def _choose_reader(
         return InstanceMask(scene, raster, background, nodata)
     # Declared binary, a mask of any other values has a building at each value but 0.
     table = binary_mask_table(histogram) or {0: 0} | {v: int(v != 0) for v in _values(histogram)}
+    counts = histogram.counts
+    if sum(counts[code] for code in table if table[code]) > _MAX_BUILT_UP_SHARE * counts.total():
+        scene.notes.warn(
+            "most of the mask is building; if that is its background, pass --building-value"
+        )
     return CodedMask(scene, raster, LabelEncoding("buildings", BUILDING_CLASSES, table))
+
+
+def _require_whole_numbers(scene: RasterScene) -> None:
+    """Refuse measurements, such as heights, which rounding would turn into classes."""
+    if scene.dtype.kind == "f" and (highest := scan_fractions(scene).high) > 1:
+        raise RsnasError(
+            f"{scene.path}: holds fractions up to {highest:.3g}, which are neither classes nor "
+            "probabilities; threshold them, or scale them from 0 to 1"
+        )
 
 
 def _require_one_value_a_pixel(scene: RasterScene) -> None:
@@ -268,9 +287,12 @@ def _values(histogram: Histogram) -> list[int]:
 
 def _background(histogram: Histogram) -> int | None:
     """Return 0 if some pixel has it, and else the commonest code of nodata, if there is one."""
-    if 0 in histogram.counts:
+    counts = histogram.counts
+    nodata = Counter({code: counts[code] for code in histogram.ignored})
+    largest = max((counts[value] for value in _values(histogram) if value), default=0)
+    # IDs may count from 0 on a ground of -1. Then 0 covers no more than a building does.
+    if 0 in counts and not (counts[0] <= 2 * largest and counts[0] < counts[-1]):
         return 0
-    nodata = Counter({code: histogram.counts[code] for code in histogram.ignored})
     return next((code for code, count in nodata.most_common(1) if count), None)
 
 

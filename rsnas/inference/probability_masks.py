@@ -1,5 +1,7 @@
 """Recognize and open rasters of probabilities, in floats from 0 to 1 or in scaled integers."""
 
+from typing import NamedTuple
+
 import numpy as np
 from pydantic import ValidationError
 
@@ -29,6 +31,22 @@ _MIN_BACKGROUND_SHARE = 0.25
 _BUILDING_OUTPUTS = output_names("buildings", BUILDING_CLASSES)
 
 
+class Fractions(NamedTuple):
+    """What a float raster holds. Whole numbers beside fractions may be fill, and do not count.
+
+    Attributes:
+        low: The lowest value with a fraction; infinite if there is none.
+        high: The highest such value.
+        sum_error: How far the sum of several bands is from 1, at most.
+        is_gray: Whether all bands are equal.
+    """
+
+    low: float
+    high: float
+    sum_error: float
+    is_gray: bool
+
+
 def imagery_error(path: Source) -> RsnasError:
     """Return the error for imagery that was given as a mask."""
     return RsnasError(
@@ -42,22 +60,24 @@ def open_float_probabilities(
 ) -> ProbabilityMask | None:
     """Open a raster of float probabilities. Return None for integers, even if stored as floats.
 
-    One band is of buildings, and so are two, unless they have the names of other classes. More
-    bands are of a class each.
+    One band is of buildings, and so are equal bands, and two bands, unless they have the names of
+    other classes. More bands are of a class each.
     """
     if scene.dtype.kind != "f":
         return None
     count = len(scene.bands)
-    low, high, sum_error = _scan_fractions(scene)
+    low, high, sum_error, is_gray = scan_fractions(scene)
     if low < -_OVERSHOOT:
         raise RsnasError(
             f"{scene.path}: holds values from {low:.3g} to {high:.3g}, which are no probabilities; "
             "if they are logits, apply a sigmoid or softmax first"
         )
-    if high > 1 + _OVERSHOOT or (count == 1 and low > high):
+    names = scene.dataset.descriptions
+    is_one_hot = count > 1 and sum_error <= _SUM_TOLERANCE
+    has_no_fractions = low > high and not (is_one_hot or names == _BUILDING_OUTPUTS)
+    if high > 1 + _OVERSHOOT or has_no_fractions:
         return None
 
-    names = scene.dataset.descriptions
     stored = _stored_thresholds(scene)
     thresholds = stored.model_copy(
         update={
@@ -67,13 +87,15 @@ def open_float_probabilities(
     )
     spec = OutputSpec("buildings", BUILDING_CLASSES, thresholds)
     bands = list(range(count))
-    if labels.classes or (count > 1 and names != _BUILDING_OUTPUTS):
+    if labels.classes or not (is_gray or names == _BUILDING_OUTPUTS):
         if count > 1 and sum_error > _SUM_TOLERANCE and config.mask_type is None:
             raise imagery_error(scene.path)
         if classes := _band_classes(scene, labels):
             spec = OutputSpec("cover", classes, thresholds)
         else:
             bands = [1]  # a softmax of background and building
+    elif names != _BUILDING_OUTPUTS:
+        bands = [0]
 
     def read(window: Window) -> Patch:
         pixels, valid = scene.read(window)
@@ -141,13 +163,19 @@ def _full_scale(histogram: Histogram) -> int:
     highest = max(histogram.counts.keys() - _nodata_codes(histogram), default=1)
     if highest in _FULL_SCALES:
         return highest
+    # Percentages that stop short of 100 crowd below it, where the bytes of a blank tile thin out.
+    upper, top = (sum(histogram.counts[code + n] for n in range(10)) for code in (80, 90))
+    if highest < 100 and top > upper:
+        return 100
     return 2**8 - 1 if highest < 2**8 else 2**16 - 1
 
 
-def _scan_fractions(scene: RasterScene) -> tuple[float, float, float]:
-    """Return the lowest and highest value with a fraction, and how far the bands sum from 1."""
+def scan_fractions(scene: RasterScene) -> Fractions:
+    """Read all of a float raster."""
     low, high = np.inf, -np.inf
     sum_error = 0.0
+    whole_sum_error = 0.0
+    is_gray = True
     for window in scene.grid.window.blocks(WINDOW_SIZE):
         pixels, valid = scene.read(window)
         is_fraction = valid & (pixels != np.rint(pixels))
@@ -156,7 +184,9 @@ def _scan_fractions(scene: RasterScene) -> tuple[float, float, float]:
         if len(pixels) > 1:
             errors = abs(pixels.sum(axis=0) - 1)
             sum_error = float(errors.max(initial=sum_error, where=is_fraction.any(axis=0)))
-    return low, high, sum_error
+            whole_sum_error = float(errors.max(initial=whole_sum_error, where=valid))
+            is_gray = is_gray and bool((pixels == pixels[0]).all(where=valid))
+    return Fractions(low, high, sum_error if low <= high else whole_sum_error, is_gray)
 
 
 def _stored_thresholds(scene: RasterScene) -> Thresholds:

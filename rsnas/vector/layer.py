@@ -110,18 +110,31 @@ def read_table(path: Path) -> "pa.Table":
     if path.suffix.lower() == ".parquet":
         table = pyarrow.parquet.read_table(path)
         geometries = json.loads(table.schema.metadata[b"geo"])["columns"]
-        return table.drop_columns(list(geometries))
+        # The boxes that index a geometry would be wrong for any other.
+        boxes = [
+            each["covering"]["bbox"]["xmin"][0]
+            for each in geometries.values()
+            if "covering" in each
+        ]
+        return table.drop_columns([*geometries, *boxes])
     is_undeclared = bool(_shapefile_part(path, ".dbf", 1)) and not _declares_encoding(path)
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
         layer = _only_layer(path)
         info = pyogrio.read_info(vector_name(path), layer=layer, encoding=_RAW)
+        # GDAL takes the integer "id" of a GeoJSON feature for its key, and makes no field of it.
+        may_have_ids = info["driver"].startswith("GeoJSON") and "id" not in info["fields"]
         meta, table = pyogrio.read_arrow(
             vector_name(path),
             layer=layer,
             encoding="UTF-8" if is_undeclared else None,
             # A primary key with a name of its own, such as osm_id, is a field to the user.
-            return_fids=info["fid_column"] not in ("", "fid", *info["fields"]),
+            return_fids=may_have_ids or info["fid_column"] not in ("", "fid", *info["fields"]),
         )
+    if may_have_ids:
+        ids = table.column(0)
+        table = table.remove_column(0)
+        if not np.array_equal(ids, np.arange(len(ids))):
+            table = table.add_column(0, "id", ids)
     return table.drop_columns(meta["geometry_name"] or "wkb_geometry")
 
 

@@ -23,6 +23,11 @@ VECTOR_SUFFIXES = (*TEXT_SUFFIXES, ".gdb", ".gpkg", ".shp", ".fgb", ".parquet", 
 _MIN_PIXEL_AREA = 0.01
 # Shapes in an image's pixels reach past its top by at most this fraction of their height.
 _MAX_OVERHANG = 0.25
+# An edge that is no longer bends by a few centimetres in reprojection. The second is in map units.
+_MAX_EDGE_DEGREES = 0.01
+_MAX_EDGE_LENGTH = 1000
+# An outline of more such edges has a damaged coordinate.
+_MAX_EDGE_STEPS = 1e6
 _MAX_LATITUDE = 90
 _MAX_LONGITUDE = 180
 
@@ -173,8 +178,13 @@ class Polygons:
         is_ordinary_box = np.isfinite(bounds).all() and bounds[0] < bounds[2]
         query_bounds = bounds if is_ordinary_box else shapely.total_bounds(self.geometry)
         indices = np.sort(self._tree.query(shapely.box(*query_bounds)))
-        polygons = shapely.transform(self.geometry[indices], to_grid.transform, interleaved=False)
-        return polygons, indices
+        polygons = self.geometry[indices]
+        # A long edge, such as a border along a parallel, is a curve in another CRS.
+        max_length = _MAX_EDGE_DEGREES if self.crs.is_geographic else _MAX_EDGE_LENGTH
+        steps = shapely.length(polygons) / max_length
+        is_long = (steps > 2) & (steps < _MAX_EDGE_STEPS)
+        polygons[is_long] = shapely.segmentize(polygons[is_long], max_length)
+        return shapely.transform(polygons, to_grid.transform, interleaved=False), indices
 
     def _select_across_antimeridian(
         self, extent: shapely.Polygon, crs: CRS

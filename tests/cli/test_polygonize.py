@@ -60,6 +60,8 @@ BUILDING_MASKS = {
     "softmax": ("probability", np.stack([1 - PROBS, PROBS]), {}),
     "bytes": ("probability", np.uint8(PROBS * 255 + 0.5), {}),
     "percent": ("probability", np.uint8(PROBS * 100 + 0.5), {}),
+    "percent under 100": ("probability", np.uint8(PROBS * 97 + 0.5), {}),
+    "three equal bands": ("probability", np.stack([PROBS] * 3), {}),
     "16 bits": ("probability", np.uint16(PROBS * 65535 + 0.5), {}),
 }
 
@@ -98,6 +100,16 @@ def test_instances_stay_apart_and_keep_their_ids(polygonize, dtype, step, backgr
     assert found.instance.tolist() == [step, 2 * step, 3 * step, 4 * step]
     expected = [ground_box(*house) for house in HOUSES]
     assert shapely.hausdorff_distance(found.geometry.to_numpy(), expected).max() < 0.01
+
+
+def test_ids_may_count_from_0_on_a_ground_of_minus_1(polygonize):
+    assert polygonize(IDS.astype(np.int16) - 1).record["nodata_share"] == 0
+    assert sorted(layer().instance) == [0, 1, 2, 3]
+
+
+def test_a_mask_that_is_black_on_white_gets_a_warning(polygonize):
+    assert "--building-value" in polygonize(255 - BINARY * 255).record["warning"]
+    assert polygonize(255 - BINARY * 255, "--building-value", 0).record["polygons"] == 3
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -182,10 +194,21 @@ def test_an_empty_mask_gives_an_empty_layer(polygonize):
         (noise(0, (64, 64), 1), "rsnas segment"),
         (noise(0, (64, 64), 1).astype(np.uint16) * 8, "rsnas segment"),
         (np.stack([BINARY] * 5), "gdal_translate -b"),
+        (np.stack([BINARY] * 3).astype(np.float32), "gdal_translate -b"),
         (PROBS * 12 - 6, "sigmoid"),
+        (np.float32(IDS * 3.3), "threshold them"),
         (np.uint8([[0, 1], [2, 3]]).repeat(20, axis=0).repeat(20, axis=1), "--mask-type"),
     ],
-    ids=["colour imagery", "grey imagery", "11 bits", "five bands", "logits", "ambiguous"],
+    ids=[
+        "colour",
+        "grey",
+        "11 bits",
+        "five bands",
+        "not one-hot",
+        "logits",
+        "heights",
+        "ambiguous",
+    ],
 )
 def test_what_is_no_mask_or_is_ambiguous_is_refused(polygonize, pixels, remedy):
     assert remedy in polygonize(pixels).error

@@ -1,5 +1,6 @@
 """`--zones` of `rsnas segment` and `rsnas polygonize`."""
 
+import json
 from pathlib import Path
 
 import geopandas
@@ -10,6 +11,7 @@ import shapely
 from rsnas.config.values import VECTOR_FORMAT_SUFFIXES
 from rsnas.datasets.classes import classes_from_names
 from tests.helpers.builders import (
+    UTM,
     draw_houses,
     ground_box,
     north_up,
@@ -104,6 +106,26 @@ def test_the_zones_of_a_partition_add_up_to_the_layer(segment, seed):
     assert zones.covered_m2.sum() == pytest.approx(extent.area, abs=0.2)
     built_up = zones.built_up_share * zones.covered_m2
     assert built_up.tolist() == pytest.approx(overlaps.sum(axis=0), abs=0.3)
+
+
+def test_zones_keep_the_ids_of_geojson_features_but_not_the_boxes_of_geoparquet(segment):
+    frame = geopandas.GeoDataFrame(geometry=WARDS, crs=UTM).to_crs(4326)
+    frame.to_parquet("wards.parquet", write_covering_bbox=True)
+    assert "bbox" not in read(segment("--zones", "wards.parquet").record["zones"])
+    features = frame.to_geo_dict()
+    for number, feature in enumerate(features["features"]):
+        feature["id"] = 700 + number
+    Path("wards.geojson").write_text(json.dumps(features))
+    assert read(segment("--zones", "wards.geojson").record["zones"]).zone.tolist() == [700, 701]
+
+
+def test_a_border_along_a_parallel_stays_on_it(segment):
+    latitude = (
+        geopandas.GeoSeries([ground_box(0, 0, 100, 50)], crs=UTM).to_crs(4326).total_bounds[1]
+    )
+    halves = [shapely.box(14, latitude, 16, 46), shapely.box(14, 44, 16, latitude)]
+    record = segment("--zones", write_polygons("grid.gpkg", halves, crs=4326)).record
+    assert read(record["zones"]).buildings.tolist() == [3, 1]
 
 
 def test_of_nested_zones_a_building_counts_in_the_smallest(segment):
