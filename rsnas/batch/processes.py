@@ -4,6 +4,8 @@ Most of the time of a small scene goes into Python, and into calls of GDAL that 
 threads would hardly speed up a batch of chips.
 """
 
+import atexit
+import gc
 import signal
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
@@ -54,6 +56,7 @@ def _start_worker(process: Process, workers: int) -> None:
     # Ctrl-C reaches every process. The command lets the inputs that are under way finish.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     share_cores(workers)
+    atexit.register(gc.freeze)  # collecting every module's garbage at exit takes 0.1 s
 
 
 def _run(source: Source) -> Any:
