@@ -104,13 +104,15 @@ class Detector:
         The imagery goes to the `preview`, and the ground that is judged to the `tally`.
         """
         grid = self._ground.grid
-        sources: list[_Found | _Listed] = []
+        sources: list[_BuildingSource] = []
         for placed in self._dates:
             if isinstance(placed, PlacedMap):
-                sources.append(_Listed(placed.buildings))
+                sources.append(_MappedBuildings(placed.buildings))
             else:
                 assert self._model
-                sources.append(_Found(grid, self._model, self._options, threads=threads))
+                sources.append(
+                    _DetectedBuildings(grid, self._model, self._options, threads=threads)
+                )
         if self._model:
             windows = Region(grid, grid).windows(self._model.card, WINDOW_SIZE)
             with closing(map_ahead(self._predict, windows, threads)) as predictions:
@@ -157,13 +159,13 @@ class Detector:
     def _add(
         self,
         prediction: _Prediction,
-        sources: Sequence["_Found | _Listed"],
+        sources: Sequence["_BuildingSource"],
         preview: Preview | None,
     ) -> None:
         self.judged_pixels += np.count_nonzero(prediction.valid)
         self._evidence.add(prediction.core, prediction.summary)
         for date, source in enumerate(sources):
-            if isinstance(source, _Found):
+            if isinstance(source, _DetectedBuildings):
                 self._hold(date, source.add(prediction, date))
                 if preview:
                     preview.add_imagery(date, prediction.core, prediction.patches[date])
@@ -171,15 +173,17 @@ class Detector:
     def _hold(self, date: int, buildings: DateBuildings) -> None:
         self._pending[date] = DateBuildings.concat([self._pending[date], buildings])
 
-    def _compare_settled(self, sources: Sequence["_Found | _Listed"]) -> Iterator[Changes]:
+    def _compare_settled(self, sources: Sequence["_BuildingSource"]) -> Iterator[Changes]:
         """Compare the groups of overlapping buildings that no later window can add to."""
-        rows = min(source.settled_rows for source in sources if isinstance(source, _Found))
+        rows = min(
+            source.settled_rows for source in sources if isinstance(source, _DetectedBuildings)
+        )
         frontier = rows - self._evidence.reach - _MAX_OUTLINE_SHIFT / self._ground.pixel_size
         if frontier <= self._frontier:
             return
         self._frontier = frontier
         for date, source in enumerate(sources):
-            if isinstance(source, _Listed):
+            if isinstance(source, _MappedBuildings):
                 self._hold(date, source.take(frontier))
         before, after = self._pending
         earlier, later = shapely.STRtree(after.geometry).query(before.geometry, "intersects")
@@ -205,7 +209,7 @@ class Detector:
         return np.where(is_inside, 1, np.nan)
 
 
-class _Found:
+class _DetectedBuildings:
     """The buildings that the model finds in imagery, window by window."""
 
     def __init__(self, grid: Grid, model: Model, options: PolygonOptions, *, threads: int) -> None:
@@ -232,7 +236,7 @@ class _Found:
         return DateBuildings(geometry, rows, confidence=footprints.confidence, cut=footprints.cut)
 
 
-class _Listed:
+class _MappedBuildings:
     """The buildings of a layer, which are handed out from the top of the grid down."""
 
     def __init__(self, buildings: DateBuildings) -> None:
@@ -250,3 +254,6 @@ class _Listed:
 
     def finish(self) -> DateBuildings:
         return self.take(math.inf)
+
+
+_BuildingSource = _DetectedBuildings | _MappedBuildings

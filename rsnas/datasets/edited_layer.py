@@ -35,6 +35,8 @@ _MIN_FRACTION_ON_MASK = 0.5
 _MIN_THICKNESS_METERS = 3.5
 # On a coarse mask, a polygon of fewer pixels than this may miss the mask's altogether.
 _MIN_PIXELS = 8
+# On a fine mask, regularization leaves crumbs that touch no polygon, of under this many m².
+_MIN_DELETED_AREA = 1
 # The IDs do not show that a layer's last features were deleted, and one deletion may leave several
 # pieces. So the pieces may outnumber the missing IDs by this factor, plus this many.
 _DELETION_SLACK = (1.5, 5)
@@ -109,7 +111,8 @@ def _compare(
     """Return each polygon's number of pixels, how many are on the mask, and the deleted areas."""
     grid = mask.grid
     tree = shapely.STRtree(polygons)
-    thickness = _MIN_THICKNESS_METERS / abs(grid.metric_transform.determinant) ** 0.5
+    pixel_area = abs(grid.metric_transform.determinant)
+    thickness = _MIN_THICKNESS_METERS / pixel_area**0.5
     pixels, on_mask = np.zeros((2, len(polygons) + 1))
     pieces: list[shapely.Geometry] = []
     for block in grid.window.blocks(_BLOCK_SIZE):
@@ -124,7 +127,8 @@ def _compare(
         is_deleted = _deleted_pixels(is_building & (ids == 0), is_kept, thickness)
         pieces += _vectorize(is_deleted[core], block)
     deleted = shapely.get_parts(shapely.union_all(pieces))
-    return pixels[1:], on_mask[1:], deleted[shapely.area(deleted) >= _MIN_PIXELS]
+    is_large = shapely.area(deleted) >= max(_MIN_PIXELS, _MIN_DELETED_AREA / pixel_area)
+    return pixels[1:], on_mask[1:], deleted[is_large]
 
 
 def _deleted_pixels(
