@@ -125,7 +125,7 @@ class Detector:
         else:
             self.judged_pixels = self._ground.area.area
             if tally:
-                tally.add_ground(grid.window)
+                tally.add_whole_area()
         for date, source in enumerate(sources):
             self._hold(date, source.finish())
         yield self._compare(*self._pending)

@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import shapely
 
 from rsnas.change.alignment import MAX_SHIFT, Alignment, align
 from rsnas.change.dates import Date, Imagery, Map, PlacedMap, no_shift
@@ -239,8 +238,7 @@ def _tally(config: CompareConfig, ground: Ground, after: Date) -> BuildingTally 
     if not config.zones:
         return None
     zones = ZoneFile(config.zones, config.zone_field).on(ground.grid, after.path)
-    zones = replace(zones, geometry=shapely.intersection(zones.geometry, ground.area))
-    return BuildingTally(zones, list(CHANGE_COLORS), absent_kinds=["removed"])
+    return BuildingTally(zones, list(CHANGE_COLORS), absent_kinds=["removed"], area=ground.area)
 
 
 def _require_lined_up(before: Date, after: Date, counts: dict[str, int]) -> None:

@@ -36,6 +36,7 @@ class BuildingTally:
         zones: The zones.
         kinds: The kinds of building that also get a count and an area of their own.
         absent_kinds: Those of them that are left out of the totals, such as removed buildings.
+        area: The ground that is counted, in the grid's pixels, if buildings may reach beyond it.
 
     Attributes:
         zones: The zones.
@@ -43,23 +44,32 @@ class BuildingTally:
     """
 
     def __init__(
-        self, zones: Zones, kinds: Sequence[str] = (), absent_kinds: Sequence[str] = ()
+        self,
+        zones: Zones,
+        kinds: Sequence[str] = (),
+        absent_kinds: Sequence[str] = (),
+        *,
+        area: shapely.Geometry | None = None,
     ) -> None:
         self.zones = zones
         self.outside = 0
         self._absent_kinds = list(absent_kinds)
+        self._area = area
         self._covered = np.zeros(len(zones))
         self._built_up = np.zeros(len(zones))
         # The number of buildings and their area in pixels, each of shape (2, zones).
         self._totals = np.zeros((2, len(zones)))
         self._totals_by_kind = {kind: self._totals.copy() for kind in kinds}
 
-    def add_ground(self, window: Window, valid: NDArray[np.bool_] | None = None) -> None:
-        """Count a window of the grid as covered: all of it, or where `valid` is true."""
-        if valid is not None and valid.all():
-            valid = None
+    def add_whole_area(self) -> None:
+        """Count all of the tally's `area` as covered."""
+        self._covered += shapely.area(shapely.intersection(self.zones.geometry, self._area))
+
+    def add_ground(self, window: Window, valid: NDArray[np.bool_]) -> None:
+        """Count a window of the grid as covered where `valid` is true."""
+        is_whole = valid.all()
         for index, part in self.zones.clipped(window):
-            if valid is None:
+            if is_whole:
                 self._covered[index] += part.area
             else:
                 self._covered[index] += np.count_nonzero(_pixels_in(part, window, valid))
@@ -79,7 +89,11 @@ class BuildingTally:
             kinds = np.full(len(polygons), None)
         is_present = ~np.isin(kinds, self._absent_kinds)
         building, zone, overlap = self._overlaps(polygons, areas)
-        np.add.at(self._built_up, zone, overlap * is_present[building])
+        is_inside = np.ones(len(polygons), bool)
+        if self._area is not None:
+            is_inside = shapely.covers(self._area, polygons)
+            self._add_built_up(shapely.intersection(polygons[is_present & ~is_inside], self._area))
+        np.add.at(self._built_up, zone, overlap * (is_present & is_inside)[building])
 
         owner = self._owners(building, zone, overlap / areas[building], count=len(polygons))
         has_zone = owner != _NO_ZONE
@@ -103,6 +117,10 @@ class BuildingTally:
             statistics |= self.zones.area_column(kind, pixels)
         style = graduated_style("built_up_share", _BUILT_UP_INTERVALS, filled=True)
         self.zones.write(path, self._covered, statistics, style)
+
+    def _add_built_up(self, polygons: NDArray[np.object_]) -> None:
+        _, zone, overlap = self._overlaps(polygons, shapely.area(polygons))
+        np.add.at(self._built_up, zone, overlap)
 
     def _overlaps(
         self, polygons: NDArray[np.object_], areas: NDArray[np.float64]

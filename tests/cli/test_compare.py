@@ -272,6 +272,17 @@ def test_zones_count_each_change(compare):
         assert read().query("change == 'new'").zone.tolist() == ["east"]
 
 
+def test_a_building_that_the_imagery_cuts_still_has_its_zone(compare):
+    mapped = layer("osm.gpkg", [*KEPT, (460, 410, 510, 430)])
+    after = image("after.tif", [*KEPT, (460, 410, SIDE, 430)])
+    record = compare(mapped, after, "--zones", layer("wards.gpkg", [(0, 0, 600, SIDE)])).record
+    assert (record["outside_zones"], record["unchanged"]) == (0, len(KEPT) + 1)
+    (ward,) = read(record["zones"]).itertuples()
+    built_up = sum(shapely.box(*box).area for box in KEPT) + 20 * 20
+    assert ward.built_up_share == pytest.approx(built_up / SIDE**2, abs=1e-4)
+    assert (ward.buildings, ward.covered_share) == (len(KEPT) + 1, 0.8)
+
+
 def test_plain_images_are_compared_in_pixels(compare):
     write_raster(Path("before.png"), picture(BEFORE), None)
     write_raster(Path("after.png"), np.roll(picture(AFTER), 4, axis=2), None)
