@@ -1,5 +1,6 @@
 """The number type that rsnas export chooses, and what a lower one costs."""
 
+import importlib
 import re
 import time
 from pathlib import Path
@@ -21,6 +22,8 @@ BRIEF = ("--epochs", 1, "--crop-size", 64)
 @pytest.fixture
 def int8_latency(monkeypatch):
     """Replace the clock: fp32 takes 1 ms, and int8 as many as the test says."""
+    # Imported during the patch, this module would keep the false clock for every later test.
+    importlib.import_module("rsnas.export.onnx")
 
     def set_to(milliseconds):
         timings = iter([1, milliseconds])
