@@ -26,6 +26,8 @@ _CONV_NET_OPERATORS = ["Conv", "Add", "Relu", "Concat", "Resize", "Reshape", "Tr
 _FIRST_BLOCK_CONVS = 3
 # Beyond this a probability is within 1/255 of 0 or 1, so the 256 levels are better spent inside.
 _MAX_BUILDING_LOGIT = 8
+_WEIGHT_LEVELS = 64  # on each side of 0
+_PATCH_STRIDE = 7
 # The check tiles show one place. Calibrating on darker and brighter copies too leaves headroom.
 _CALIBRATION_GAINS = (1, 0.6, 1.5)
 
@@ -45,7 +47,7 @@ def to_int8(
     excluded = []
     # Other raw values would overflow the first convolution, once a GPU runs it in fp16.
     if card.imagery.values.bits == 8:
-        _fold_normalization(model.graph)
+        _fold_normalization(model.graph, images)
         overrides[INPUT_NAME] = _fixed_range(0, 255)
     if any(node.op_type == "LayerNormalization" for node in model.graph.node):
         # In a ConvNeXt or a transformer, the residual stream has outliers that 8 bits cannot
@@ -65,6 +67,7 @@ def to_int8(
             convs = np.cumsum([node.op_type == "Conv" for node in model.graph.node])
             first_block = model.graph.node[: np.count_nonzero(convs <= _FIRST_BLOCK_CONVS)]
             excluded = [node.name for node in first_block]
+        _round_kernels(model.graph, excluded)
 
     with tempfile.TemporaryDirectory() as folder, _root_logger_silenced():
         source = Path(folder, "fp32.onnx")
@@ -103,7 +106,7 @@ def _fixed_range(low: float, high: float) -> list[dict[str, Any]]:
     return [{"rmin": np.array(low, np.float32), "rmax": np.array(high, np.float32)}]
 
 
-def _fold_normalization(graph: onnx.GraphProto) -> None:
+def _fold_normalization(graph: onnx.GraphProto, images: NDArray[np.float32]) -> None:
     """Make the first convolution take raw values, if it pads nothing.
 
     Normalizing in float32 would take a tenth of a small int8 net's time. With padding the fold is
@@ -121,7 +124,7 @@ def _fold_normalization(graph: onnx.GraphProto) -> None:
         return
 
     mean, std, kernel, bias = (numpy_helper.to_array(tensors[name]) for name in operands)
-    kernel = kernel / std
+    kernel = _round_with_compensation(kernel / std, images)
     bias = bias - (kernel * mean).sum(axis=(1, 2, 3))
     for name, values in zip(conv.input[1:], (kernel, bias), strict=True):
         tensors[name].CopyFrom(numpy_helper.from_array(values, name))
@@ -129,6 +132,64 @@ def _fold_normalization(graph: onnx.GraphProto) -> None:
     for node in (subtract, divide):
         graph.initializer.remove(tensors[node.input[1]])
         graph.node.remove(node)
+
+
+def _round_kernels(graph: onnx.GraphProto, excluded: list[str]) -> None:
+    """Round the kernels to their int8 levels and keep their sums, as SQuant does (Guo et al., 2022).
+
+    Features are smooth and positive, so it is the sum of the rounding errors that shifts a result.
+    The weights that lie nearest to the next level are rounded up, as many as keep that sum.
+    """
+    convs = (node for node in graph.node if node.op_type == "Conv" and node.name not in excluded)
+    names = {conv.input[1] for conv in convs}
+    for tensor in graph.initializer:
+        if tensor.name not in names:
+            continue
+        kernel = numpy_helper.to_array(tensor)
+        steps = _steps(kernel)[:, None, None]
+        # A 1 x 1 kernel is summed over its channels, and any other within each channel.
+        summed = kernel[0, 0].size if kernel[0, 0].size > 1 else kernel.shape[1]
+        levels, fractions = np.divmod(kernel.reshape(len(kernel), -1, summed) / steps, 1)
+        ranks = (-fractions).argsort().argsort()
+        levels += ranks < fractions.sum(axis=-1, keepdims=True).round()
+        rounded = (levels * steps).reshape(kernel.shape)
+        tensor.CopyFrom(numpy_helper.from_array(rounded, tensor.name))
+
+
+def _steps(kernel: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Return the distance between the int8 levels of each filter, as the quantizer will find it."""
+    largest = abs(kernel).reshape(len(kernel), -1).max(axis=1)
+    return (largest / _WEIGHT_LEVELS).clip(min=np.finfo(np.float32).tiny)
+
+
+def _round_with_compensation(
+    kernel: NDArray[np.float32], images: NDArray[np.float32]
+) -> NDArray[np.float32]:
+    """Round a kernel that reads images to its int8 levels, by GPTQ (Frantar et al., 2022).
+
+    A filter for colour or texture has large weights that cancel. Rounded one by one, they would
+    let the far stronger brightness through. So the later weights make up for each one's error.
+
+    Args:
+        kernel: Of shape (filters, bands, height, width).
+        images: Of shape (images, bands, height, width).
+    """
+    windows = np.lib.stride_tricks.sliding_window_view(images, kernel.shape[1:], axis=(1, 2, 3))
+    patches = windows[:, 0, ::_PATCH_STRIDE, ::_PATCH_STRIDE].reshape(-1, kernel[0].size)
+    # The added variance of one grey level keeps the matrix invertible.
+    covariance = np.cov(patches, rowvar=False) + np.eye(kernel[0].size)
+    factor = np.linalg.cholesky(np.linalg.inv(covariance)).T
+
+    original = kernel.reshape(len(kernel), -1)
+    steps = _steps(kernel)
+    largest = abs(original).argmax(axis=1)
+    weights = original.astype(np.float64)
+    for index, row in enumerate(factor):
+        levels = np.round(weights[:, index] / steps).clip(-_WEIGHT_LEVELS, _WEIGHT_LEVELS)
+        # The quantizer finds a filter's step from its largest weight, so that one must stay.
+        rounded = np.where(largest == index, original[:, index], levels * steps)
+        weights -= np.outer(weights[:, index] - rounded, row / row[index])
+    return weights.reshape(kernel.shape).astype(np.float32)
 
 
 def _read_shapes_from_quantized(graph: onnx.GraphProto) -> None:
