@@ -31,6 +31,7 @@ _RESOLUTION_LOSS_RANGE = (1.2, 2.5)
 _MAX_BLURRED_GSD_FACTOR = 2
 _SHARPENING_RANGE = (0.3, 1.5)
 _NOISE_STD_RANGE = (0.004, 0.025)
+_BAND_NOISE_PROBABILITY = 0.7
 _CLOUD_CELLS_RANGE = (2, 10)  # bumps along a crop's side
 _CLOUD_BRIGHTNESS_RANGE = (0.75, 1.4)  # a stretch for the ground saturates most clouds
 # Under a cloud of this opacity a label cannot be verified, and under the next nothing shows.
@@ -63,7 +64,9 @@ def degrade(
         detail = pixels - _blur(pixels, sigma=1)
         pixels = pixels + rng.uniform(*_SHARPENING_RANGE) * detail
     if rng.random() < settings.noise_prob:
-        noise = rng.standard_normal((*pixels.shape[:2], 1), np.float32)
+        # A sensor has noise in each band, and a JPEG keeps only that of the brightness.
+        bands = pixels.shape[2] if rng.random() < _BAND_NOISE_PROBABILITY else 1
+        noise = rng.standard_normal((*pixels.shape[:2], bands), np.float32)
         pixels = pixels + rng.uniform(*_NOISE_STD_RANGE) * noise
     return _resize(pixels, size, cv2.INTER_LINEAR)
 
