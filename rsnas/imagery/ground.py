@@ -31,6 +31,7 @@ _MIN_CLOUD_BRIGHTNESS = 1.35
 _MAX_ROOF_BRIGHTNESS = 3
 # In blocks. A cloud that is no brighter than roofs can be must be larger than they are.
 _LARGE_CLOUD_AREA = 512
+_BRIGHT_CLOUD_AREA = 64  # a brighter one must still be larger than a house
 _SMALL_CLOUD_AREA = 16
 # A cloud fades out over this many blocks.
 _CLOUD_MARGIN = 8
@@ -154,7 +155,8 @@ def _is_cloud(is_bright: NDArray[np.bool_], levels: NDArray[Any], roughness: NDA
     """Return whether the bright blocks are cloud, and no town. Highlights have a level of 1."""
     median_roughness = np.median(roughness[is_bright])
     if np.percentile(levels[is_bright], 75) > _MAX_ROOF_BRIGHTNESS:
-        return bool(median_roughness < _MAX_CLOUD_ROUGHNESS)
+        is_wide = _large_regions(is_bright, _BRIGHT_CLOUD_AREA).any()
+        return bool(is_wide and median_roughness < _MAX_CLOUD_ROUGHNESS)
     large = _large_regions(is_bright & (roughness < _MAX_CLOUD_ROUGHNESS), _LARGE_CLOUD_AREA)
     return bool(large.any() and median_roughness < _MAX_MEDIAN_ROUGHNESS)
 
