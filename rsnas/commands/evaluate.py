@@ -57,7 +57,7 @@ def evaluate(
     read = [
         path for path in (*paths, config.truth, config.labelled_area, image) if path is not None
     ]
-    guard = OutputGuard(overwrite=config.overwrite, inputs=read)
+    guard = OutputGuard(overwrite=config.overwrite, inputs=read, flag="--map")
     if config.map:
         _check_map(config.map, guard)
     job = partial(

@@ -104,10 +104,14 @@ def recover(folder: Path, marker: str) -> None:
 
 
 class OutputGuard:
-    """Refuses ever to replace an input, and to replace anything else without `overwrite`."""
+    """Refuses ever to replace an input, and to replace anything else without `overwrite`.
 
-    def __init__(self, *, overwrite: bool, inputs: Iterable[Path] = ()) -> None:
+    Its messages ask the user to change `flag`, the option that names the output.
+    """
+
+    def __init__(self, *, overwrite: bool, inputs: Iterable[Path] = (), flag: str = "-o") -> None:
         self.overwrite = overwrite
+        self._flag = flag
         # For each input, and each folder above one, an input that replacing it would destroy.
         self._input_within: dict[Path, Path] = {}
         for source in inputs:
@@ -121,13 +125,15 @@ class OutputGuard:
         self.protect_inputs(path)
         if not self.overwrite and not _is_empty_folder(path):
             raise RsnasError(
-                f"{path}: already exists; pass --overwrite to replace it, or change -o"
+                f"{path}: already exists; pass --overwrite to replace it, or change {self._flag}"
             )
 
     def protect_inputs(self, path: Path) -> None:
         """Refuse an output that is an input, or a folder that holds one."""
         if source := self._input_within.get(path.resolve()):
-            raise RsnasError(f"{path}: writing here would replace the input {source}; change -o")
+            raise RsnasError(
+                f"{path}: writing here would replace the input {source}; change {self._flag}"
+            )
 
 
 def require_no_file(folder: Path) -> None:
