@@ -3,6 +3,8 @@
 A command imports its implementation only when it runs, so that `--help` is instant.
 """
 
+import atexit
+import gc
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -311,6 +313,8 @@ def info(
 def main() -> None:
     """Run the program, and exit quietly with the shell's code after Ctrl-C or SIGTERM."""
     install_signal_handlers()
+    # Collecting every module's garbage at exit would take a fifth of a small run's time.
+    atexit.register(gc.freeze)
     # A signal that lands in a library's import or finalizer surfaces as some other error.
     sys.unraisablehook = _report_unless_interrupted
     try:
