@@ -6,7 +6,7 @@ set -euo pipefail
 shopt -s extglob
 folder=$1
 large_time=${2:-90m}
-time=${3:-41m}
+time=${3:-100m}
 examples=$(dirname "$0")
 data=$RSNAS_DATA/buildings
 
@@ -25,7 +25,7 @@ train() {
     --recipe robust --resume "$@"
 }
 train --arch fpn --time "$large_time" -o "$folder/large"
-train --arch wide --teacher "$folder/large" --refine-labels --crop-size 224 --batch-size 8 \
+train --arch wide --teacher "$folder/large" --refine-labels --crop-size 160 --batch-size 16 \
   --time "$time" -o "$folder/small"
 
 description=$(tr '\n' ' ' < "$examples/bundled_models_description.txt")

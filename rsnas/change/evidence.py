@@ -73,9 +73,9 @@ class Features(NamedTuple):
 # The weights, by whether the date that has the candidate is imagery, and whether the other is.
 # `benchmarks/change_pairs.py` fits those that are not 0.
 WEIGHTS = {
-    (True, True): Features(-2.66, 0.33, -0.2, -2.45, 1.11, -0.94, 1.43, 0.25, -0.51),
-    (True, False): Features(-1.87, 1.0, -0.2, -1.05, 0.0, 0.0, 1.25, 0.02, -0.86),
-    (False, True): Features(-5.47, 0.0, -0.2, -3.31, 1.16, -0.25, 0.07, 0.81, -0.28),
+    (True, True): Features(-3.28, 0.27, -0.2, -2.53, 1.33, -1.09, 1.41, 0.39, -0.46),
+    (True, False): Features(-2.12, 0.91, -0.2, -1.3, 0.0, 0.0, 1.06, 0.1, -0.5),
+    (False, True): Features(-5.26, 0.0, -0.2, -3.33, 1.03, -0.21, -0.01, 0.83, -0.75),
 }
 
 
