@@ -50,7 +50,7 @@ def main() -> None:
 
 def _check_geometry(layer: Path) -> dict[str, float]:
     """Count a layer's invalid polygons, its overlapping pairs, and the corners of a polygon."""
-    frame = geopandas.read_file(layer)
+    frame = geopandas.read_file(layer, layer=0)
     polygons = frame.to_crs(frame.estimate_utm_crs()).geometry.to_numpy()
     one, other = shapely.STRtree(polygons).query(polygons, "intersects")
     overlap_areas = shapely.area(shapely.intersection(polygons[one], polygons[other]))[one < other]

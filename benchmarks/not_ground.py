@@ -140,7 +140,7 @@ def _compare_cases(folder: Path, part: str, model: Path) -> None:
         found = is_building[case.cover == 0]
         wanted = unspoilt.setdefault(dtype, is_building)[case.cover == 0]
         iou = (found & wanted).sum() / (found | wanted).sum()
-        cut = geopandas.read_file(record["vectors"], ignore_geometry=True).cut.sum()
+        cut = geopandas.read_file(record["vectors"], layer=0, ignore_geometry=True).cut.sum()
         on_cover = f"{is_building[case.cover == 1].mean():.1%}" if case.cover.any() else ""
         print(f"| {case.name} | {iou:.3f} | {record['polygons']} | {cut} | {on_cover} |")
 

@@ -22,4 +22,6 @@ def test_the_demo_runs_all_six_commands_and_calls_its_scores_synthetic(tmp_path)
     assert [record["status"] for record in records] == ["ok"] * 6
     assert records[-1]["objects"]["truth"] > 80
     assert "SYNTHETIC" in done.stderr
-    assert Image.open(tmp_path / "a demo/out/test.preview.png").size == (768, 960)
+    # The town's 192 x 240 m, at the finest pixel size of the search's parent.
+    preview = Image.open(tmp_path / "a demo/out/test.preview.png")
+    assert preview.size == (round(192 / 0.27), round(240 / 0.27))

@@ -32,7 +32,9 @@ def test_workers_give_the_records_and_files_of_one_process(rsnas, stub):
 
 def test_an_interrupted_batch_leaves_only_whole_results(stub):
     write_chips(100)
-    process = start("segment", "chips", "-m", stub, "--threads", 2, "-o", "out")
+    # A background job ignores Ctrl-C.
+    prelude = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
+    process = start("segment", "chips", "-m", stub, "--threads", 2, "-o", "out", prelude=prelude)
     process.stdout.readline()
     process.send_signal(signal.SIGINT)
     code, _, stderr = finish(process)

@@ -95,7 +95,9 @@ def test_nodata_is_no_part_of_the_ground_of_a_zone(segment, wards):
 def test_the_zones_of_a_partition_add_up_to_the_layer(segment, seed):
     extent = ground_box(0, 0, 1100, 100)
     sites = np.random.default_rng(seed).uniform(extent.bounds[:2], extent.bounds[2:], (30, 2))
-    cells = shapely.get_parts(shapely.voronoi_polygons(shapely.multipoints(sites), 0, extent))
+    cells = shapely.get_parts(
+        shapely.voronoi_polygons(shapely.multipoints(sites), extend_to=extent)
+    )
     zone_file = write_polygons(Path("cells.gpkg"), cells)
     pixels = draw_houses(100, 1100, street_plan(100, 1100))
     assert segment("--zones", zone_file, pixels=pixels).record["outside_zones"] == 0
