@@ -135,7 +135,7 @@ def _fold_normalization(graph: onnx.GraphProto, images: NDArray[np.float32]) -> 
 
 
 def _round_kernels(graph: onnx.GraphProto, excluded: list[str]) -> None:
-    """Round the kernels to their int8 levels and keep their sums, as SQuant does (Guo et al., 2022).
+    """Round the kernels to int8 levels and keep their sums, as SQuant does (Guo et al., 2022).
 
     Features are smooth and positive, so it is the sum of the rounding errors that shifts a result.
     The weights that lie nearest to the next level are rounded up, as many as keep that sum.

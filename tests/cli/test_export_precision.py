@@ -96,7 +96,8 @@ def test_int8_weights_cannot_saturate_a_cpu_without_vnni(rsnas, name):
 @pytest.mark.parametrize("name", ["buildings", "buildings-large"])
 def test_an_int8_model_predicts_alike_in_fp32_and_as_a_rebuilt_net(rsnas, name):
     assert rsnas("export", name, "-o", "m.onnx").record
-    image = draw_houses(96, 96, street_plan(96, 96))[None].astype(np.float32)
+    # Pure red on black would lie beyond the ranges that real imagery calibrated.
+    image = (draw_houses(96, 96, street_plan(96, 96))[None] // 2 + 70).astype(np.float32)
     int8 = Session(Path("m.onnx").read_bytes()).run(image)
     fp32 = Session(to_fp32(onnx.load("m.onnx")).SerializeToString()).run(image)
     net, _, card = load_trained(Path("m.onnx"))
