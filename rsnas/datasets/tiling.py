@@ -23,6 +23,7 @@ from rsnas.datasets.labels import AlignedLabels, Labels
 from rsnas.datasets.segmentation import SplitSize
 from rsnas.datasets.splits import TileExtent, spatial_block_split, tile_extent
 from rsnas.errors import RsnasError
+from rsnas.imagery.gdal import allow_no_georeferencing
 from rsnas.imagery.geotiff import write_image_tile, write_label_tile
 from rsnas.imagery.grid import Grid, Window
 from rsnas.imagery.raster import RasterScene
@@ -140,7 +141,8 @@ def cut_tiles(
         return tile
 
     # Labels are read on this thread alone, since they count what they meet.
-    with closing(map_ahead(read, wanted, threads)) as patches:
+    # Rasterizing them swaps the warning filters under the writers, so theirs is set beforehand.
+    with allow_no_georeferencing(), closing(map_ahead(read, wanted, threads)) as patches:
         tiles = list(map_ahead(write, label(patches), threads))
     _log.info("%s: kept %d of %d tiles of %d pixels", scene.path, len(tiles), len(blocks), size)
     if not labels or not imagery_pixels:
