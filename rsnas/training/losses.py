@@ -37,13 +37,20 @@ _ALL_BUT_CHANNELS = (0, 2, 3)
 
 
 def make_targets(crops: CropBatch, kind: Kind) -> NDArray[Any]:
-    """Return the targets that `building_loss` or `cover_loss` takes for a batch."""
+    """Return the targets that `segmentation_loss` takes for a batch."""
     has_teacher = crops.teacher_probs.size > 0
     if kind == "buildings" and has_teacher:
         return _soft_building_targets(crops)
     if kind == "buildings":
         return _with_outline_weights(building_targets(crops.targets), crops)
     return _soft_cover_targets(crops) if has_teacher else cover_targets(crops.targets)
+
+
+def segmentation_loss(logits: Tensor, targets: Tensor, kind: Kind) -> Tensor:
+    """Return `building_loss` or `cover_loss`, whichever suits the kind of labels."""
+    if kind == "buildings":
+        return building_loss(logits, targets)
+    return cover_loss(logits, targets)
 
 
 def building_targets(instance_ids: NDArray[np.uint16]) -> NDArray[np.float32]:

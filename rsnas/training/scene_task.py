@@ -111,9 +111,7 @@ class SceneTask:
 
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         """Return the loss for buildings or for land cover."""
-        if self.card.kind == "buildings":
-            return losses.building_loss(logits, targets)
-        return losses.cover_loss(logits, targets)
+        return losses.segmentation_loss(logits, targets, self.card.kind)
 
     def validate(self, net: Net) -> dict[str, float]:
         """Return the metrics on the held-out cells, and their mean as `score`."""

@@ -215,9 +215,7 @@ class Segmentation:
 
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         """Return the loss for buildings or for land cover."""
-        if self.card.kind == "buildings":
-            return losses.building_loss(logits, targets)
-        return losses.cover_loss(logits, targets)
+        return losses.segmentation_loss(logits, targets, self.card.kind)
 
     def validate(self, net: Net) -> dict[str, float]:
         """Return the validation metrics, and their mean as `score`."""
