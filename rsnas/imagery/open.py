@@ -13,7 +13,7 @@ from rsnas.imagery.gaofen import members
 from rsnas.imagery.nodata import CleanRaster
 from rsnas.imagery.raster import RasterScene, grid_of, open_raster
 from rsnas.imagery.scene import Scene
-from rsnas.utils.paths import Source, Url, require_file, stem, visible_entries
+from rsnas.utils.paths import Source, Url, real_path, require_file, stem, visible_entries
 
 IMAGE_SUFFIXES = (".tif", ".tiff", ".png", ".jpg", ".jpeg", ".jp2", ".vrt", ".img", ".bmp", ".webp")
 
@@ -161,7 +161,7 @@ def _is_raw_gaofen_image(path: Path) -> bool:
 
 def _walk(root: Path) -> Iterator[Path]:
     """Yield the scenes below `root`, depth first and in order of name."""
-    real_root = _real_path(root)
+    real_root = real_path(root)
     visited = {real_root}
 
     def visit(folder: Path) -> Iterator[Path]:
@@ -184,7 +184,7 @@ def _walk(root: Path) -> Iterator[Path]:
 
     def claim(folder: Path) -> bool:
         """Mark a folder as visited, unless the walk reaches it in another way."""
-        target = _real_path(folder)
+        target = real_path(folder)
         if target in visited:
             return False
         is_linked = target != real_root / folder.relative_to(root)
@@ -200,10 +200,10 @@ def _without_outputs(scenes: Iterator[Path], root: Path, output: Path | None) ->
     scenes = (scene for scene in scenes if not scene.name.endswith(_OUTPUT_ENDINGS))
     if output is None:
         return scenes
-    real_output = _real_path(output)
-    if _real_path(root) not in real_output.parents:
+    real_output = real_path(output)
+    if real_path(root) not in real_output.parents:
         return scenes
-    return (scene for scene in scenes if not _real_path(scene.parent).is_relative_to(real_output))
+    return (scene for scene in scenes if not real_path(scene.parent).is_relative_to(real_output))
 
 
 def _holds_scenes(folder: Path) -> bool:
@@ -244,7 +244,3 @@ def _is_visible_below(path: Path, root: Path) -> bool:
     if not path.is_relative_to(root):
         return False
     return not any(part.startswith(".") for part in path.relative_to(root).parts)
-
-
-def _real_path(path: Path) -> Path:
-    return Path(os.path.realpath(path))  # Path.resolve raises at a link to itself

@@ -123,7 +123,7 @@ def unique_paths(paths: Iterable[Path]) -> list[Path]:
 
     most_direct: dict[Path, Path] = {}
     for folder in sorted(by_folder, key=indirectness):
-        most_direct.setdefault(_real_path(folder), folder)
+        most_direct.setdefault(real_path(folder), folder)
     return sorted(path for folder in most_direct.values() for path in by_folder[folder])
 
 
@@ -177,11 +177,11 @@ def _is_cyclic_link(path: Path) -> bool:
     """Whether a path is a link to a folder that holds the link itself."""
     if not path.is_symlink():
         return False
-    target = _real_path(path)
+    target = real_path(path)
     ancestors = Path(os.path.normpath(path.absolute())).parents
-    return any(_real_path(folder).is_relative_to(target) for folder in ancestors)
+    return any(real_path(folder).is_relative_to(target) for folder in ancestors)
 
 
-def _real_path(path: Path) -> Path:
+def real_path(path: Path) -> Path:
     """Resolve links. `Path.resolve` would raise at a link to itself."""
     return Path(os.path.realpath(path))
