@@ -51,6 +51,7 @@ from rsnas.training.finetune import (
 from rsnas.training.recipes import (
     Recipe,
     classification_recipe,
+    fine_tuning_lr_scale,
     for_fine_tuning,
     segmentation_recipe,
     with_overrides,
@@ -60,8 +61,8 @@ from rsnas.training.run_folder import RUN_FILES, RunFolder
 from rsnas.training.tasks import Segmentation, Task
 from rsnas.training.trainer import Trainer
 
-# With few labels, the learning rate of fine-tuning is lowered by this further factor.
-_FEW_LABELS_LR_SCALE = 0.1
+# With few labels, the learning rate is this fraction of that of training from scratch.
+_FEW_LABELS_LR_SCALE = 0.04
 
 _log = logging.getLogger(__name__)
 
@@ -93,7 +94,8 @@ def train(datasets: Sequence[Path], config: TrainConfig, progress: Progress) -> 
             bool(config.init) and is_trained and has_few_labels and config.recipe != "paper"
         )
         if is_cautious:
-            task.recipe = with_overrides(for_few_labels(task.recipe, _FEW_LABELS_LR_SCALE), config)
+            lr_scale = _FEW_LABELS_LR_SCALE / fine_tuning_lr_scale(task.recipe)
+            task.recipe = with_overrides(for_few_labels(task.recipe, lr_scale), config)
 
         sources = {
             "init": digest(init_path),

@@ -45,7 +45,9 @@ _SMALL_DATASET_PIXELS = 50e6
 # A net is trusted with this part, on a log scale, of the zoom that it was trained with.
 _SUPPORTED_ZOOM_EXPONENT = 0.4
 _PRETRAINED_BACKBONE_LR_SCALE = 0.2
-_FINE_TUNING_LR_SCALE = 0.4
+# An export has BatchNorm folded into its kernels. That makes them small, so a step turns them far.
+_FINE_TUNING_LR_SCALE = 0.15
+_BACKBONE_FINE_TUNING_LR_SCALE = 0.4  # a pretrained backbone's rate is low already
 _ROBUST_BUILDING_OVERSAMPLING = 3
 # Published weights were learned on large images, so small ones are enlarged for them.
 _PRETRAINED_SIZE_RANGE = (96, 160)
@@ -289,10 +291,16 @@ def search_recipe(layout: Genotype, name: RecipeName) -> Recipe:
     return _PAPER_SEARCH if name == "paper" else segmentation_recipe(layout, name)
 
 
+def fine_tuning_lr_scale(recipe: Recipe) -> float:
+    """Return the factor on a recipe's learning rate for a net that is trained already."""
+    has_pretrained_backbone = recipe.backbone_lr_scale < 1
+    return _BACKBONE_FINE_TUNING_LR_SCALE if has_pretrained_backbone else _FINE_TUNING_LR_SCALE
+
+
 def for_fine_tuning(recipe: Recipe, source: ModelCard) -> Recipe:
     """Return the recipe with a lower learning rate, and with a trained classifier's input size."""
     return recipe.replace(
-        learning_rate=recipe.learning_rate * _FINE_TUNING_LR_SCALE,
+        learning_rate=recipe.learning_rate * fine_tuning_lr_scale(recipe),
         crop_size=source.input_size or recipe.crop_size,
     )
 
