@@ -160,8 +160,8 @@ def to_onnx(net: nn.Module, bands: int, side: int | None = None) -> onnx.ModelPr
     size = side or _TRACE_SIZE
     buffer = io.BytesIO()
     with warnings.catch_warnings():
-        # The tracing exporter is deprecated, but a search exports every candidate to time it, and
-        # the newer one takes several seconds a net. pyproject.toml caps torch accordingly.
+        # The tracing exporter is deprecated. The newer one gives no faster graph and takes seconds
+        # for each net (`benchmarks.exporters`), of which a search exports one at every round.
         warnings.simplefilter("ignore")
         torch.onnx.export(
             net,
@@ -173,7 +173,23 @@ def to_onnx(net: nn.Module, bands: int, side: int | None = None) -> onnx.ModelPr
             output_names=[OUTPUT_NAME],
             dynamic_axes={INPUT_NAME: dynamic_axes, OUTPUT_NAME: dynamic_axes},
         )
-    return onnx.load_from_string(buffer.getvalue())
+    model = onnx.load_from_string(buffer.getvalue())
+    _unshare_weights(model.graph)
+    return model
+
+
+def _unshare_weights(graph: onnx.GraphProto) -> None:
+    """Give each layer its own copy of weights that the exporter shared because they are equal.
+
+    The biases of an untrained net are. The quantizer would leave their convolutions in fp32.
+    """
+    weights = {tensor.name: tensor for tensor in graph.initializer}
+    for node in list(graph.node):
+        if node.op_type == "Identity" and node.input[0] in weights:
+            copy = graph.initializer.add()
+            copy.CopyFrom(weights[node.input[0]])
+            copy.name = node.output[0]
+            graph.node.remove(node)
 
 
 def _checked_graph(

@@ -45,9 +45,11 @@ def to_int8(
     model = onnx.load_from_string(model.SerializeToString())
     overrides = {}
     excluded = []
+    rounded = []
     # Other raw values would overflow the first convolution, once a GPU runs it in fp16.
     if card.imagery.values.bits == 8:
-        _fold_normalization(model.graph, images)
+        if stem := _fold_normalization(model.graph, images):
+            rounded = [stem.name]
         overrides[INPUT_NAME] = _fixed_range(0, 255)
     if any(node.op_type == "LayerNormalization" for node in model.graph.node):
         # In a ConvNeXt or a transformer, the residual stream has outliers that 8 bits cannot
@@ -67,7 +69,7 @@ def to_int8(
             convs = np.cumsum([node.op_type == "Conv" for node in model.graph.node])
             first_block = model.graph.node[: np.count_nonzero(convs <= _FIRST_BLOCK_CONVS)]
             excluded = [node.name for node in first_block]
-        _round_kernels(model.graph, excluded)
+        _round_kernels(model.graph, [*excluded, *rounded])
 
     with tempfile.TemporaryDirectory() as folder, _root_logger_silenced():
         source = Path(folder, "fp32.onnx")
@@ -106,22 +108,27 @@ def _fixed_range(low: float, high: float) -> list[dict[str, Any]]:
     return [{"rmin": np.array(low, np.float32), "rmax": np.array(high, np.float32)}]
 
 
-def _fold_normalization(graph: onnx.GraphProto, images: NDArray[np.float32]) -> None:
+def _fold_normalization(
+    graph: onnx.GraphProto, images: NDArray[np.float32]
+) -> onnx.NodeProto | None:
     """Make the first convolution take raw values, if it pads nothing.
 
     Normalizing in float32 would take a tenth of a small int8 net's time. With padding the fold is
     not exact, because a padded zero stands for the band's mean.
+
+    Returns:
+        That convolution, whose kernel is now rounded to int8 levels; None if nothing was folded.
     """
     subtract = _only_reader(graph, INPUT_NAME)
     divide = _only_reader(graph, subtract.output[0]) if subtract else None
     conv = _only_reader(graph, divide.output[0]) if divide else None
     if not (subtract and divide and conv and conv.op_type == "Conv"):
-        return
+        return None
     tensors = {tensor.name: tensor for tensor in graph.initializer}
     operands = [subtract.input[1], divide.input[1], *conv.input[1:]]
     is_padded = any(entry.name == "pads" and any(entry.ints) for entry in conv.attribute)
     if is_padded or len(operands) != 4 or not tensors.keys() >= set(operands):
-        return
+        return None
 
     mean, std, kernel, bias = (numpy_helper.to_array(tensors[name]) for name in operands)
     kernel = _round_with_compensation(kernel / std, images)
@@ -132,6 +139,7 @@ def _fold_normalization(graph: onnx.GraphProto, images: NDArray[np.float32]) -> 
     for node in (subtract, divide):
         graph.initializer.remove(tensors[node.input[1]])
         graph.node.remove(node)
+    return conv
 
 
 def _round_kernels(graph: onnx.GraphProto, excluded: list[str]) -> None:
