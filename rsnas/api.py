@@ -5,8 +5,8 @@ the records that the command prints. Its keywords are named as the command's fla
 
 An input that cannot be used gives a `Failure` record. A model, dataset or output that cannot be
 used raises `RsnasError`, options that do not go together raise `UsageError`, and a value of the
-wrong type or range raises a `ValueError`. Only `search`, `train`, and `export` or `info` of a run
-or an architecture import torch.
+wrong type or range raises a `ValueError`. `search`, `train`, `finetune`, and any use of a run
+folder or an architecture need the `train` extra. Nothing else imports torch.
 """
 
 import os
@@ -34,15 +34,17 @@ from rsnas.results.compare import CompareResult
 from rsnas.results.evaluate import ClassifierScores, FootprintScores, SegmentationScores
 from rsnas.results.export import ExportResult
 from rsnas.results.finetune import FinetuneResult
-from rsnas.results.info import DocumentInfo, SceneInfo, SystemInfo
+from rsnas.results.info import BundledModelInfo, DocumentInfo, SceneInfo, SystemInfo
 from rsnas.results.polygonize import LayerResult, PolygonizeResult
 from rsnas.results.search import SearchResult
 from rsnas.results.segment import SegmentResult
 from rsnas.results.tile import PrepareResult, TileResult
 from rsnas.results.train import TrainResult
+from rsnas.utils.extras import require_training
 from rsnas.utils.paths import Source, as_source
 
 __all__ = [
+    "BundledModelInfo",
     "ClassifierScores",
     "ClassifyResult",
     "CompareResult",
@@ -150,6 +152,7 @@ def search(
         The record of the chosen architecture. Under torchrun, only rank 0 gets it.
     """
     config = SearchConfig.model_validate({"output": output, **options})
+    require_training("rsnas search")
     from rsnas.commands.search import search
 
     return search(Path(dataset), config, progress)
@@ -175,6 +178,7 @@ def train(
         The record of the run. Under torchrun, only rank 0 gets it.
     """
     config = TrainConfig.model_validate({"output": output, **options})
+    require_training("rsnas train")
     from rsnas.commands.train import train
 
     return train([Path(name) for name in _as_iterable(dataset)], config, progress)
@@ -201,6 +205,7 @@ def finetune(
         The record of the model, with its scores before and after.
     """
     config = FinetuneConfig.model_validate({"output": output, "model": model, **options})
+    require_training("rsnas finetune")
     from rsnas.commands.finetune import finetune
 
     return finetune(_sources(inputs), config, progress)
@@ -380,12 +385,13 @@ def evaluate(
 
 
 def info(
-    inputs: Inputs = (), **options: Unpack[keywords.InfoKeywords]
-) -> list[SceneInfo | DocumentInfo | SystemInfo | Failure]:
+    inputs: Inputs | None = None, **options: Unpack[keywords.InfoKeywords]
+) -> list[SceneInfo | DocumentInfo | BundledModelInfo | SystemInfo | Failure]:
     """Describe scenes, datasets, runs, models or architectures, as `rsnas info` does.
 
     Args:
-        inputs: One or more paths, URLs, or names of architectures or bundled models.
+        inputs: One or more paths, URLs, or names of architectures or bundled models. Without
+            it, the bundled models are listed.
         **options: The flags of `rsnas info`, such as `classes` and `system`.
 
     Returns:
@@ -394,7 +400,7 @@ def info(
     from rsnas.commands.info import info
 
     config = InfoConfig.model_validate(options)
-    return list(info(_sources(inputs), config))
+    return list(info(None if inputs is None else _sources(inputs), config))
 
 
 def _sources(inputs: Inputs) -> Iterator[Source]:

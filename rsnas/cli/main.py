@@ -27,9 +27,9 @@ from rsnas.config.commands.search import SearchConfig
 from rsnas.config.commands.segment import SegmentConfig
 from rsnas.config.commands.tile import PrepareConfig, TileConfig
 from rsnas.config.commands.train import TrainConfig
-from rsnas.errors import UsageError
 from rsnas.nets.registry import NAMED
 from rsnas.records import Progress, Record
+from rsnas.utils.extras import require_training
 from rsnas.utils.paths import as_source
 from rsnas.utils.signals import install_signal_handlers, signal_exit_code
 
@@ -106,6 +106,7 @@ def search(
       rsnas search tiles/ --time 10m --max-params 250k -o search/
       rsnas search whu/ --space paper --recipe paper --resume -o search/
     """
+    require_training("rsnas search")
     from rsnas.commands.search import search
 
     result = search(dataset, config, progress)
@@ -134,6 +135,7 @@ def train(
       rsnas train city/ villages/ --weights 2,1 --val town/ --recipe robust -o run/
       rsnas train gid/ --classes gid5 --arch attention-denseaspp -o run/
     """
+    require_training("rsnas train")
     from rsnas.commands.train import train
 
     result = train(datasets, config, progress)
@@ -150,6 +152,7 @@ def finetune(scenes: Scenes, config: FinetuneConfig, progress: Progress) -> Iter
       rsnas finetune town.tif --add missed.gpkg --remove wrong.gpkg -o town.onnx
       rsnas finetune town.tif --edited out/town.gpkg -o town.onnx
     """
+    require_training("rsnas finetune")
     from rsnas.commands.finetune import finetune
 
     return [finetune(read_inputs(scenes), config, progress)]
@@ -296,18 +299,17 @@ def info(
     config: InfoConfig,
     progress: Progress,
 ) -> Iterable[Record]:
-    """Describe scenes, datasets, runs, models or architectures.
+    """Describe scenes, datasets, runs, models or architectures, or list the bundled models.
 
     \b
     Examples:
+      rsnas info
       rsnas info town.tif tiles/ run/ model.onnx
       rsnas info rbpc --classes 5
     """
-    if not inputs and not config.system:
-        raise UsageError("give either inputs to describe, or --system")
     from rsnas.commands.info import info
 
-    return info(read_inputs(inputs or []), config)
+    return info(read_inputs(inputs) if inputs else None, config)
 
 
 def main() -> None:

@@ -12,6 +12,8 @@ from rsnas.inference.model import open_model, resolve_model
 from rsnas.records import Notes
 from rsnas.results.export import ExportResult
 from rsnas.utils.atomic import OutputGuard, staged_files
+from rsnas.utils.extras import require_training
+from rsnas.utils.paths import require_file
 
 
 def export(source: Path, config: ExportConfig) -> ExportResult:
@@ -34,7 +36,8 @@ def export(source: Path, config: ExportConfig) -> ExportResult:
         graph, card, _ = open_model(path)
         measured = Measurements()
     else:
-        from rsnas.export.onnx import export_run  # imports torch
+        require_training(f"{require_file(path)}: exporting a run")
+        from rsnas.export.onnx import export_run
 
         graph, card, measured = export_run(path, config, notes)
     if config.for_ == "deepness":

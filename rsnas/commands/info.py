@@ -33,9 +33,10 @@ from rsnas.datasets.segmentation import (
 )
 from rsnas.errors import UsageError
 from rsnas.imagery.bands import choose_bands
-from rsnas.imagery.open import is_scene, iter_scenes, open_scene
+from rsnas.imagery.open import iter_scenes, open_scene
 from rsnas.inference.model import Model, resolve_model
 from rsnas.inference.session import has_nvidia_gpu
+from rsnas.models import BUNDLED, BundledModel
 from rsnas.nets.registry import (
     BEST_GENOTYPE_NAME,
     build_net,
@@ -44,7 +45,8 @@ from rsnas.nets.registry import (
     is_named,
 )
 from rsnas.records import Failure, Notes, attempt
-from rsnas.results.info import DocumentInfo, SceneInfo, SystemInfo
+from rsnas.results.info import BundledModelInfo, DocumentInfo, SceneInfo, SystemInfo
+from rsnas.utils.extras import require_training
 from rsnas.utils.paths import Source, subfolder
 from rsnas.utils.threads import available_cores
 
@@ -55,17 +57,23 @@ Describer = Callable[[Path, InfoConfig], DocumentInfo]
 
 
 def info(
-    inputs: Iterable[Source], config: InfoConfig
-) -> Iterator[SceneInfo | DocumentInfo | SystemInfo | Failure]:
-    """Yield a record for each input. A folder of scenes gives one for each scene in it."""
+    inputs: Iterable[Source] | None, config: InfoConfig
+) -> Iterator[SceneInfo | DocumentInfo | BundledModelInfo | SystemInfo | Failure]:
+    """Yield a record for each input or, if `inputs` is None, for each bundled model.
+
+    A folder of scenes gives a record for each scene in it.
+    """
     if config.system:
-        if any(inputs):
+        if any(inputs or ()):
             raise UsageError("--system describes this installation; drop the inputs")
         yield _describe_system()
-        return
-    for argument in inputs:
-        for source in _expand(argument):
-            yield attempt(partial(_describe, config=config), source)
+    elif inputs is None:
+        config.refuse(InfoConfig.model_fields, "without an input")
+        yield from map(_describe_bundled_model, BUNDLED)
+    else:
+        for argument in inputs:
+            for source in _expand(argument):
+                yield attempt(partial(_describe, config=config), source)
 
 
 def _expand(source: Source) -> Iterable[Source]:
@@ -95,7 +103,8 @@ def _find_describer(path: Path) -> Describer | None:
         return _describe_image_folder
     if is_named(path) or suffix == ".json" or (path / BEST_GENOTYPE_NAME).exists():
         return _describe_architecture
-    if suffix == ".onnx" or (resolve_model(path) != path and not is_scene(path)):
+    # A folder of the user's may well have the name of a bundled model.
+    if suffix == ".onnx" or (resolve_model(path) != path and not path.exists()):
         return _describe_model
     if suffix == ".safetensors" or any(path.glob("*.safetensors")):
         return _describe_run
@@ -173,8 +182,22 @@ def _describe_model(path: Path, config: InfoConfig) -> DocumentInfo:
     )
 
 
+def _describe_bundled_model(model: BundledModel) -> BundledModelInfo:
+    return BundledModelInfo(
+        input=model.name,
+        use=model.use,
+        imagery=model.imagery,
+        metric=model.metric,
+        scores=dict(model.scores),
+        latency_ms_per_mpx=model.latency if model.unit == "Mpx" else None,
+        latency_ms_per_image=model.latency if model.unit == "image" else None,
+        bytes=model.path.stat().st_size,
+    )
+
+
 def _describe_run(path: Path, config: InfoConfig) -> DocumentInfo:
-    from rsnas.training.checkpoint import load_checkpoint, metadata_key  # imports torch
+    require_training(f"{path}: describing a run")
+    from rsnas.training.checkpoint import load_checkpoint, metadata_key
 
     _, architecture, card = load_checkpoint(path)
     # Only export measures or chooses these.
@@ -185,7 +208,8 @@ def _describe_run(path: Path, config: InfoConfig) -> DocumentInfo:
 
 def _describe_architecture(path: Path, config: InfoConfig) -> DocumentInfo:
     """Count parameters and MACs after any pruning. A net that can classify is counted as such."""
-    from rsnas.nets.base import PROBE_SIZE, count_macs, count_parameters  # imports torch
+    require_training(f"{path}: describing an architecture")
+    from rsnas.nets.base import PROBE_SIZE, count_macs, count_parameters
 
     architecture = find_architecture(str(path))
     is_classifier = "classification" in family_of(architecture).tasks

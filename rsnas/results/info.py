@@ -65,6 +65,31 @@ class DocumentInfo(Record):
 
 
 @dataclass(frozen=True, kw_only=True)
+class BundledModelInfo(Record):
+    """What `rsnas info` without an input says of each bundled model. `input` is its name.
+
+    Attributes:
+        type: `bundled`.
+        use: What the model is for.
+        imagery: The imagery that it suits.
+        metric: What `scores` measure.
+        scores: The metric on imagery that the model was not trained on.
+        latency_ms_per_mpx: A segmenter's time on one core of the benchmarks' machine.
+        latency_ms_per_image: The same for a classifier.
+        bytes: The size of its file.
+    """
+
+    type: Literal["bundled"] = "bundled"
+    use: str
+    imagery: str
+    metric: str
+    scores: dict[str, float]
+    latency_ms_per_mpx: float | None = None
+    latency_ms_per_image: float | None = None
+    bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class SystemInfo(Record):
     """What `rsnas info --system` says. It names no path, user or host.
 

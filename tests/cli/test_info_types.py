@@ -8,6 +8,8 @@ import pytest
 
 from tests.helpers.builders import LEFT, TOP, UTM, ground_box, write_polygons
 
+MODELS = Path(__file__).parents[2] / "rsnas/models"
+
 
 def test_info_describes_a_scene_dataset_run_model_and_architecture(rsnas, town, tiles, run, model):
     records = rsnas("info", town / "town.tif", tiles, run, model, "rbpc").records
@@ -32,4 +34,19 @@ def test_the_system_report_names_versions_but_no_path(rsnas):
     record = rsnas("info", "--system").record
     assert record["packages"]["rasterio"] == version("rasterio")
     assert sys.prefix not in str(record)
-    assert rsnas("info").code == 2
+    assert rsnas("info", "--system", "rbpc").code == 2
+
+
+def test_without_an_input_each_bundled_file_is_listed(rsnas):
+    files = {path.stem: path.stat().st_size for path in MODELS.glob("*.onnx")}
+    records = rsnas("info").records
+    assert {record["input"]: record["bytes"] for record in records} == files
+    assert all(record["imagery"] and record["scores"] for record in records)
+    assert rsnas("info", "--classes", 3).code == 2
+    assert rsnas("info", "-", stdin="").records == []
+
+
+def test_a_folder_with_the_name_of_a_bundled_model_is_described_as_the_folder(rsnas, scene):
+    Path("buildings").mkdir()
+    scene.rename("buildings/town.tif")
+    assert rsnas("info", "buildings/").record["type"] == "scene"
