@@ -127,7 +127,9 @@ def export_checkpoint(
         lowered_session = Session(lowered.SerializeToString())
         comparison = compare_with_fp32(lowered_session, fp32, images, tiles=tiles, card=card)
         _log.info("%s against fp32: %s", precision, comparison)
-        is_optional = config.precision == "auto" and not config.compact
+        # A net that was searched for a latency in int8 would exceed that limit in fp32.
+        is_required = card.provenance.get("precision") == "int8"
+        is_optional = config.precision == "auto" and not config.compact and not is_required
         if is_optional and (objection := _objection_to_int8(comparison, card)):
             notes.add(int8_not_used=objection)
             precision = "fp32"
