@@ -1,26 +1,36 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALLED := .venv/installed
+PIP := $(BIN)/pip install --quiet --constraint constraints.txt --editable
+ACTIVE := PATH="$(CURDIR)/$(BIN):$$PATH"
 
-.PHONY: install demo docs test
+.PHONY: demo tour install docs test
 
-install: $(INSTALLED)
+demo: .venv/light.done
+	$(ACTIVE) examples/demo.sh demo
 
-$(INSTALLED): pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
-	touch $@
+tour: .venv/train.done
+	$(ACTIVE) examples/tour.sh tour
 
-demo: $(INSTALLED)
-	PATH="$(CURDIR)/$(BIN):$$PATH" examples/demo.sh demo
+install: .venv/dev.done
 
-docs: $(INSTALLED)
+docs: .venv/dev.done
 	$(BIN)/python scripts/generate_reference.py
 
-test: $(INSTALLED)
+test: .venv/dev.done
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python scripts/generate_reference.py --check
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/light.done: pyproject.toml constraints.txt | $(BIN)/pip
+	$(PIP) .
+	touch $@
+
+.venv/train.done .venv/dev.done: .venv/%.done: pyproject.toml constraints.txt | $(BIN)/pip
+	$(PIP) '.[$*]'
+	touch $@ .venv/light.done

@@ -1,20 +1,15 @@
 #!/usr/bin/env bash
-# Run the whole pipeline on a synthetic town, from tiling to evaluation.
-# Usage: demo.sh [FOLDER [SEARCH_TIME [TRAIN_TIME]]]
+# Find the buildings of a synthetic town with the bundled model.
+# Usage: demo.sh [FOLDER]
 set -euo pipefail
-folder=${1:-demo} search_time=${2:-2m} train_time=${3:-2m}
+folder=${1:-demo}
 
 python "$(dirname "$0")/draw_town.py" "$folder"
 cd "$folder"
 
 set -x
-rsnas tile train.tif --labels footprints.geojson --resolution 0.25 -o tiles/ --overwrite
-rsnas search tiles/ --time "$search_time" --max-params 250k -o search/ --overwrite
-rsnas train tiles/ --arch search/best.json --time "$train_time" -o run/ --overwrite
-rsnas export run/ -o model.onnx --overwrite
-rsnas segment test.tif -m model.onnx --preview -o out/ --overwrite
-rsnas evaluate out/test.gpkg --truth footprints.geojson
-set +x
+rsnas segment test.tif --preview -o out/ --overwrite
+{ set +x; } 2> /dev/null
 
-echo "These scores are SYNTHETIC: a drawn town is far easier than real imagery." >&2
-echo "The result over the image: $folder/out/test.preview.png" >&2
+echo "The town is drawn, not photographed. Its footprints are in $folder/out/test.gpkg." >&2
+echo "Look at $folder/out/test.preview.png" >&2
