@@ -5,8 +5,8 @@ scene's edges, along rows and columns. So it takes four numbers a line to store,
 or a black shadow inside the scene is never part of it.
 """
 
-from collections.abc import Callable
-from itertools import product
+from collections.abc import Callable, Iterator
+from itertools import pairwise, product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,9 +14,11 @@ from numpy.typing import NDArray
 
 from rsnas.imagery.grid import Window
 from rsnas.imagery.ground import WHITE_LEVELS
-from rsnas.imagery.scene import Read
+from rsnas.imagery.scene import Patch, Read
 
 _BLOCK_SIZE = 512
+# Most runs end at once, so the blocks along the edges are thin.
+_FIRST_BLOCK_SIZE = 16
 # Where 0 or 255 is reserved for nodata, a collar has the next value.
 _COLORS = (0, 1, 254, *WHITE_LEVELS)
 # A collar lines a fraction of an edge, within limits in pixels. Less may be a roof or a shadow.
@@ -43,19 +45,25 @@ class Collar(NamedTuple):
     depths: tuple[NDArray[np.int32], ...]
     has_ringing: bool
 
-    def mask(self, pixels: NDArray[Any], window: Window) -> NDArray[np.bool_]:
-        """Return which of a window's pixels, of shape (bands, height, width), are collar."""
-        mask = self._within(window, margin=0)
-        if self.has_ringing:
-            fringe = self._within(window, margin=_RINGING_WIDTH) & ~mask
-            mask[fringe] = _distance(pixels[:, fringe], self.value) <= _RINGING_AMPLITUDE
-        return mask
+    def remove_from(self, patch: Patch, window: Window) -> None:
+        """Mark the collar in a window as not valid."""
+        for is_collar in self._sides(window, margin=0):
+            np.copyto(patch.valid, src=False, where=is_collar)
+        for is_near in self._sides(window, margin=_RINGING_WIDTH) if self.has_ringing else ():
+            is_ringing = _distance(patch.pixels, self.value) <= _RINGING_AMPLITUDE
+            np.copyto(patch.valid, src=False, where=is_near & is_ringing)
 
-    def _within(self, window: Window, margin: int) -> NDArray[np.bool_]:
-        left, top, right, bottom = (depth + margin * (depth > 0) for depth in self.depths)
-        y, x = np.ogrid[window.top : window.bottom, window.left : window.right]
-        in_row = (x < left[y]) | (x >= len(top) - right[y])
-        return in_row | (y < top[x]) | (y >= len(left) - bottom[x])
+    def _sides(self, window: Window, margin: int) -> Iterator[NDArray[np.bool_]]:
+        """Yield a window's mask of the runs from each edge, if any of them reaches it."""
+        width, height = len(self.depths[1]), len(self.depths[0])
+        x = np.arange(window.left, window.right, dtype=np.int32)
+        y = np.arange(window.top, window.bottom, dtype=np.int32)[:, None]
+        from_edges = (x, y, width - 1 - x, height - 1 - y)
+        for depths, lines, from_edge in zip(self.depths, (y, x, y, x), from_edges, strict=True):
+            reach = depths[lines]
+            reach += margin * (reach > 0)
+            if reach.max() > from_edge.min():
+                yield from_edge < reach
 
 
 def find_collars(read: Read, extent: Window, *, is_lossy: bool) -> list[Collar]:
@@ -89,10 +97,10 @@ class _Runs:
         """Return which of some lines have an unbroken run up to `depth`."""
         return self.depths[lines] == depth
 
-    def extend(self, lines: slice, depth: int, distances: NDArray[np.float32]) -> None:
+    def extend(self, lines: slice, depth: int, distances: NDArray[Any]) -> None:
         """Follow the runs through a block of shape (lines, pixels), which begins at `depth`."""
         is_open = self.reach(lines, depth)
-        if not distances.any():
+        if not is_open.any() or not distances.any():
             self.depths[lines] += is_open * distances.shape[1]
             return
         ends = (distances > 0).argmax(axis=1)
@@ -111,10 +119,7 @@ class _Runs:
 
 def _trace(read: Read, extent: Window, value: float) -> Collar | None:
     def read_from_top_left(block: Window) -> NDArray[Any]:
-        pixels = read(block).pixels
-        # Most of a wide collar is flat, and bytes are quicker to scan than floats.
-        is_flat = pixels.min() == value == pixels.max()
-        return np.zeros(block.shape, np.uint8) if is_flat else _distance(pixels, value)
+        return _distance(read(block).pixels, value)
 
     def read_from_bottom_right(block: Window) -> NDArray[Any]:
         mirrored = block._replace(left=extent.width - block.right, top=extent.height - block.bottom)
@@ -132,12 +137,15 @@ def _trace(read: Read, extent: Window, value: float) -> Collar | None:
     return Collar(value, depths, has_ringing=has_ringing)
 
 
-def _sweep(
-    read_distances: Callable[[Window], NDArray[np.float32]], extent: Window
-) -> tuple[_Runs, _Runs]:
+def _sweep(read_distances: Callable[[Window], NDArray[Any]], extent: Window) -> tuple[_Runs, _Runs]:
     """Return the runs from the left and the top edge. Only the blocks that they reach are read."""
     left, top = _Runs(extent.height), _Runs(extent.width)
-    for block in extent.blocks(_BLOCK_SIZE):
+    row_cuts, column_cuts = (
+        sorted({*range(0, side, _BLOCK_SIZE), min(_FIRST_BLOCK_SIZE, side), side})
+        for side in extent.shape
+    )
+    for (y0, y1), (x0, x1) in product(pairwise(row_cuts), pairwise(column_cuts)):
+        block = Window.between(x0, y0, x1, y1)
         rows, columns = block.slices_in(extent)
         if left.reach(rows, block.left).any() or top.reach(columns, block.top).any():
             distances = read_distances(block)
@@ -148,8 +156,10 @@ def _sweep(
     return left, top
 
 
-def _distance(pixels: NDArray[Any], value: float) -> NDArray[np.float32]:
+def _distance(pixels: NDArray[Any], value: float) -> NDArray[Any]:
     """Return each pixel's largest difference from `value` over the bands, the first axis."""
-    above = pixels.max(axis=0).astype(np.float32) - value
-    below = value - pixels.min(axis=0).astype(np.float32)
-    return np.maximum(above, below)
+    highest = pixels.max(axis=0, initial=value)
+    lowest = pixels.min(axis=0, initial=value)
+    if pixels.dtype.kind == "i":  # their difference could overflow
+        lowest = lowest.astype(np.float32)
+    return np.maximum(highest - value, value - lowest)

@@ -87,7 +87,8 @@ class CleanRaster(RasterScene):
         inside = window.intersection(self.extent)
         part = inside.slices_in(window)
         for collar in collars if min(inside.shape) else []:
-            valid[part] &= ~collar.mask(pixels[:, *part], inside.relative_to(self.extent))
+            stored = Patch(pixels[:, *part], valid[part])
+            collar.remove_from(stored, inside.relative_to(self.extent))
         return Patch(pixels, valid)
 
     @cached_property

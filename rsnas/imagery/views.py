@@ -175,15 +175,22 @@ class ResampledScene(SceneView):
 class GridResampler:
     """Bilinear resampling, window by window, between two grids of the same extent.
 
+    Args:
+        source: The grid that is read.
+        target: The grid that is made.
+        is_smooth: Whether the source has no detail that halving it would alias, as a prediction
+            has none.
+
     Attributes:
         max_factor: The source pixels per target pixel, along the axis that has more.
     """
 
-    def __init__(self, source: Grid, target: Grid) -> None:
+    def __init__(self, source: Grid, target: Grid, *, is_smooth: bool = False) -> None:
         self._source = source
         self._x_factor = source.width / target.width
         self._y_factor = source.height / target.height
         self.max_factor = max(self._x_factor, self._y_factor)
+        self._needs_antialiasing = self.max_factor > (2 if is_smooth else 1)
 
     def source_window(self, window: Window) -> Window:
         """Return the source pixels that contribute to a target window."""
@@ -207,8 +214,8 @@ class GridResampler:
             min(bottom - covered.top, covered.height),
         )
         size = (window.width, window.height)
-        if self.max_factor <= 1:
-            # Enlarging needs no antialiasing, and OpenCV takes a tenth of Pillow's time.
+        if not self._needs_antialiasing:
+            # OpenCV takes a tenth of Pillow's time.
             x, y = self._x_factor, self._y_factor
             to_plane = np.array([[x, 0, box[0] + (x - 1) / 2], [0, y, box[1] + (y - 1) / 2]])
             flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP

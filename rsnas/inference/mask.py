@@ -17,6 +17,7 @@ from rsnas.card import IGNORE_INDEX
 from rsnas.imagery.grid import Window
 from rsnas.inference.sliding_window import Region
 from rsnas.polygonize.edits import Edits
+from rsnas.polygonize.labeling import row_runs
 
 
 class MaskWindow(NamedTuple):
@@ -39,13 +40,10 @@ class _Runs:
     """The run-length encoding of a window of classes."""
 
     def __init__(self, window: Window, classes: NDArray[np.uint8]) -> None:
-        flat = classes.ravel()
-        is_start = np.ones(flat.size, bool)
-        np.not_equal(flat[1:], flat[:-1], out=is_start[1:])
-        starts = np.flatnonzero(is_start)
+        starts, lengths = row_runs(classes)
         self.window = window
-        self._values = flat[starts]
-        self._lengths = np.diff(starts, append=flat.size).astype(np.int32)
+        self._values = classes.ravel()[starts]
+        self._lengths = lengths.astype(np.int32)
 
     def decode(self) -> NDArray[np.uint8]:
         return np.repeat(self._values, self._lengths).reshape(self.window.shape)

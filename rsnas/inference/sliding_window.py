@@ -8,10 +8,11 @@ side. The model sees the halo as context, and only the prediction for the window
 the result has no seams.
 """
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from typing import NamedTuple
 
+import cv2
 import numpy as np
 import shapely
 from affine import Affine
@@ -236,13 +237,12 @@ class _WindowPredictor:
         self._with_pixels = with_pixels
         self._is_resampled = scene.grid != model_input.grid
         self._native_outputs = None if native_outline or model.card.kind == "cover" else 1
-        self._to_native = GridResampler(model_input.grid, scene.grid)
+        self._to_native = GridResampler(model_input.grid, scene.grid, is_smooth=True)
 
     def predict_batch(self, batch: Sequence[WindowSpec]) -> list[WindowPrediction]:
         """Predict a batch of windows. The model is not run on those that are all nodata."""
         patches, native_masks = zip(*map(self._read, batch), strict=True)
-        with_data = [patch for patch in patches if patch.valid.any()]
-        outputs = iter(self._model.predict(with_data, self._batch_size))
+        outputs = self._predict([patch for patch in patches if patch.valid.any()])
         predictions = []
         for spec, padded, valid in zip(batch, patches, native_masks, strict=True):
             rows, columns = spec.core.slices_in(spec.padded)
@@ -253,6 +253,32 @@ class _WindowPredictor:
             else:
                 predictions.append(self._nodata_prediction(spec, core_patch))
         return predictions
+
+    def _predict(self, patches: Sequence[Patch]) -> Iterator[NDArray[np.uint8]]:
+        """Yield each patch's probabilities. They are 0 further than the halo from its imagery."""
+        parts = [self._part_to_predict(patch.valid) for patch in patches]
+        crops = [
+            Patch(pixels[:, *part], valid[part])
+            for (pixels, valid), part in zip(patches, parts, strict=True)
+        ]
+        outputs = self._model.predict(crops, self._batch_size)
+        for patch, part, probs in zip(patches, parts, outputs, strict=True):
+            if probs.shape[1:] == patch.valid.shape:
+                yield probs
+            else:
+                whole = np.zeros((len(probs), *patch.valid.shape), np.uint8)
+                whole[:, *part] = probs
+                yield whole
+
+    def _part_to_predict(self, valid: NDArray[np.bool_]) -> tuple[slice, slice]:
+        """Return the rows and columns of a patch's imagery with a halo or, on a GPU, all."""
+        card = self._model.card
+        whole = Window(0, 0, *valid.shape[::-1])
+        imagery = whole
+        if self._model.device == "cpu":
+            imagery = Window(*cv2.boundingRect(valid.view(np.uint8)))
+        padded = imagery.pad(max(card.halo, _MIN_RESAMPLING_HALO))
+        return _align(padded, card.stride).intersection(whole).slices_in(whole)
 
     def _read(self, spec: WindowSpec) -> tuple[Patch, NDArray[np.bool_]]:
         """Return the model's input over `padded`, and the validity mask over `native`."""

@@ -2,21 +2,24 @@
 
 1. The connected components of the building mask are collected across windows, each until it is
    complete. So the polygons do not depend on where the window borders fall.
-2. A batch of complete components is packed side by side into one image (`packing`).
-   Instance separation and contour tracing then run once for the batch, and not for each building
+2. Each batch of complete components is packed side by side into a few images (`packing`).
+   Instance separation and contour tracing then run once an image, and not for each building
    (`tracing`).
-3. The contours are regularized, unless the shape is `raw`.
+3. The batch's contours are regularized, unless the shape is `raw`.
 4. Regularization can push nearby buildings into each other. So a polygon is held until no
    building that is still to come can reach it, and is trimmed if it overlaps another.
+
+Steps 2 and 3 run on threads, while the caller goes on with the next windows.
 
 Buildings that are too small or too unsure are dropped, and small holes are filled. Both are
 reported as edits, so that the mask can show the same buildings as the polygons.
 """
 
 import logging
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Sequence
-from typing import Any
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import numpy as np
 import shapely
@@ -28,24 +31,46 @@ from rsnas.imagery.grid import Grid, Window
 from rsnas.polygonize.components import Component, ComponentCollector
 from rsnas.polygonize.edits import Edits, EditSink, box_pixels, ignore_edits, pixels_inside
 from rsnas.polygonize.instances import apply_threshold
-from rsnas.polygonize.packing import split_into_batches
 from rsnas.polygonize.ragged import Bools
 from rsnas.polygonize.regularize.overlaps import OverlapResolver
 from rsnas.polygonize.regularize.regularizer import Regularizer
 from rsnas.polygonize.tracing import BuildingTracer, TracedBatch
-from rsnas.utils.threads import map_ahead
 from rsnas.vector.features import Buildings, Footprints, measure_footprints, metric_areas
 
-# Complete components wait until their boxes hold this many pixels, which makes several batches.
-_BATCH_PIXELS = 4_000_000
-# They wait for no more of the scene than this many pixels, because the mask waits with them.
+# Complete components wait until their boxes hold this many pixels. In smaller batches, the calls of
+# NumPy are so short that threads mostly wait for the GIL. More threads than this would too.
+_BATCH_PIXELS = 2_500_000
+_MAX_THREADS = 4
+# Components wait for no more of the scene than this many pixels, because the mask waits with them.
 _MAX_WAIT_PIXELS = 64_000_000
+# Nor is a batch left with the threads for longer than this many pixels take to arrive.
+_MAX_LAG_PIXELS = 16_000_000
 # A building of exactly the minimum area must not be lost to rounding.
 _AREA_RTOL = 1e-6
 _BACKGROUND = 0
 _BUILDING = 1
 
 _log = logging.getLogger(__name__)
+
+
+# A batch's contours, its raw outlines in pixels, and its footprints.
+_Polygonized = tuple[TracedBatch, NDArray[np.object_], Footprints]
+
+
+class _Batch(NamedTuple):
+    """Components that a thread is polygonizing.
+
+    Attributes:
+        result: What they will become; None if there are none.
+        pending: Where the buildings of later batches may lie.
+        top: The first row that this batch or a later one may edit.
+        started: The number of pixels that had arrived when it was started.
+    """
+
+    result: Future[_Polygonized] | None
+    pending: list[Window]
+    top: int
+    started: int
 
 
 class BuildingPolygonizer:
@@ -85,7 +110,8 @@ class BuildingPolygonizer:
         self._thresholds = thresholds
         self._options = options
         self._on_edits = on_edits
-        self._threads = threads
+        self._threads = min(threads, _MAX_THREADS)
+        self._pool = ThreadPoolExecutor(self._threads)  # its threads end when it is garbage
         pixel_area = abs(grid.metric_transform.determinant)
         self._min_pixels = options.min_area / pixel_area
         self._tracer = BuildingTracer(
@@ -98,8 +124,13 @@ class BuildingPolygonizer:
         self._collector = ComponentCollector(grid)
         self._regularizer = Regularizer(grid, options)
         self._overlaps = OverlapResolver(grid, self._regularizer.max_shift_pixels)
+        # The components that wait for a batch, the pixels of their boxes, and their first row.
         self._complete: list[Component] = []
-        self._waited_pixels = 0
+        self._complete_pixels = 0
+        self._complete_top = grid.height
+        self._batches: deque[_Batch] = deque()
+        self._arrived_pixels = 0
+        self._last_start = 0
         # The raw outline, in pixels, and the ID of each building that `_overlaps` holds.
         self._held_outlines = np.empty(0, object)
         self._held_ids = np.empty(0, np.uint32)
@@ -131,59 +162,70 @@ class BuildingPolygonizer:
             window, mask, building=building, outline=outline, valid=valid
         )
         self._drop_specks([c for c in complete if c.box_pixels < self._min_pixels])
-        self._complete += [c for c in complete if c.box_pixels >= self._min_pixels]
+        large = [c for c in complete if c.box_pixels >= self._min_pixels]
+        self._complete += large
+        self._complete_pixels += sum(component.box_pixels for component in large)
 
         width, height = self._grid.width, self._grid.height
         rest_of_row = Window.between(window.right, window.top, width, height)
         rows_below = Window.between(0, window.bottom, width, height)
         open_boxes = [component.box for component in self._collector.open_components]
         pending = [rest_of_row, rows_below, *open_boxes]
-        footprints = Buildings.empty()
-        self._waited_pixels += mask.size
-        is_full = sum(component.box_pixels for component in self._complete) >= _BATCH_PIXELS
-        if is_full or self._waited_pixels >= _MAX_WAIT_PIXELS:
-            footprints = self._flush(pending)
-        unsettled = [*pending, *(component.box for component in self._complete)]
-        self.settled_rows = min(self._first_held_row, *(box.top for box in unsettled if box.width))
-        return footprints
+        self._complete_top = min([self._complete_top, *(component.box.top for component in large)])
+        top = min(self._complete_top, *(box.top for box in pending if box.width))
+        self._arrived_pixels += mask.size
+        is_full = self._complete_pixels >= _BATCH_PIXELS
+        if is_full or self._arrived_pixels - self._last_start >= _MAX_WAIT_PIXELS:
+            self._start_batch(pending, top)
+        ready = []
+        while self._is_batch_due():
+            ready.append(self._end_batch())
+        self.settled_rows = min(self._first_held_row, top, *(each.top for each in self._batches))
+        return Buildings.concat(ready)
 
     def finish(self) -> Buildings:
         """Return the buildings that remain after the last window."""
         self.settled_rows = self._grid.height
-        return self._flush(pending=[])
+        self._start_batch(pending=[], top=self._grid.height)
+        return Buildings.concat([self._end_batch() for _ in range(len(self._batches))])
 
-    def _flush(self, pending: list[Window]) -> Buildings:
-        """Polygonize the complete components. `pending` is where more buildings may yet appear."""
-        raw = []
-        all_filled = []
-        batches = split_into_batches(self._complete)
-        for traced, outlines, footprints in map_ahead(self._polygonize, batches, self._threads):
-            for reason, areas in traced.dropped_areas.items():
-                self._count_dropped(reason, areas)
-            self._on_edits(Edits.of(traced.dropped, _BACKGROUND))
-            all_filled.append(traced.filled)
-            if not len(footprints):
-                continue
-            if self._options.shape == "raw":
-                raw.append(Buildings.of(footprints, traced.ids))
-            else:
-                self._overlaps.add(footprints, traced.contours.neighbors)
-                self._held_outlines = np.concatenate([self._held_outlines, outlines])
-                self._held_ids = np.concatenate([self._held_ids, traced.ids])
+    def _start_batch(self, pending: list[Window], top: int) -> None:
+        result = self._pool.submit(self._polygonize, self._complete) if self._complete else None
+        self._batches.append(_Batch(result, pending, top, started=self._arrived_pixels))
         self._complete = []
-        self._waited_pixels = 0
-        # These come after every batch's drops, because a filled hole can hold a dropped building.
-        for filled in all_filled:
-            self._on_edits(Edits.of(filled, _BUILDING))
-        return Buildings.concat([*raw, self._release(pending)])
+        self._complete_pixels = 0
+        self._complete_top = self._grid.height
+        self._last_start = self._arrived_pixels
 
-    def _polygonize(
-        self, batch: Sequence[Component]
-    ) -> tuple[TracedBatch, NDArray[np.object_], Footprints]:
-        """Return a batch's contours, raw outlines in pixels and footprints, on any thread."""
-        traced = self._tracer.trace(batch)
+    def _is_batch_due(self) -> bool:
+        """Return whether to wait for the oldest batch. No clock decides, so runs are repeatable."""
+        if not self._batches:
+            return False
+        lag = self._arrived_pixels - self._batches[0].started
+        return len(self._batches) > self._threads or lag >= _MAX_LAG_PIXELS
+
+    def _end_batch(self) -> Buildings:
+        """Wait for the oldest batch, and return the buildings that are then ready."""
+        batch = self._batches.popleft()
+        if batch.result is None:
+            return self._release(batch.pending)
+        traced, outlines, footprints = batch.result.result()
+        for reason, areas in traced.dropped_areas.items():
+            self._count_dropped(reason, areas)
+        self._on_edits(Edits.of(traced.dropped, _BACKGROUND))
+        # These come after the drops, because a filled hole can hold a dropped building.
+        self._on_edits(Edits.of(traced.filled, _BUILDING))
+        if self._options.shape == "raw":
+            return Buildings.of(footprints, traced.ids)
+        self._overlaps.add(footprints, traced.contours.neighbors)
+        self._held_outlines = np.concatenate([self._held_outlines, outlines])
+        self._held_ids = np.concatenate([self._held_ids, traced.ids])
+        return self._release(batch.pending)
+
+    def _polygonize(self, components: Sequence[Component]) -> _Polygonized:
+        traced = self._tracer.trace(components)
         contours = traced.contours
-        _log.debug("traced %d buildings in %d components", len(contours), len(batch))
+        _log.debug("traced %d buildings in %d components", len(contours), len(components))
         outlines = contours.rings.polygons()
         if not len(contours):
             return traced, outlines, Footprints.empty()

@@ -301,8 +301,8 @@ def _split_into_parts(
     boxes = bounding_boxes(labels, runs, count)
     parts = []
     for label, (left, top, right, bottom) in enumerate(boxes[1:].tolist(), start=1):
-        crop = np.s_[top:bottom, left:right]
-        is_own = labels[crop] == label
+        crop = slice(top, bottom), slice(left, right)
+        is_own = (labels[crop] == label).view(np.uint8)
         part = Part(
             box=Window(window.left + left, window.top + top, right - left, bottom - top),
             building=building[crop] * is_own,

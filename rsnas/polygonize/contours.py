@@ -15,9 +15,10 @@ Coordinates are pixel corners, with y down. A ring has its region on the right, 
 formula a shell has a positive area and a hole a negative one.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import shapely
@@ -158,6 +159,27 @@ class BuildingContours:
     def __len__(self) -> int:
         return len(self.component)
 
+    @classmethod
+    def concat(cls, parts: Sequence[Self]) -> Self:
+        """Join some contours. The labels and components of each follow on from those before."""
+        rings = [part.rings for part in parts]
+        offsets = to_offsets(np.array([len(part) for part in parts]))[:-1]
+        numbered = list(zip(rings, offsets, strict=True))
+        component_counts = np.array([part.component.max(initial=-1) + 1 for part in parts])
+        components = zip(parts, to_offsets(component_counts), strict=False)
+        return cls(
+            rings=Rings(
+                points=np.concatenate([each.points for each in rings]),
+                other=np.concatenate([each.other + n * (each.other > 0) for each, n in numbered]),
+                is_saddle=np.concatenate([each.is_saddle for each in rings]),
+                lengths=np.concatenate([each.lengths for each in rings]),
+                label=np.concatenate([each.label + n for each, n in numbered]),
+            ),
+            component=np.concatenate([part.component + n for part, n in components]),
+            confidence=np.concatenate([part.confidence for part in parts]),
+            cut=np.concatenate([part.cut for part in parts]),
+        )
+
     @cached_property
     def neighbors(self) -> tuple[Ints, Ints]:
         """The rows of each pair of buildings that share a wall, the lower row first."""
@@ -187,7 +209,7 @@ def find_corners(labels: NDArray[np.integer[Any]], lookup: NDArray[np.int32]) ->
 
     # Each array is (blocks, 4): a pixel as seen from the block's centre, for each heading. The
     # pixels are listed clockwise from the top left, so rolling the list turns the heading.
-    behind_left = lookup[flat[blocks[:, None] + [0, 1, width + 1, width]]]
+    behind_left = lookup.take(flat[blocks[:, None] + [0, 1, width + 1, width]])
     left = np.roll(behind_left, -1, axis=1)
     right = np.roll(behind_left, -2, axis=1)
     behind_right = np.roll(behind_left, -3, axis=1)

@@ -7,6 +7,7 @@ Masks have long runs of equal pixels, so areas and bounding boxes are summed ove
 encoding instead of over the pixels.
 """
 
+from functools import reduce
 from typing import Any
 
 import cv2
@@ -44,10 +45,12 @@ def label_instances(ids: NDArray[np.uint32], mask: Bools) -> NDArray[np.int32]:
 
 def row_runs(image: NDArray[Any]) -> tuple[Ints, Ints]:
     """Return the flat start index and the length of each run of equal pixels within a row."""
-    is_start = np.ones(image.shape, bool)
-    np.not_equal(image[:, 1:], image[:, :-1], out=is_start[:, 1:])
+    flat = image.ravel()
+    is_start = np.empty(flat.size + 1, bool)
+    np.not_equal(flat[1:], flat[:-1], out=is_start[1:-1])
+    is_start[:: image.shape[1]] = True  # the last one ends the last run
     starts = np.flatnonzero(is_start)
-    return starts, np.diff(starts, append=image.size)
+    return starts[:-1], starts[1:] - starts[:-1]
 
 
 def bounding_boxes(labels: NDArray[np.int32], runs: tuple[Ints, Ints], count: int) -> Ints:
@@ -89,6 +92,8 @@ def areas_and_sums(
 
 def labelled_pixels(labels: NDArray[np.int32], is_selected: Bools) -> Ints:
     """Return the flat indices of the pixels whose label is selected."""
+    if not is_selected.any():
+        return np.empty(0, np.intp)
     starts, lengths = row_runs(labels)
     in_selection = is_selected[labels.ravel()[starts]]
     return concat_ranges(starts[in_selection], lengths[in_selection])
@@ -142,7 +147,7 @@ def grow_regions(labels: NDArray[np.int32], pixels: Ints, max_distance: int | No
     width = labels.shape[1]
     steps = (1, -1, width, -width)
     flat[pixels] = UNASSIGNED
-    neighbor_label = np.maximum.reduce([flat.take(pixels - step) for step in steps])
+    neighbor_label = reduce(np.maximum, (flat[pixels - step] for step in steps))
     reached = np.flatnonzero(neighbor_label > 0)
     frontier = pixels.take(reached)
     flat[frontier] = neighbor_label.take(reached)
@@ -154,9 +159,11 @@ def grow_regions(labels: NDArray[np.int32], pixels: Ints, max_distance: int | No
             break
         assigned = []
         for step in steps:
-            sources = frontier.compress(flat.take(frontier + step) == UNASSIGNED)
+            # Unlike `take` and `compress`, indexing keeps the GIL while the frontier is small.
+            (found,) = (flat[frontier + step] == UNASSIGNED).nonzero()
+            sources = frontier[found]
             targets = sources + step
-            flat[targets] = flat.take(sources)
+            flat[targets] = flat[sources]
             assigned.append(targets)
         frontier = np.concatenate(assigned)
     return pixels.compress(flat.take(pixels) == UNASSIGNED)

@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rsnas.imagery.grid import Window
 from rsnas.polygonize.components import Component
 from rsnas.polygonize.ragged import Ints
 
-# The width in pixels of the image that a batch is packed into.
+# The width in pixels of an image that components are packed into.
 _SHELF_WIDTH = 1024
-# A batch of about this many pixels stays in the CPU's cache, yet gives each numpy call enough work.
-_BATCH_PIXELS = 1_000_000
+# An image of about this many pixels stays in the CPU's cache, yet gives numpy's calls enough work.
+_IMAGE_PIXELS = 1_000_000
+# What a border of one pixel adds to the left, top, width and height of a box.
+_BORDER = (-1, -1, 2, 2)
 
 
 @dataclass(frozen=True)
@@ -50,52 +51,50 @@ class PackedImage:
         return pixels + self.shifts[self.component_at(pixels)]
 
 
-def split_into_batches(components: Sequence[Component]) -> list[list[Component]]:
-    """Split components into batches of like size, in each of which they have like heights.
+def split_among_images(components: Sequence[Component]) -> list[list[Component]]:
+    """Split components into groups of like size, in each of which they have like heights.
 
-    A very long component gets a batch of its own, or the packed image would be huge.
+    A very long component is a group of its own, or the packed image would be huge.
     """
     long = [[c] for c in components if max(c.box.shape) >= _SHELF_WIDTH]
     short = [c for c in components if max(c.box.shape) < _SHELF_WIDTH]
     short.sort(key=lambda component: -component.box.height)
     ends = np.cumsum([component.box_pixels for component in short])
     total = int(ends.max(initial=1))
-    batch_of = (ends - 1) * max(round(total / _BATCH_PIXELS), 1) // total
-    cuts = [*np.flatnonzero(np.diff(batch_of, prepend=-1)).tolist(), len(short)]
+    group_of = (ends - 1) * max(round(total / _IMAGE_PIXELS), 1) // total
+    cuts = [*np.flatnonzero(np.diff(group_of, prepend=-1)).tolist(), len(short)]
     return [*long, *(short[start:end] for start, end in pairwise(cuts))]
 
 
 def pack_components(components: Sequence[Component]) -> PackedImage:
     """Copy the probabilities of some components into one image."""
-    boxes = [component.box.pad(1) for component in components]
-    cells, shape = _shelf_pack(boxes)
-    shifts = np.array([(box.left, box.top) for box in boxes]) - cells
+    boxes = np.array([component.box for component in components]) + _BORDER
+    cells, shape = _shelf_pack(boxes[:, 2].tolist(), boxes[:, 3].tolist())
+    shifts = boxes[:, :2] - cells
     building = np.zeros(shape, np.uint8)
     first_outline = components[0].parts[0].outline
     outline = None if first_outline is None else np.zeros(shape, first_outline.dtype)
     for component, (left, top) in zip(components, shifts.tolist(), strict=True):
-        image_in_scene = Window(left, top, width=shape[1], height=shape[0])
         for part in component.parts:
-            slices = part.box.slices_in(image_in_scene)
+            x, y, width, height = part.box
+            slices = slice(y - top, y - top + height), slice(x - left, x - left + width)
             building[slices] |= part.building
             if outline is not None and part.outline is not None:
                 outline[slices] |= part.outline
     return PackedImage(building=building, outline=outline, cells=cells, shifts=shifts)
 
 
-def _shelf_pack(boxes: Sequence[Window]) -> tuple[Ints, tuple[int, int]]:
+def _shelf_pack(widths: list[int], heights: list[int]) -> tuple[Ints, tuple[int, int]]:
     """Lay boxes out in rows, tallest first. Return each one's x and y, and the whole's shape."""
-    widths = [box.width for box in boxes]
     width = max(min(_SHELF_WIDTH, sum(widths)), max(widths))
-    cells = np.empty((len(boxes), 2), np.intp)
+    cells = [(0, 0)] * len(widths)
     x = width  # The first box starts a shelf.
     top, bottom = 0, 0
-    for index in sorted(range(len(boxes)), key=lambda index: -boxes[index].height):
-        box = boxes[index]
-        if x + box.width > width:
+    for index in sorted(range(len(widths)), key=heights.__getitem__, reverse=True):
+        if x + widths[index] > width:
             x = 0
             top = bottom
-            bottom += box.height
+            bottom += heights[index]
         cells[index] = x, top
-        x += box.width
-    return cells, (bottom, width)
+        x += widths[index]
+    return np.array(cells), (bottom, width)

@@ -19,7 +19,7 @@ from rsnas.polygonize.labeling import (
     label_instances,
     labelled_pixels,
 )
-from rsnas.polygonize.packing import PackedImage, pack_components
+from rsnas.polygonize.packing import PackedImage, pack_components, split_among_images
 from rsnas.polygonize.ragged import Bools, Floats, Ints
 
 
@@ -60,7 +60,18 @@ class BuildingTracer:
     fills_gaps: bool
 
     def trace(self, components: Sequence[Component]) -> TracedBatch:
-        """Trace the buildings of some complete components."""
+        """Trace the buildings of one or more complete components."""
+        groups = map(self._trace_group, split_among_images(components))
+        contours, ids, filled, dropped, areas = zip(*groups, strict=True)
+        return TracedBatch(
+            BuildingContours.concat(contours),
+            ids=np.concatenate(ids),
+            filled=np.concatenate(filled),
+            dropped=np.concatenate(dropped),
+            dropped_areas={key: np.concatenate([each[key] for each in areas]) for key in areas[0]},
+        )
+
+    def _trace_group(self, components: Sequence[Component]) -> TracedBatch:
         packed = pack_components(components)
         labels = self._separate(packed)
         areas, prob_sums = areas_and_sums(labels, packed.building)

@@ -6,8 +6,9 @@ tile takes 1.35 s and not 0.9 s, and a scene of 6,144 pixels a side peaks at 700
 
 import sqlite3
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from numpy.typing import NDArray
 from rasterio.crs import CRS
 
 from rsnas.errors import RsnasError, first_line
+from rsnas.utils.threads import in_batches
 from rsnas.vector.features import Attributes, FeatureSink, Schema
 
 _UNDEFINED_CARTESIAN_SRS = -1
@@ -28,6 +30,8 @@ _CUSTOM_SRS = 100_000
 _RESERVED_PREFIXES = ("gpkg", "sqlite_", "layer_styles")
 # The magic, version 1, and the flags for little-endian without an envelope. The SRS ID follows.
 _GEOMETRY_HEADER = b"GP\x00\x01"
+# Every version of SQLite takes this many values in one statement.
+_MAX_VARIABLES = 999
 _COLUMN_TYPES = {
     "integer": "INTEGER",
     "real": "REAL",
@@ -134,16 +138,10 @@ class _Layer:
         self._count += len(geometry)
         blobs = [header + wkb for wkb in shapely.to_wkb(geometry)]
         columns = [attributes[name].tolist() for name in self._schema.fields]
-        self._database.executemany(
-            f"INSERT INTO {self._table} VALUES (?, ?{', ?' * len(columns)})",
-            zip(ids, blobs, *columns, strict=True),
-        )
+        self._insert_rows(self._table, ids, blobs, *columns)
         bounds = shapely.bounds(geometry)
         min_x, min_y, max_x, max_y = bounds.T.tolist()
-        self._database.executemany(
-            f"INSERT INTO {self._index} VALUES (?, ?, ?, ?, ?)",
-            zip(ids, min_x, max_x, min_y, max_y, strict=True),
-        )
+        self._insert_rows(self._index, ids, min_x, max_x, min_y, max_y)
         self._extent[:2] = np.fmin(self._extent[:2], bounds[:, :2].min(axis=0))
         self._extent[2:] = np.fmax(self._extent[2:], bounds[:, 2:].max(axis=0))
 
@@ -176,6 +174,13 @@ class _Layer:
         if self._schema.style:
             self._add_style(self._schema.style)
         self._database.commit()
+
+    def _insert_rows(self, table: str, *columns: Sequence[object]) -> None:
+        """Insert many rows with each statement. `executemany` would wait for the GIL after each."""
+        marks = f"({', '.join('?' * len(columns))})"
+        for rows in in_batches(zip(*columns, strict=True), max(_MAX_VARIABLES // len(columns), 1)):
+            statement = f"INSERT INTO {table} VALUES {', '.join([marks] * len(rows))}"
+            self._database.execute(statement, list(chain.from_iterable(rows)))
 
     def _add_style(self, qml: str) -> None:
         """Store the default style. Its table is listed last, so readers still take the polygons."""

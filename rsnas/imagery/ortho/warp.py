@@ -160,4 +160,4 @@ def interpolate(values: NDArray[Any], window: Window, step: int) -> NDArray[np.f
     """Interpolate values at `nodes_around(window, step)` bilinearly to the window's pixels."""
     covered = Window(*(side * step for side in nodes_around(window, step)))
     dense: Any = cv2.resize(values.astype(np.float32, copy=False), (covered.width, covered.height))
-    return np.ascontiguousarray(dense[window.slices_in(covered)])
+    return dense[window.slices_in(covered)]

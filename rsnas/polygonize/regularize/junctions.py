@@ -25,6 +25,7 @@ from rsnas.polygonize.ragged import Bools, Floats, Ints, Points, run_offsets, su
 from rsnas.polygonize.regularize.arcs import Arcs
 from rsnas.polygonize.regularize.line_fit import Walls
 from rsnas.polygonize.regularize.moments import (
+    Moments,
     central_moments,
     centroid,
     contour_length,
@@ -54,7 +55,7 @@ class Junctions:
     """The wall ends that meet at each junction. End 2n is the start of wall n, and 2n + 1 its end.
 
     Attributes:
-        ends: The ends at each junction, (junctions, 4). A row is padded with its last end.
+        ends: The ends at each junction, (4, junctions). A column is padded with its last end.
         of_end: The junction of each end, (2 * walls,).
     """
 
@@ -123,8 +124,8 @@ def find_junctions(arcs: Arcs, wall_arc: Ints, component: Ints) -> Junctions:
 
     _, of_end, counts = np.unique(keys.ravel(), return_inverse=True, return_counts=True)
     by_junction = np.argsort(of_end, kind="stable")
-    padded_columns = np.minimum(np.arange(_MAX_WALLS), counts[:, None] - 1)
-    return Junctions(by_junction[to_offsets(counts)[:-1, None] + padded_columns], of_end)
+    padded_rows = np.minimum(np.arange(_MAX_WALLS)[:, None], counts - 1)
+    return Junctions(by_junction[to_offsets(counts)[:-1] + padded_rows], of_end)
 
 
 def merge_collinear(
@@ -145,29 +146,27 @@ def merge_collinear(
     penalty = penalty.copy()
     own_residual = residual(moments, direction)
 
-    def fit_together(one: Ints, two: Ints) -> tuple[Points, Floats]:
-        """Return the direction of two lines as one, and their residual along the longer."""
+    def join(one: Ints, two: Ints) -> tuple[Ints, Ints, Moments]:
+        """Return the longer of two lines, the shorter, and the moments of both as one."""
         length = contour_length(moments)
         is_longer = length[one] >= length[two]
-        longer, shorter = np.where(is_longer, one, two), np.where(is_longer, two, one)
-        both = moments[:, one] + moments[:, two]
-        along_longer = residual(both, direction[longer])
-        along_shorter = residual(both, direction[shorter])
-        # The longer decides, unless it is free and the shorter's direction fits about as well.
-        shorter_decides = (direction[longer] == 0) & (
-            along_shorter < along_longer + penalty[longer]
-        )
-        return direction[np.where(shorter_decides, shorter, longer)], along_longer
+        both = moments.take(one, axis=1) + moments.take(two, axis=1)
+        return np.where(is_longer, one, two), np.where(is_longer, two, one), both
 
     def cost(one: Ints, two: Ints) -> Floats:
-        _, combined_residual = fit_together(one, two)
-        added_residual = combined_residual - own_residual[one] - own_residual[two]
+        longer, _, both = join(one, two)
+        added_residual = residual(both, direction[longer]) - own_residual[one] - own_residual[two]
         return added_residual - np.minimum(penalty[one], penalty[two])
 
     def merge(kept: Ints, absorbed: Ints) -> None:
-        direction[kept], _ = fit_together(kept, absorbed)
-        moments[:, kept] += moments[:, absorbed]
-        own_residual[kept] = residual(moments[:, kept], direction[kept])
+        longer, shorter, both = join(kept, absorbed)
+        along_longer, along_shorter = residual(both, direction[np.stack([longer, shorter])])
+        # The longer decides, unless it is free and the shorter's direction fits about as well.
+        fits_shorter = along_shorter < along_longer + penalty[longer]
+        shorter_decides = (direction[longer] == 0) & fits_shorter
+        direction[kept] = direction[np.where(shorter_decides, shorter, longer)]
+        moments[:, kept] = both
+        own_residual[kept] = np.where(shorter_decides, along_shorter, along_longer)
         penalty[kept] = np.minimum(penalty[kept], penalty[absorbed])
 
     pairs = one[can_merge], two[can_merge]
@@ -203,56 +202,51 @@ def lay_out_junctions(
         is_pinned: Whether each wall's junctions stay where they are on the contour.
         tolerance: The size of detail to smooth away, in the ground frame.
     """
-    # Arrays have a row per junction. Those with two axes have a column per wall end.
+    # Arrays have a column per junction. Those with two axes have a row per wall end.
     max_shift = MAX_CORNER_SHIFT * tolerance
-    rows = np.arange(len(junctions.ends))
+    columns = np.arange(junctions.ends.shape[1])
     wall = junctions.ends // 2
     line = lines.of_wall[wall]
-    on_contour = np.column_stack([walls.start, walls.end]).ravel()[junctions.ends[:, 0]]
+    on_contour = np.column_stack([walls.start, walls.end]).ravel()[junctions.ends[0]]
     # An orthogonal line outranks any free one, and then a longer line outranks a shorter.
-    rank = lines.length[line] + np.where(lines.is_free[line], 0, _FAR)
-    dominant = line[rows, rank.argmax(axis=1)]
+    rank = (lines.length + np.where(lines.is_free, 0, _FAR))[line]
+    dominant = line[rank.argmax(axis=0), columns]
 
     # Parallel walls need a step between them. So each junction has one more candidate: the
     # perpendicular to its dominant line, through its point on the contour.
     point = np.concatenate([lines.point, on_contour])
     direction = np.concatenate([lines.direction, 1j * lines.direction[dominant]])
-    perpendicular = len(walls) + rows
-    candidates = np.column_stack([line, perpendicular])
+    perpendicular = len(walls) + columns
+    candidates = np.vstack([line, perpendicular])
 
-    # The best candidate moves the ends least. These have the shape (junctions, candidates, ends).
-    crossings = _intersect(point, direction, (candidates[:, :, None], line[:, None, :]))
-    is_on_candidate = candidates[:, :, None] == line[:, None, :]
-    shift = np.where(is_on_candidate, 0, np.abs(crossings - on_contour[:, None, None])).max(axis=2)
-    # A shared wall is preferred, because following it gives no building an extra corner. The
-    # perpendicular is the last resort.
-    bias = np.column_stack(
-        [np.where(is_shared[wall], 0, max_shift), np.full(len(rows), 2 * max_shift)]
-    )
-    best = np.where(shift <= max_shift, shift + bias, np.inf).argmin(axis=1)
-    reference = candidates[rows, best]
-    ends = crossings[rows, best]
-    is_on_reference = is_on_candidate[rows, best]
+    # The best candidate moves the ends least. A shared wall is preferred, because following it
+    # gives no building an extra corner. The perpendicular is the last resort.
+    shift = _largest_shifts(candidates, point[candidates] - on_contour, direction[candidates])
+    bias = np.vstack([~is_shared[wall], np.full(len(columns), 2)]) * max_shift
+    best = np.where(shift <= max_shift, shift + bias, np.inf).argmin(axis=0)
+    reference = candidates[best, columns]
+    ends = _intersect(point, direction, (reference, line))
+    is_on_reference = line == reference
 
     # Walls on the reference line end where the highest-ranking other wall crosses it. So does a
     # free wall that would otherwise leave a tiny step.
-    anchor = ends[rows, np.where(is_on_reference, -1, rank).argmax(axis=1)][:, None]
+    anchor = ends[np.where(is_on_reference, -1, rank).argmax(axis=0), columns]
     is_snapped = lines.is_free[line] & (np.abs(ends - anchor) < _MIN_STEP * tolerance)
     ends = np.where(is_on_reference | is_snapped, anchor, ends)
 
     # Without a reference line, all walls end in one point. That is the contour's point, projected
     # onto the dominant line if it may move that far.
-    has_pinned_wall = is_pinned[wall].any(axis=1)
-    shifts_too_far = shift[rows, best] > max_shift
-    has_no_reference = shifts_too_far | has_pinned_wall | is_on_reference.all(axis=1)
+    has_pinned_wall = is_pinned[wall].any(axis=0)
+    shifts_too_far = shift[best, columns] > max_shift
+    has_no_reference = shifts_too_far | has_pinned_wall | is_on_reference.all(axis=0)
     projected = _intersect(point, direction, (dominant, perpendicular))
     stays = has_pinned_wall | (np.abs(projected - on_contour) > max_shift)
-    common_end = np.where(stays, on_contour, projected)
-    ends = np.where(has_no_reference[:, None], common_end[:, None], ends)
+    ends = np.where(has_no_reference, np.where(stays, on_contour, projected), ends)
     reference[has_no_reference] = NO_REFERENCE
 
     wall_ends = np.empty(2 * len(walls), complex)
-    wall_ends[junctions.ends] = np.round(ends / _SNAP_GRID) * _SNAP_GRID
+    wall_ends[junctions.ends] = ends
+    wall_ends = (np.rint(wall_ends.view(float) / _SNAP_GRID) * _SNAP_GRID).view(complex)
     return JunctionLayout(
         line=lines.of_wall,
         ends=wall_ends.reshape(-1, 2),
@@ -264,10 +258,30 @@ def lay_out_junctions(
 def _meeting_walls(junctions: Junctions) -> tuple[Ints, Ints]:
     """Return every pair of walls that meet at a junction."""
     earlier, later = np.triu_indices(_MAX_WALLS, 1)
-    is_padding = np.diff(junctions.ends, axis=1, prepend=-1) == 0
-    is_pair = ~is_padding[:, later]
+    is_pair = junctions.ends[later] != junctions.ends[later - 1]  # and not padding
+    junction, pair = np.divmod(np.flatnonzero(is_pair.T), len(later))
     wall = junctions.ends // 2
-    return wall[:, earlier][is_pair], wall[:, later][is_pair]
+    return wall[earlier[pair], junction], wall[later[pair], junction]
+
+
+def _largest_shifts(line: Ints, point: Points, direction: Points) -> Floats:
+    """Return how far from the origin each line crosses the others of its column, at most.
+
+    The arguments have the shape (lines, junctions), as has the result. The last row's lines are
+    not among the others.
+    """
+    offset = (point * direction.conj()).imag
+    x, y = direction.real.copy(), direction.imag.copy()
+    largest = np.zeros(line.shape)
+    for other in range(len(line) - 1):
+        # The law of cosines gives the square of the distance from the two lines' offsets.
+        cosine = x * x[other] + y * y[other]
+        chord_squared = offset**2 + offset[other] ** 2 - 2 * (offset * offset[other]) * cosine
+        sine_squared = 1 - cosine**2
+        is_parallel = sine_squared <= _PARALLEL_SINE**2
+        squared = chord_squared / np.maximum(sine_squared, _PARALLEL_SINE**2) + is_parallel * _FAR
+        np.maximum(largest, squared * (line != line[other]), out=largest)
+    return np.sqrt(largest)
 
 
 def _intersect(point: Points, direction: Points, pairs: tuple[Ints, Ints]) -> Points:

@@ -7,8 +7,10 @@ oblique. An oblique wall has a higher penalty. So a rounded corner or a wobble i
 of its own, and a true diagonal is.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from itertools import pairwise
+from typing import Self
 
 import numpy as np
 
@@ -43,6 +45,8 @@ _ROUGHNESS_FACTOR = 15
 _STAIRCASE_RESIDUAL_PER_LENGTH = 0.1
 # The limit keeps the search linear in the length of an arc. Longer walls are merged afterwards.
 _MAX_SEGMENTS_PER_WALL = 24
+# Arcs are searched in groups of about this many segments, whose tables take 7 MB.
+_SEGMENTS_PER_SEARCH = 12_000
 
 # In tolerances. Anything smaller is as likely to be a blurred square.
 _MIN_CIRCLE_RADIUS = 3.0
@@ -125,22 +129,25 @@ def fit_walls(segments: Walls, main_direction: Points, penalty: Floats) -> Walls
     if not len(segments):
         return segments
     offsets = run_offsets(segments.arc)
-    # With the longest arcs first, those that the search has not finished are always a prefix.
     longest_first = np.argsort(-np.diff(offsets), kind="stable")
-    first = offsets[:-1][longest_first]
     counts = np.diff(offsets)[longest_first]
-    arc = segments.arc[first]
-    tables = _fill_tables(
-        segments.moments, first, counts, main_direction=main_direction[arc], penalty=penalty[arc]
-    )
-    starts, kinds = _backtrack(tables, first, last=first + counts - 1)
+    kind_at_start = np.full(len(segments), -1)
+    for start, end in pairwise(run_offsets(np.cumsum(counts) // _SEGMENTS_PER_SEARCH)):
+        first = offsets[longest_first[start:end]]
+        arc = segments.arc[first]
+        search = _WallSearch(
+            first, counts[start:end], main_direction=main_direction[arc], penalty=penalty[arc]
+        )
+        for wall_starts, kinds in search.best_walls(segments.moments):
+            kind_at_start[wall_starts] = kinds
+    starts = np.flatnonzero(kind_at_start >= 0)
     ends = np.append(starts[1:], len(segments)) - 1
     return Walls(
         arc=segments.arc[starts],
         start=segments.start[starts],
         end=segments.end[ends],
         moment_rows=np.add.reduceat(segments.moment_rows, starts),
-        direction=main_direction[segments.arc[starts]] * _KIND_DIRECTIONS[kinds],
+        direction=main_direction[segments.arc[starts]] * _KIND_DIRECTIONS[kind_at_start[starts]],
     )
 
 
@@ -193,98 +200,94 @@ def fit_circles(arcs: Arcs, points: Points, tolerance: float) -> Walls:
     )
 
 
-class _Tables(NamedTuple):
-    """The tables of the dynamic programming, each with the shape (kinds of wall, segments).
+class _WallSearch:
+    """The dynamic programming, which runs along all arcs in step, a segment at a time.
 
-    Attributes:
-        cost: The least cost of the arc up to a wall that ends with this segment.
-        span: How many earlier segments that wall includes.
-        previous_kind: The best kind for the wall before one that starts with this segment.
+    Its tables have a column for each segment: the first segments of all arcs, then their second
+    ones, and so on. The longest arcs come first, so each step works on plain slices.
+
+    Args:
+        first: The first segment of each arc.
+        counts: Its number of segments, in descending order.
+        main_direction: Its main direction, or 0.
+        penalty: What it pays for a wall.
     """
 
-    cost: Floats
-    span: Ints
-    previous_kind: Ints
+    def __init__(
+        self, first: Ints, counts: Ints, *, main_direction: Points, penalty: Floats
+    ) -> None:
+        arcs_per_step = np.searchsorted(-counts, -np.arange(counts[0]))
+        self._counts = counts
+        self._main_direction = main_direction
+        self._offsets = to_offsets(arcs_per_step)
+        self._step = to_list_ids(arcs_per_step)
+        self._arc = concat_ranges(np.zeros_like(arcs_per_step), arcs_per_step)
+        self._segment = first[self._arc] + self._step
 
+        is_free = main_direction == 0
+        orthogonal_penalty = np.where(is_free, np.inf, penalty)
+        oblique_penalty = np.where(is_free, 1, OBLIQUE_PENALTY_FACTOR) * penalty
+        self._kind_penalty = np.stack([orthogonal_penalty, orthogonal_penalty, oblique_penalty])
+        # Two parallel walls in a row need a third between them. The shape is (kind, kind, arcs).
+        self._transition_penalty = np.diag([1.0, 1.0, 0.0])[:, :, None] * penalty
 
-def _fill_tables(
-    moments: Moments, first: Ints, counts: Ints, *, main_direction: Points, penalty: Floats
-) -> _Tables:
-    """Run the dynamic programming along all arcs in step, a segment at a time.
+    def best_walls(self, moments: Moments) -> Iterator[tuple[Ints, Ints]]:
+        """Yield the first segment and the kind of each arc's last wall, then of the one before."""
+        costs = self._residuals(moments[:, self._segment])
+        least = self._accumulate(costs)
 
-    `moments` are those of the segments. The other arrays have a row per arc, longest first:
-    `first` is its first segment, and `counts` its number of segments.
-    """
-    shape = (len(_KIND_DIRECTIONS), moments.shape[1])
-    cost = np.zeros(shape)
-    span = np.zeros(shape, np.intp)
-    previous_kind = np.zeros(shape, np.intp)
-    # This is the least cost of all that comes before a wall that starts with the segment.
-    cost_before = np.zeros(shape)
+        arc = np.arange(len(self._counts))
+        step = self._counts - 1
+        transition = np.zeros((1, len(arc)))
+        while len(arc):
+            last = self._offsets[step] + arc
+            kind = (least[:, last] + transition).argmin(axis=0)
+            step = step - costs[:, kind, last].argmin(axis=0)
+            yield self._segment[self._offsets[step] + arc], kind
+            has_more = step > 0
+            arc = arc[has_more]
+            step = step[has_more] - 1
+            transition = self._transition_penalty[:, kind[has_more], arc]
 
-    is_free = main_direction == 0
-    orthogonal_penalty = np.where(is_free, np.inf, penalty)
-    oblique_penalty = np.where(is_free, 1, OBLIQUE_PENALTY_FACTOR) * penalty
-    kind_penalty = np.stack([orthogonal_penalty, orthogonal_penalty, oblique_penalty])
-    # Two parallel walls in a row need a third between them. The shape is (kind, kind, arcs).
-    transition_penalty = np.diag([1.0, 1.0, 0.0])[:, :, None] * penalty
-    residuals = _wall_residuals(moments, first, counts, main_direction=main_direction)
+    def _residuals(self, moments: Moments) -> Floats:
+        """Return the residual of each wall by its span, its kind and its last segment.
 
-    spans = np.arange(_MAX_SEGMENTS_PER_WALL)
-    active_counts = np.searchsorted(-counts, -np.arange(counts[0]))
-    for step, active in enumerate(active_counts):
-        segment = first[:active] + step
-        if step > 0:
-            transitions = cost[:, segment - 1] + transition_penalty[:, :, :active]
-            previous_kind[:, segment] = transitions.argmin(axis=1)
-            cost_before[:, segment] = transitions.min(axis=1)
-        # The costs have the shape (kind, arcs, spans).
-        costs = residuals[:, segment, : step + 1]
-        costs += cost_before[:, segment[:, None] - spans[: step + 1]]
-        span[:, segment] = costs.argmin(axis=2)
-        cost[:, segment] = costs.min(axis=2) + kind_penalty[:, :active]
-    return _Tables(cost, span, previous_kind)
+        The span is the number of earlier segments that it includes. The residual is infinite for a
+        wall that would begin before its arc.
+        """
+        spans = min(self._counts[0], _MAX_SEGMENTS_PER_WALL)
+        residuals = np.full((spans, len(_KIND_DIRECTIONS), len(self._arc)), np.inf)
+        previous = self._offsets[self._step - 1] + self._arc
+        roughness_factor = np.where(self._main_direction == 0, 0.0, _ROUGHNESS_FACTOR)[self._arc]
+        to_main_axes = (self._main_direction.conj() ** 2)[self._arc]
+        walls = moments
+        for span, (start, next_start) in enumerate(pairwise(self._offsets[: spans + 1])):
+            spread, anisotropy = central_moments(walls)
+            along_main = (anisotropy * to_main_axes[start:]).real
+            costs = (spread - np.stack([along_main, -along_main, np.abs(anisotropy)])) / 2
+            staircase = _STAIRCASE_RESIDUAL_PER_LENGTH * contour_length(walls)
+            costs[_OBLIQUE] += roughness_factor[start:] * np.maximum(costs[_OBLIQUE] - staircase, 0)
+            residuals[span, :, start:] = costs
+            # Each wall that has a segment after it takes that in.
+            walls = walls.take(previous[next_start:] - start, axis=1)
+            walls += moments[:, next_start:]
+        return residuals
 
+    def _accumulate(self, costs: Floats) -> Floats:
+        """Add to each wall's residual, in place, the least cost of all that comes before it.
 
-def _wall_residuals(
-    moments: Moments, first: Ints, counts: Ints, *, main_direction: Points
-) -> Floats:
-    """Return the residual of each wall by its kind, its last segment and its span.
-
-    The arguments are those of `_fill_tables`. Walls that would begin before their arc are not set.
-    """
-    max_spans = min(counts[0], _MAX_SEGMENTS_PER_WALL)
-    residuals = np.empty((len(_KIND_DIRECTIONS), max_spans, moments.shape[1]))
-    last = concat_ranges(first, counts)
-    arc = to_list_ids(counts)
-    roughness_factor = np.where(main_direction == 0, 0, _ROUGHNESS_FACTOR)
-    to_main_axes = main_direction.conj() ** 2
-    walls = moments[:, last]
-    for span in range(max_spans):
-        spread, anisotropy = central_moments(walls)
-        along_main = (anisotropy * to_main_axes[arc]).real
-        costs = (spread - np.stack([along_main, -along_main, np.abs(anisotropy)])) / 2
-        staircase = _STAIRCASE_RESIDUAL_PER_LENGTH * contour_length(walls)
-        costs[_OBLIQUE] += roughness_factor[arc] * np.maximum(costs[_OBLIQUE] - staircase, 0)
-        residuals[:, span, last] = costs
-        # Each wall that has a segment after it takes that in.
-        grows = np.flatnonzero(arc[1:] == arc[:-1])
-        arc = arc[grows]
-        last = last[grows] + 1
-        walls = walls.take(grows, axis=1) + moments.take(last, axis=1)
-    return residuals.transpose(0, 2, 1)
-
-
-def _backtrack(tables: _Tables, first: Ints, last: Ints) -> tuple[Ints, Ints]:
-    """Follow the tables back from each arc's last segment. Return each wall's start and kind."""
-    kind_at_start = np.full(tables.cost.shape[1], -1)
-    kind = tables.cost[:, last].argmin(axis=0)
-    while len(last):
-        start = last - tables.span[kind, last]
-        kind_at_start[start] = kind
-        has_more = start > first
-        first = first[has_more]
-        last = start[has_more] - 1
-        kind = tables.previous_kind[kind, start][has_more]
-    starts = np.flatnonzero(kind_at_start >= 0)
-    return starts, kind_at_start[starts]
+        Returns:
+            The least cost of the arc up to a wall of each kind that ends with each segment.
+        """
+        least = np.empty(costs.shape[1:])
+        # What comes before a wall that starts at each of the last steps, (spans, kinds, arcs).
+        before = np.zeros((1, *self._kind_penalty.shape))
+        for start, end in pairwise(self._offsets.tolist()):
+            arcs = np.s_[..., : end - start]
+            before = before[:_MAX_SEGMENTS_PER_WALL][arcs]
+            totals = costs[: len(before), :, start:end]
+            totals += before
+            least[:, start:end] = best = totals.min(axis=0) + self._kind_penalty[arcs]
+            before_next = (best + self._transition_penalty[arcs]).min(axis=1)
+            before = np.concatenate([before_next[None], before])
+        return least

@@ -45,7 +45,8 @@ def contour_length(moments: Moments) -> Floats:
 
 def centroid(moments: Moments) -> Points:
     """Return the centroid, which the best line in any direction passes through."""
-    return moments[1] / contour_length(moments)
+    # Dividing a complex array takes five times as long.
+    return moments[1] * (1 / contour_length(moments))
 
 
 def central_moments(moments: Moments) -> tuple[Floats, Points]:

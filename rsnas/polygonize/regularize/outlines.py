@@ -75,7 +75,9 @@ def _node_edges(
     points = np.concatenate([start, end])
     direction = directions[line]
     along = points.real * direction.real + points.imag * direction.imag
-    order = np.lexsort((along, line))
+    # This takes half the time of `np.lexsort`.
+    _, rank = np.unique(along, return_inverse=True)
+    order = np.argsort(line * len(rank) + rank, kind="stable")
     line = line[order]
     points = points[order]
 

@@ -14,7 +14,7 @@ import shapely
 from numpy.typing import NDArray
 
 from rsnas.imagery.grid import Grid, Window
-from rsnas.polygonize.ragged import Bools, Floats, Ints, Points
+from rsnas.polygonize.ragged import Bools, Ints, Points
 from rsnas.vector.features import Footprints, measure_footprints
 
 # The gap that trimming leaves between two buildings.
@@ -37,11 +37,9 @@ class OverlapResolver:
 
     def __init__(self, grid: Grid, max_shift_pixels: int) -> None:
         self._grid = grid
-        self._padding = max_shift_pixels * np.array([-1, -1, 1, 1])
+        self._max_shift_pixels = max_shift_pixels
         self._pixel_size = abs(grid.transform.determinant) ** 0.5  # in map units
         self._held = Footprints.empty()
-        # The padded bounds of each held polygon, in pixels.
-        self._bounds: Floats = np.empty((0, 4))
         # The neighbours to subtract from a held polygon, by the polygon's `id`.
         self._to_subtract: dict[int, list[shapely.Polygon]] = {}
 
@@ -54,8 +52,6 @@ class OverlapResolver:
         """
         first_new = len(self._held)
         self._held = Footprints.concat([self._held, footprints])
-        bounds = shapely.bounds(self._grid.to_pixels(footprints.geometry))
-        self._bounds = np.concatenate([self._bounds, bounds + self._padding])
 
         # Rows count from the first new building, so those held before have negative rows.
         polygons = self._held.geometry
@@ -81,8 +77,10 @@ class OverlapResolver:
 
         That is where more buildings may yet appear.
         """
-        pending_tree = shapely.STRtree([window.box() for window in pending if min(window.shape)])
-        rows, _ = pending_tree.query(shapely.box(*self._bounds.T))
+        reached = [window.pad(self._max_shift_pixels) for window in pending if min(window.shape)]
+        left, top, width, height = np.reshape(reached, (-1, 4)).T
+        boxes = self._grid.to_map(shapely.box(left, top, left + width, top + height))
+        _, rows = shapely.STRtree(self._held.geometry).query(boxes, "intersects")
         is_held = np.zeros(len(self._held), bool)
         is_held[rows] = True
         return is_held
@@ -94,7 +92,6 @@ class OverlapResolver:
         """
         ready = self._held[~is_held]
         self._held = self._held[is_held]
-        self._bounds = self._bounds[is_held]
 
         polygons = ready.geometry.copy()
         for row, polygon in enumerate(polygons):
