@@ -13,6 +13,7 @@ from typing import Any
 import rsnas
 from rsnas.errors import RsnasError, UsageError, first_line
 from rsnas.records import Failure, Progress, Record, silent
+from rsnas.utils.extras import install_command
 from rsnas.utils.paths import Source, absolute
 from rsnas.utils.signals import raise_if_interrupted
 from rsnas.utils.threads import share_cores
@@ -109,7 +110,7 @@ def connect(address: str) -> Iterator[Cluster]:
         from distributed.comm.addressing import get_address_host_port
     except ImportError as error:
         raise RsnasError(
-            f"--scheduler {address}: Dask is not installed; pip install 'rsnas[cluster]'"
+            f"--scheduler {address}: Dask is not installed; run: {install_command('cluster')}"
         ) from error
     with _dask_logs_silenced():
         try:

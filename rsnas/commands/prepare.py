@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
 from rsnas.batch.cache import OutputCache
 from rsnas.batch.runner import SceneJob, run_scenes
+from rsnas.commands.aoi import AoiMixin
 from rsnas.config.commands.tile import PrepareConfig
 from rsnas.imagery.geotiff import COPY_WINDOW_SIZE, write_scene
 from rsnas.imagery.open import iter_scenes, open_scene
@@ -15,7 +15,6 @@ from rsnas.imagery.raster import limit_gdal_cache
 from rsnas.records import Failure, Progress
 from rsnas.results.tile import PrepareResult
 from rsnas.utils.paths import Source
-from rsnas.vector.reader import AreaOfInterest
 
 
 def prepare(
@@ -28,15 +27,10 @@ def prepare(
 
 
 @dataclass
-class PrepareJob(SceneJob[PrepareConfig, PrepareResult]):
+class PrepareJob(SceneJob[PrepareConfig, PrepareResult], AoiMixin):
     """Orthorectifies, crops, resamples and stretches a scene, as far as the options ask."""
 
     RESULT = PrepareResult
-
-    @cached_property
-    def aoi(self) -> AreaOfInterest | None:
-        """The area of interest, which is read once for all scenes."""
-        return AreaOfInterest(self.config.aoi) if self.config.aoi else None
 
     def outputs(self, scene_stem: str) -> dict[str, str]:
         """Return the name of the GeoTIFF."""
@@ -46,7 +40,7 @@ class PrepareJob(SceneJob[PrepareConfig, PrepareResult]):
         """Write the prepared scene."""
         path = files["output"]
         with open_scene(source, self.config, scratch=path.parent) as original:
-            area = self.aoi.on(original) if self.aoi else None
+            area = self.aoi_on(original)
             scene = prepare_scene(original, self.config, area)
             with limit_gdal_cache(original, 2 * COPY_WINDOW_SIZE):
                 write_scene(scene, path, progress)

@@ -14,6 +14,7 @@ import numpy as np
 import shapely
 
 from rsnas.batch.cache import OutputCache
+from rsnas.commands.aoi import AoiMixin
 from rsnas.commands.layer_job import LayerJob, run_layer_job
 from rsnas.config.commands.segment import SegmentConfig
 from rsnas.config.groups import PolygonOptions
@@ -37,9 +38,9 @@ from rsnas.inference.preview import Preview
 from rsnas.inference.sliding_window import WINDOW_SIZE, Region, WindowPrediction, predict_windows
 from rsnas.records import Failure, Progress
 from rsnas.results.segment import SegmentResult
+from rsnas.utils.extras import require_training
 from rsnas.utils.paths import Source, absolute
 from rsnas.utils.threads import available_cores
-from rsnas.vector.reader import AreaOfInterest
 
 _MOSAIC = Path("mosaic")
 
@@ -71,7 +72,7 @@ def find_model(model: Path | None) -> tuple[Path, bytes | None]:
     # Path.is_dir raises for a name that is too long.
     if not os.path.isdir(path) and path.suffix != ".safetensors":  # noqa: PTH112
         return path, None
-    # These import torch, which an ONNX model does not need.
+    require_training(f"{path}: running a run folder, and not an ONNX model,")
     from rsnas.export.onnx import export_in_fp32
     from rsnas.training.checkpoint import checkpoint_path
 
@@ -89,7 +90,7 @@ def _require_bounded(scene: Scene, aoi: shapely.Geometry | None) -> None:
 
 
 @dataclass
-class SegmentJob(LayerJob[SegmentConfig, SegmentResult]):
+class SegmentJob(LayerJob[SegmentConfig, SegmentResult], AoiMixin):
     """Segments a scene or, if there are `mosaic_tiles`, the mosaic of them.
 
     Attributes:
@@ -124,11 +125,6 @@ class SegmentJob(LayerJob[SegmentConfig, SegmentResult]):
         )
         model.card = model.card.model_copy(update={"thresholds": thresholds})
         return model
-
-    @cached_property
-    def aoi(self) -> AreaOfInterest | None:
-        """The area of interest, which is read once for all scenes."""
-        return AreaOfInterest(self.config.aoi) if self.config.aoi else None
 
     @property
     def writes_polygons(self) -> bool:
@@ -184,7 +180,7 @@ class SegmentJob(LayerJob[SegmentConfig, SegmentResult]):
         else:
             scene = open_tile(source)
         with scene:
-            aoi = self.aoi.on(scene) if self.aoi else None
+            aoi = self.aoi_on(scene)
             _require_bounded(scene, aoi)
             if not self.config.bands:
                 require_imagery(scene)

@@ -5,12 +5,13 @@ import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Self
 
 from rsnas.batch.runner import Job
 from rsnas.card import ImagerySpec
+from rsnas.commands.aoi import AoiMixin
 from rsnas.config.commands.tile import TileConfig
 from rsnas.datasets.labels import AlignedLabels, LabelSource
 from rsnas.datasets.pairing import NoLabelsError
@@ -28,7 +29,7 @@ from rsnas.imagery.raster import limit_gdal_cache
 from rsnas.imagery.scene import Scene
 from rsnas.records import Failure, Notes, PixelSize, Progress, Record, attempt
 from rsnas.utils.paths import Source, absolute
-from rsnas.vector.reader import AreaOfInterest, Polygons
+from rsnas.vector.reader import Polygons
 
 _UNLABELLED_TILE_SIZE = 512
 # This holds a row of tiles, even of imagery that is downsampled several times.
@@ -54,7 +55,7 @@ class UnlabelledScene(Failure):
 
 
 @dataclass
-class TileJob(Job[TileConfig, TiledScene | Failure]):
+class TileJob(Job[TileConfig, TiledScene | Failure], AoiMixin):
     """Cuts a scene into tiles, in a new folder below `scratch`.
 
     The first scene that can be used sets `tile_size` and `bands` for the rest. `stems` has
@@ -68,11 +69,6 @@ class TileJob(Job[TileConfig, TiledScene | Failure]):
     parts: dict[Source, list[Source]]
     tile_size: int | None
     bands: tuple[str | None, ...] | None = None
-
-    @cached_property
-    def aoi(self) -> AreaOfInterest | None:
-        """The area of interest, which is read once for all scenes."""
-        return AreaOfInterest(self.config.aoi) if self.config.aoi else None
 
     def run(self, sources: Iterable[Source], progress: Progress) -> Iterator[TiledScene | Failure]:
         """Yield each scene's tiles.
@@ -118,7 +114,7 @@ class TileJob(Job[TileConfig, TiledScene | Failure]):
             else:
                 original = stack.enter_context(open_part(source))
             stack.enter_context(limit_gdal_cache(original, _CACHED_ROWS))
-            area = self.aoi.on(original) if self.aoi else None
+            area = self.aoi_on(original)
             scene = prepare_scene(original, self.config, area)
             if self.bands:
                 scene = match_bands(scene, self.bands)

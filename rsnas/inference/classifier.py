@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from rsnas.errors import RsnasError
 from rsnas.imagery.bands import BandChoice
 from rsnas.imagery.chips import read_image, shared_gdal_env
+from rsnas.imagery.grid import Grid
 from rsnas.imagery.scene import Patch
 from rsnas.inference.model import Model, fill_and_pad
 from rsnas.records import Failure, Notes, attempt
@@ -89,12 +90,14 @@ class ImagePrediction(NamedTuple):
 
     Attributes:
         source: The image.
+        grid: Its own grid.
         probs: The probability of each class.
         nodata_fraction: The fraction of the image that is nodata.
         notes: How the image was preprocessed, and any warnings.
     """
 
     source: Source
+    grid: Grid
     probs: NDArray[np.float32]
     nodata_fraction: float
     notes: Notes
@@ -125,6 +128,7 @@ class _Image(NamedTuple):
     """An image that has been read and resized for the classifier."""
 
     source: Source
+    grid: Grid
     chip: Patch
     nodata_fraction: float
     notes: Notes
@@ -174,11 +178,14 @@ def _read(
         classifier.require_extent(source, meters, remedy=remedy)
     elif min(grid.window.shape) > _MAX_DOWNSCALING * classifier.image_size:
         notes.warn("far larger than the training images; --grid classifies it cell by cell")
-    return _Image(source, chip, nodata_fraction=1 - valid_pixels / chip.valid.size, notes=notes)
+    nodata_fraction = 1 - valid_pixels / chip.valid.size
+    return _Image(source, grid, chip, nodata_fraction=nodata_fraction, notes=notes)
 
 
 def _prediction(image: _Image, probs: NDArray[np.float32]) -> ImagePrediction | Failure:
     if not np.isfinite(probs).all():
         error = f"{image.source}: its values overflow the model; check its nodata value"
         return Failure(input=str(image.source), error=error)
-    return ImagePrediction(image.source, probs, image.nodata_fraction, notes=image.notes)
+    return ImagePrediction(
+        image.source, image.grid, probs, nodata_fraction=image.nodata_fraction, notes=image.notes
+    )

@@ -20,17 +20,18 @@ from rsnas.errors import RsnasError, first_line
 from rsnas.imagery.scene import Patch
 from rsnas.inference.checks import as_model_error, read_graph, smoke_test, validate_model
 from rsnas.inference.session import Session, has_nvidia_gpu
+from rsnas.models import BUILDINGS, BUNDLED
 from rsnas.polygonize.instances import apply_threshold
 from rsnas.records import Notes
+from rsnas.utils.extras import install_command
 
 # A batch of shape (N, channels, H, W).
 Images = NDArray[Any]
 # A forward pass, from raw pixel values to probabilities.
 Forward = Callable[[Images], Images]
 
-_BUNDLED_FOLDER = Path(__file__).parent.parent / "models"
-BUNDLED_MODEL = _BUNDLED_FOLDER / "buildings.onnx"  # the default
-BUNDLED_MODELS = (BUNDLED_MODEL, _BUNDLED_FOLDER / "buildings-large.onnx")
+BUNDLED_MODEL = BUILDINGS.path  # the default
+BUNDLED_MODELS = tuple(model.path for model in BUNDLED)
 
 # Each is a number of 90-degree rotations, and a step along the columns, of which -1 is a flip.
 _TTA_TRANSFORMS = tuple(product(range(4), (1, -1)))
@@ -152,20 +153,21 @@ class Model:
         return probs
 
     def _move_to_cuda(self, graph: bytes, *, is_required: bool) -> None:
+        remedy = "install the driver"
         try:
             if not has_nvidia_gpu():
                 raise RuntimeError("no NVIDIA GPU or driver was found")
+            remedy = f"install the CUDA libraries with {install_command('gpu')}"
             session = Session(_in_fp16(graph, self.card), "cuda")
             # Some CUDA libraries load only at the first run.
             smoke_test(self.path, session, self.card)
         except Exception as error:
             if is_required:
                 raise RsnasError(
-                    f"--device cuda: {first_line(error)}; install the driver, CUDA 13 and cuDNN 9, "
-                    "or use --device cpu"
+                    f"--device cuda: {first_line(error)}; use --device cpu, or {remedy}"
                 ) from error
             _log.info("%s: cannot use the GPU (%s)", self.path, first_line(error))
-            self.notes.add(cuda_not_used=first_line(error))
+            self.notes.add(cuda_not_used=f"{first_line(error)}; {remedy}")
         else:
             self._session = session
             self.device = "cuda"

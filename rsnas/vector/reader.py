@@ -14,7 +14,6 @@ from pyproj import CRS
 
 from rsnas.errors import RsnasError
 from rsnas.imagery.grid import Grid, crs_transformer, wrap_longitude
-from rsnas.imagery.scene import Scene
 from rsnas.utils.paths import Source, unique_paths, visible_entries
 from rsnas.vector.layer import TEXT_SUFFIXES, Layer, read_layer
 
@@ -203,22 +202,6 @@ class Polygons:
         is_intact = right - left < _MAX_LONGITUDE
         indices = np.flatnonzero(shapely.intersects(shapely.envelope(polygons), extent) & is_intact)
         return polygons[indices], indices
-
-
-class AreaOfInterest:
-    """The polygons of `--aoi`, which are read once for any number of scenes."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-
-    def on(self, scene: Scene) -> shapely.Geometry:
-        """Return the union of the polygons, in the scene's pixel coordinates."""
-        return self._polygons.area_on(scene.grid, scene.path)
-
-    @cached_property
-    def _polygons(self) -> Polygons:
-        # The file is read on first use, so that a bad one is reported in each scene's record.
-        return read_polygons(self._path)
 
 
 def read_polygons(
