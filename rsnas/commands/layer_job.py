@@ -3,10 +3,10 @@
 import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import cv2
 
@@ -17,12 +17,14 @@ from rsnas.config.values import VECTOR_FORMAT_SUFFIXES
 from rsnas.errors import MB, UsageError
 from rsnas.imagery.open import IMAGE_SUFFIXES
 from rsnas.records import Failure, Progress, Record
-from rsnas.utils.paths import Source
+from rsnas.utils.paths import Source, absolute
 from rsnas.utils.threads import available_cores
 from rsnas.vector.zones import ZONES_ENDING, PlaceZones, ZoneFile
 
 ConfigT = TypeVar("ConfigT", SegmentConfig, PolygonizeConfig)
 ResultT = TypeVar("ResultT", bound=Record)
+
+MOSAIC = Path("mosaic")
 
 # A worker takes as long to start as a dozen chips do, and 200 MB.
 _MIN_INPUTS_PER_WORKER = 16
@@ -34,7 +36,21 @@ _log = logging.getLogger(__name__)
 
 @dataclass
 class LayerJob(SceneJob[ConfigT, ResultT]):
-    """A job whose config has `LayerOptions`."""
+    """A job whose config has `LayerOptions`.
+
+    Attributes:
+        mosaic_tiles: The inputs of `--mosaic`, which are one input named `MOSAIC`.
+    """
+
+    mosaic_tiles: Sequence[Source] = field(default=(), kw_only=True)
+
+    def parts(self, source: Source) -> Sequence[Source]:
+        """Return the tiles of a mosaic, or else the input itself."""
+        return self.mosaic_tiles or [source]
+
+    def for_workers(self) -> Self:
+        """Return the job as a worker runs it, from another working directory."""
+        return replace(super().for_workers(), mosaic_tiles=list(map(absolute, self.mosaic_tiles)))
 
     def run(self, sources: Iterable[Source], progress: Progress) -> Iterator[ResultT | Failure]:
         """Yield a record for each input, in order. Many small ones are shared among processes."""
@@ -88,11 +104,13 @@ def run_layer_job(
     job: LayerJob[Any, ResultT], sources: Sequence[Source], layer: Path | None, progress: Progress
 ) -> Iterator[ResultT | Failure]:
     """Yield a record for each input. If `-o` names a `layer`, the files take its stem."""
+    if job.config.mosaic and sources:
+        job.mosaic_tiles = sources
+        sources = [MOSAIC]
     if layer and len(sources) > 1:
-        remedy = ", or pass --mosaic" if isinstance(job.config, SegmentConfig) else ""
         raise UsageError(
             f"-o {layer}: names one layer, but there are {len(sources)} scenes; give -o a "
-            f"folder{remedy}"
+            "folder, or pass --mosaic"
         )
     _ = job.zone_file  # a bad file fails the command at once, and not each input in turn
     return run_scenes(job, sources, progress, stems=[layer.stem] * len(sources) if layer else None)

@@ -9,17 +9,19 @@ from pathlib import Path
 from typing import Self
 
 from rsnas.batch.cache import OutputCache
-from rsnas.commands.layer_job import LayerJob, run_layer_job
+from rsnas.commands.layer_job import MOSAIC, LayerJob, run_layer_job
 from rsnas.config.commands.polygonize import PolygonizeConfig
 from rsnas.datasets.classes import LabelSpec
 from rsnas.errors import RsnasError
 from rsnas.imagery.open import PREVIEW_ENDING, scenes_in
 from rsnas.imagery.preprocess import declared_pixel_size
+from rsnas.imagery.vrt import write_mosaic_vrt
 from rsnas.inference.mask_types import BatchSample, open_mask
 from rsnas.inference.outputs import OutputWriter
 from rsnas.inference.sliding_window import WINDOW_SIZE, Region
 from rsnas.records import Failure, Progress
 from rsnas.results.polygonize import PolygonizeResult
+from rsnas.utils.atomic import scratch_folder
 from rsnas.utils.paths import Source, Url, absolute
 from rsnas.utils.threads import available_cores, map_ahead
 
@@ -34,7 +36,8 @@ def polygonize(
     labels = LabelSpec.parse(classes=config.classes)
     # The classes may come from a file, which can change between runs.
     cache = OutputCache.for_config(config, sources, extra=labels.classes)
-    return run_layer_job(PolygonizeJob(config, cache, labels, sources), sources, layer, progress)
+    job = PolygonizeJob(config, cache, labels, batch=[] if config.mosaic else sources)
+    return run_layer_job(job, sources, layer, progress)
 
 
 @dataclass
@@ -65,10 +68,26 @@ class PolygonizeJob(LayerJob[PolygonizeConfig, PolygonizeResult]):
         return replace(super().for_workers(), batch=list(map(absolute, self.batch)))
 
     def write(self, source: Source, files: dict[str, Path], progress: Progress) -> PolygonizeResult:
+        """Polygonize a mask, or the mosaic of the masks."""
+        for part in self.parts(source):
+            if isinstance(part, Path) and part.is_dir():
+                raise RsnasError(f"{part}: the folder holds no masks; check the path")
+        if not self.mosaic_tiles:
+            return self._polygonize(source, files, progress)
+        with scratch_folder(files["vectors"]) as scratch:
+            vrt = scratch / "mosaic.vrt"
+            write_mosaic_vrt(vrt, self.mosaic_tiles)
+            try:
+                return self._polygonize(vrt, files, progress)
+            except RsnasError as error:
+                error.args = (str(error).replace(str(vrt), str(MOSAIC)),)
+                raise
+
+    def _polygonize(
+        self, source: Source, files: dict[str, Path], progress: Progress
+    ) -> PolygonizeResult:
         """Read a mask in windows, and stream its polygons to `files`."""
         config = self.config
-        if isinstance(source, Path) and source.is_dir():
-            raise RsnasError(f"{source}: the folder holds no masks; check the path")
         progress(f"reading {source.name}", 0)
         with ExitStack() as open_files:
             mask = open_files.enter_context(

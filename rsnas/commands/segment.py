@@ -3,19 +3,18 @@
 import copy
 import logging
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Self
 
 import numpy as np
 import shapely
 
 from rsnas.batch.cache import OutputCache
 from rsnas.commands.aoi import AoiMixin
-from rsnas.commands.layer_job import LayerJob, run_layer_job
+from rsnas.commands.layer_job import MOSAIC, LayerJob, run_layer_job
 from rsnas.config.commands.segment import SegmentConfig
 from rsnas.config.groups import PolygonOptions
 from rsnas.errors import MAX_SEGMENTED_PIXELS, RsnasError
@@ -39,10 +38,8 @@ from rsnas.inference.sliding_window import WINDOW_SIZE, Region, WindowPrediction
 from rsnas.records import Failure, Progress
 from rsnas.results.segment import SegmentResult
 from rsnas.utils.extras import require_training
-from rsnas.utils.paths import Source, absolute
+from rsnas.utils.paths import Source
 from rsnas.utils.threads import available_cores
-
-_MOSAIC = Path("mosaic")
 
 _log = logging.getLogger(__name__)
 
@@ -56,14 +53,9 @@ def segment(
     implied = {"polygons": True} if layer else {}
     config = config.with_output_folder().model_copy(update={"model": model_path, **implied})
     sources = list(iter_scenes(inputs, config.output))
-    job = SegmentJob(
-        config,
-        OutputCache.for_config(config, sources),
-        mosaic_tiles=sources if config.mosaic else [],
-        graph=graph,
-    )
+    job = SegmentJob(config, OutputCache.for_config(config, sources), graph=graph)
     job.check_model()
-    return run_layer_job(job, [_MOSAIC] if job.mosaic_tiles else sources, layer, progress)
+    return run_layer_job(job, sources, layer, progress)
 
 
 def find_model(model: Path | None) -> tuple[Path, bytes | None]:
@@ -94,11 +86,9 @@ class SegmentJob(LayerJob[SegmentConfig, SegmentResult], AoiMixin):
     """Segments a scene or, if there are `mosaic_tiles`, the mosaic of them.
 
     Attributes:
-        mosaic_tiles: The inputs of `--mosaic`.
         graph: The export of a run that was given as the model. A cluster's workers get it too.
     """
 
-    mosaic_tiles: Sequence[Source]
     graph: bytes | None = field(default=None, repr=False)
 
     RESULT = SegmentResult
@@ -164,19 +154,11 @@ class SegmentJob(LayerJob[SegmentConfig, SegmentResult], AoiMixin):
         """Return 1 for a GPU, which one process keeps busy, and else `--threads` or the cores."""
         return 1 if self.model.device == "cuda" else self.config.threads or available_cores()
 
-    def parts(self, source: Source) -> Sequence[Source]:
-        """Return the tiles of a mosaic, or else the scene itself."""
-        return self.mosaic_tiles or [source]
-
-    def for_workers(self) -> Self:
-        """Return the job as a worker runs it, from another working directory."""
-        return replace(super().for_workers(), mosaic_tiles=list(map(absolute, self.mosaic_tiles)))
-
     def write(self, source: Source, files: dict[str, Path], progress: Progress) -> SegmentResult:
         """Open a scene and segment it."""
         open_tile = partial(open_scene, options=self.config, scratch=files["mask"].parent)
         if self.mosaic_tiles:
-            scene: Scene = MosaicScene(_MOSAIC, self.mosaic_tiles, open_tile)
+            scene: Scene = MosaicScene(MOSAIC, self.mosaic_tiles, open_tile)
         else:
             scene = open_tile(source)
         with scene:

@@ -200,6 +200,7 @@ class PolygonizeKeywords(TypedDict, total=False):
     mask_type: Literal["binary", "probability", "instances", "classes"] | None
     min_area: float
     min_confidence: float
+    mosaic: bool
     overwrite: bool
     resolution: float | None
     scheduler: str | None

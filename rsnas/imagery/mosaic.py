@@ -42,16 +42,26 @@ class MosaicScene(Scene):
         name: What messages call the mosaic.
         paths: The tiles, which must share their bands and dtype, and about their pixel size.
         open_tile: Opens one of them. Only the most recently used tiles stay open.
+        may_reproject: Whether to take a tile that does not fit the grid.
+
+    Attributes:
+        windows: Where each tile lies on the grid.
     """
 
     def __init__(
-        self, name: Path, paths: Sequence[Source], open_tile: Callable[[Source], Scene]
+        self,
+        name: Path,
+        paths: Sequence[Source],
+        open_tile: Callable[[Source], Scene],
+        *,
+        may_reproject: bool = True,
     ) -> None:
         self.path = name
         self.notes = Notes()
         self.notes.add(sheets=len(paths))
         self._paths = paths
         self._open_tile = open_tile
+        self._may_reproject = may_reproject
         self._open_tiles: dict[int, Scene] = {}  # the least recently used first
         self._lock = threading.Lock()
         self._read_lock = threading.Lock() if len(paths) > _MAX_OPEN_TILES else nullcontext()
@@ -69,15 +79,15 @@ class MosaicScene(Scene):
             self.close()
             raise
         self.grid = self._first_grid.cropped(extent)
-        self._windows = [window.relative_to(extent) for window in windows]
-        self._tree = shapely.STRtree([window.box() for window in self._windows])
+        self.windows = [window.relative_to(extent) for window in windows]
+        self._tree = shapely.STRtree([window.box() for window in self.windows])
         _log.info("%s: joined %d tiles into %s", name, len(paths), self)
 
     def read(self, window: Window) -> Patch:
         """Read a window from the tiles that it overlaps. Gaps between tiles are nodata."""
         patch = self.blank(window)
         for index in sorted(self._tree.query(window.box()), reverse=True):
-            tile_window = self._windows[index]
+            tile_window = self.windows[index]
             overlap = window.intersection(tile_window)
             if not (overlap.width and overlap.height):
                 continue
@@ -138,6 +148,8 @@ class MosaicScene(Scene):
             left, top = shifts[:, 0].tolist()
             return Window(round(left), round(top), grid.width, grid.height)
 
+        if not self._may_reproject:
+            raise self._mismatch(tile, "its CRS, rotation or pixel size")
         area, first_area = grid.pixel_area, self._first_grid.pixel_area
         if (
             not (area and first_area)

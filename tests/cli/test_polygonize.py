@@ -12,7 +12,14 @@ from PIL import Image
 
 from rsnas.commands import polygonize as command
 from rsnas.datasets.classes import classes_from_names
-from tests.helpers.builders import draw_houses, ground_box, read_band, stub_model, write_raster
+from tests.helpers.builders import (
+    draw_houses,
+    ground_box,
+    north_up,
+    read_band,
+    stub_model,
+    write_raster,
+)
 from tests.helpers.towns import noise
 
 # Houses of 80 m². The first two share a wall.
@@ -231,3 +238,45 @@ def test_a_batch_resumes_and_one_bad_mask_fails_alone(rsnas):
         assert [record["status"] for record in outcome.records] == [status, "failed"]
     assert "already exists" in rsnas("polygonize", "masks/a.tif", "-o", "out").error
     assert rsnas("polygonize", "masks", "-o", "one.gpkg").code == 2
+
+
+def write_halves(pixels, **profile):
+    """Cut a mask through its third house."""
+    write_raster(Path("in/west.tif"), pixels[..., :80], **profile)
+    east = north_up(left=north_up().c + 40)
+    write_raster(Path("in/east & more.tif"), pixels[..., 80:], transform=east, **profile)
+
+
+@pytest.mark.parametrize("name", BUILDING_MASKS)
+def test_a_mosaic_gives_the_polygons_of_the_whole_mask(rsnas, polygonize, name):
+    mask_type, pixels, profile = BUILDING_MASKS[name]
+    whole = polygonize(pixels, **profile).record
+    write_halves(pixels, **profile)
+    record = rsnas("polygonize", "in", "--mosaic", "-o", "joined").record
+    assert (record["input"], record["mask_type"]) == ("mosaic", mask_type)
+    assert record["area_m2"] == whole["area_m2"]
+    assert layer("joined/mosaic.gpkg").equals(layer())
+    assert not list(Path("joined").rglob("*.vrt"))
+
+
+def test_a_gap_in_a_mosaic_is_nodata_and_an_earlier_mask_covers_a_later(rsnas):
+    write_raster(Path("a.tif"), BINARY[:, :80])
+    write_raster(Path("b.tif"), np.ones((96, 40), np.uint8))
+    write_raster(Path("c.tif"), BINARY[:, :28], transform=north_up(left=north_up().c + 50))
+    record = rsnas("polygonize", "a.tif", "b.tif", "c.tif", "--mosaic", "-o", "a.gpkg").record
+    assert record["nodata_share"] == pytest.approx(20 / 128, abs=1e-3)
+    houses = layer("a.gpkg")
+    assert sorted(houses.area_m2) == [40, 80, 80, 80, 160]
+    assert 40 in houses.area_m2[houses.cut].tolist()
+
+
+def test_a_mosaic_refuses_masks_that_are_unlike(rsnas):
+    write_raster(Path("a.tif"), BINARY)
+    write_raster(Path("nodata.tif"), BINARY, nodata=255)
+    write_raster(Path("coarse.tif"), BINARY, transform=north_up(0.52))
+    write_raster(Path("plain.tif"), BINARY, crs=None)
+    for name in ("nodata.tif", "coarse.tif", "plain.tif"):
+        error = rsnas("polygonize", "a.tif", name, "--mosaic", "-o", "out").error
+        assert error.startswith(name) and "drop --mosaic" in error
+    write_raster(Path("photo.tif"), noise(0, (3, 96, 128), 1))
+    assert rsnas("polygonize", "photo.tif", "--mosaic", "-o", "out").error.startswith("mosaic: ")

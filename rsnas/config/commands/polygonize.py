@@ -39,6 +39,9 @@ class PolygonizeConfig(LayerOptions, ResolutionOptions, BatchOptions):
     building_value: int | None = option(
         None, "Take the pixels of this value for buildings, and no others.", metavar="VALUE"
     )
+    mosaic: bool = option(
+        False, "Treat the masks as adjacent tiles of one mask, and name its outputs mosaic."
+    )
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -51,4 +54,6 @@ class PolygonizeConfig(LayerOptions, ResolutionOptions, BatchOptions):
             self.refuse(["threshold", "min_confidence"], f"to --mask-type {self.mask_type}")
         if self.classes or self.mask_type == "classes":
             self.refuse(["threshold", "min_confidence", "tolerance"], "to land cover")
+        if self.mosaic:
+            self.refuse(["shard"], "to --mosaic, which makes one result")
         return self
