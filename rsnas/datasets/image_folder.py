@@ -12,6 +12,7 @@ from rsnas.card import IGNORE_INDEX, ImagerySpec, LabelClass
 from rsnas.datasets.classes import classes_from_names
 from rsnas.datasets.imagery_scan import (
     ImageryScan,
+    common_band_order,
     common_bands,
     scan_imagery,
     subsample,
@@ -22,6 +23,7 @@ from rsnas.datasets.splits import find_split_folders, hold_out_by_name
 from rsnas.errors import RsnasError
 from rsnas.imagery.chips import match_colors, open_image, read_image
 from rsnas.imagery.open import is_scene, scenes_in
+from rsnas.imagery.raster import RGB, DefaultTags
 from rsnas.imagery.scene import Patch
 from rsnas.utils.paths import require_file, visible_entries
 
@@ -167,9 +169,13 @@ def _with_class_indices(classes: ImagesByClass, names: Sequence[str]) -> list[tu
 def _scan(images: Sequence[Path]) -> ImageryScan:
     """Scan images from all over the dataset, which may differ in their bands and types."""
     sampled = subsample(images, _SCANNED_IMAGES)
+    bands = common_bands(sampled)
+    if isinstance(bands, DefaultTags) and (order := common_band_order(sampled)):
+        # The unnamed band tells `match_colors` that images with default tags are in this order.
+        bands = tuple(name if name in RGB else None for name in map(str, order))
     return scan_imagery(
         sampled,
-        common_bands(sampled),
+        bands,
         opener=open_image,
         band_matcher=match_colors,
         pixels_per_image=_SCANNED_PIXELS_PER_IMAGE,

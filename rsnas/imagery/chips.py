@@ -19,14 +19,15 @@ from rasterio.io import DatasetReader
 from rsnas.card import ImagerySpec, ValueRange
 from rsnas.errors import RsnasError
 from rsnas.imagery import gdal
+from rsnas.imagery.band_order import RGBN
 from rsnas.imagery.bands import BandChoice, choose_bands, gray_as_rgb, match_bands
 from rsnas.imagery.grid import Grid, Window
 from rsnas.imagery.open import IMAGE_SUFFIXES, open_scene
 from rsnas.imagery.orientation import UPRIGHT, read_orientation
 from rsnas.imagery.preprocess import match_value_range
-from rsnas.imagery.raster import RGB, limit_gdal_cache
+from rsnas.imagery.raster import RGB, DefaultTags, limit_gdal_cache
 from rsnas.imagery.scene import Patch, Scene, SceneView
-from rsnas.imagery.views import AreaView, ResampledScene, StretchedScene, resize_masked
+from rsnas.imagery.views import AreaView, BandView, ResampledScene, StretchedScene, resize_masked
 from rsnas.records import Notes
 from rsnas.utils.paths import Source
 
@@ -107,6 +108,8 @@ def match_colors(scene: Scene, wanted: Bands, choice: BandChoice | None = None) 
     """Do `match_bands`, but convert between grey and RGB, which folders of photos often mix."""
     if scene.bands == wanted and not choice:
         return scene
+    if isinstance(scene.bands, DefaultTags) and not choice and _may_lack_tags(wanted):
+        return BandView(scene, range(len(wanted)), wanted)
     chosen = choose_bands(scene, choice)
     if wanted == RGB and (gray := gray_as_rgb(chosen)):
         return gray
@@ -186,6 +189,14 @@ class _GrayView(SceneView):
         if self.dtype.kind != "f":
             gray = np.rint(gray)
         return Patch(gray.astype(self.dtype), valid)
+
+
+def _may_lack_tags(wanted: Bands) -> bool:
+    """Return whether a model may have learned from `DefaultTags`, and so takes those in order.
+
+    One small image seldom shows its order. Such a model has no name for one of its four bands.
+    """
+    return len(wanted) == len(RGBN) and None in wanted
 
 
 def _match_chip_values(scene: Scene, wanted: ValueRange, *, has_scene_range: bool) -> Scene:

@@ -7,6 +7,8 @@ import pytest
 import rasterio
 from PIL import Image
 
+from rsnas.datasets.image_folder import open_image_folder
+from rsnas.errors import RsnasError
 from tests.helpers.builders import north_up, read_band, write_raster
 
 ORDERS = ["red,green,blue,nir", "blue,green,red,nir", "nir,red,green,blue"]
@@ -134,3 +136,17 @@ def test_pixels_that_show_no_order_are_refused_and_get_no_names(rsnas, stub):
     assert rsnas(*command, "--bands", "nir,red,green,blue").record["bands_used"] == [2, 3, 4]
     with rasterio.open(rsnas("tile", "a.tif", "--whole", "-o", "whole").record["output"]) as whole:
         assert whole.descriptions == (None,) * 4
+
+
+def test_a_classifier_names_the_bands_of_its_folders_and_reads_them_alike(bands):
+    pixels = stack(bands, ORDERS[1])
+    # The last image is so small that its own pixels show no order.
+    parts = {"a/1": np.s_[:250, :], "b/1": np.s_[250:500, :], "b/2": np.s_[500:508, :8]}
+    for name, part in parts.items():
+        write_raster(Path(f"set/train/{name}.tif"), pixels[:, *part], None)
+    folder = open_image_folder(Path("set"), ["train"])
+    assert folder.imagery.bands == ("blue", "green", "red", None)
+    assert (folder.read(Path("set/train/b/2.tif"), 8).pixels == pixels[:, *parts["b/2"]]).all()
+    named = write_raster(Path("a.tif"), stack(bands, ORDERS[0]), names=ORDERS[0].split(","))
+    with pytest.raises(RsnasError, match="--bands"):
+        folder.read(named, 8)
