@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rsnas.card import IGNORE_INDEX
+from rsnas.polygonize.ragged import run_offsets
 
 _BYTE_VALUES = 256
 _TOP_K = 5
@@ -55,9 +56,11 @@ class ConfusionMatrix:
         if truth.shape != predicted.shape:
             raise ValueError(f"shapes differ: {truth.shape} and {predicted.shape}")
         num_classes = len(self.matrix)
-        pairs = truth.astype(np.uint16) << 8 | predicted.astype(np.uint16)
-        counts = np.bincount(pairs.ravel(), minlength=_BYTE_VALUES**2)
-        counts = counts.reshape(_BYTE_VALUES, _BYTE_VALUES)
+        pairs = (truth.astype(np.uint16) << 8 | predicted.astype(np.uint16)).ravel()
+        # Runs of equal pairs are several times quicker to count than pixels.
+        offsets = run_offsets(pairs)
+        counts = np.bincount(pairs[offsets[:-1]], np.diff(offsets), minlength=_BYTE_VALUES**2)
+        counts = counts.astype(np.int64).reshape(_BYTE_VALUES, _BYTE_VALUES)
         class_counts = counts[:num_classes, :num_classes]
         if class_counts.sum() != counts[:IGNORE_INDEX, :IGNORE_INDEX].sum():
             raise ValueError(f"a value lies beyond the {num_classes} classes")

@@ -18,6 +18,7 @@ MATCH_IOU = 0.5
 # Keeps rounding from ruling out a pair whose IoU is exactly `MATCH_IOU`.
 _ROUNDING_SLACK = 0.999
 # A vertex that turns less than this lies on a straight wall, as where a neighbour's wall meets it.
+_ID_BITS = 32
 _MIN_CORNER_DEGREES = 1.0
 # A vertex that turns less than this is collinear, and is no part of the shape.
 _COLLINEAR_DEGREES = 1e-3
@@ -106,7 +107,7 @@ def match_instances(
     """Match the objects of two instance rasters.
 
     Args:
-        truth: The ground truth, with an ID above 0 for each object and 0 elsewhere.
+        truth: The ground truth, with an ID from 1 to 2**31 - 1 for each object and 0 elsewhere.
         predicted: The prediction, in the same form and shape.
         min_pixels: Smaller objects count on neither side.
     """
@@ -119,13 +120,14 @@ def match_instances(
     is_start[1:] = (true_ids[1:] != true_ids[:-1]) | (predicted_ids[1:] != predicted_ids[:-1])
     starts = np.flatnonzero(is_start)
     lengths = np.diff(starts, append=truth.size)
-    true = _measure_instances(true_ids[starts], lengths, min_pixels)
-    pred = _measure_instances(predicted_ids[starts], lengths, min_pixels)
-
-    pair_keys = true.index_of_run * len(pred.areas) + pred.index_of_run
-    pairs, pair_of_run = np.unique(pair_keys, return_inverse=True)
-    true_index, pred_index = np.divmod(pairs, len(pred.areas))
+    keys = true_ids[starts].astype(np.int64) << _ID_BITS | predicted_ids[starts]
+    pairs, pair_of_run = np.unique(keys, return_inverse=True)
     intersection = np.bincount(pair_of_run, weights=lengths)
+
+    true = _measure_instances(pairs >> _ID_BITS, intersection, min_pixels)
+    pred = _measure_instances(pairs % (1 << _ID_BITS), intersection, min_pixels)
+    true_index = true.index_of_part
+    pred_index = pred.index_of_part
     iou = intersection / (true.areas[true_index] + pred.areas[pred_index] - intersection)
     are_objects = true.is_object[true_index] & pred.is_object[pred_index]
     matched = _match_greedily(true_index, pred_index, iou * are_objects)
@@ -173,19 +175,19 @@ def corner_counts(
 
 
 class _Instances(NamedTuple):
-    """The distinct IDs of a run-length encoded instance raster, background included."""
+    """The distinct IDs among the parts of an instance raster, background included."""
 
-    index_of_run: NDArray[np.intp]
+    index_of_part: NDArray[np.intp]
     areas: NDArray[Any]
     is_object: NDArray[np.bool_]
 
 
 def _measure_instances(
-    run_ids: NDArray[Any], run_lengths: NDArray[np.intp], min_pixels: int
+    part_ids: NDArray[Any], part_areas: NDArray[Any], min_pixels: int
 ) -> _Instances:
-    ids, index_of_run = np.unique(run_ids, return_inverse=True)
-    areas = np.bincount(index_of_run, weights=run_lengths)
-    return _Instances(index_of_run, areas, is_object=(ids > 0) & (areas >= min_pixels))
+    ids, index_of_part = np.unique(part_ids, return_inverse=True)
+    areas = np.bincount(index_of_part, weights=part_areas)
+    return _Instances(index_of_part, areas, is_object=(ids > 0) & (areas >= min_pixels))
 
 
 def _candidate_pairs(

@@ -24,24 +24,27 @@ Points = NDArray[np.complex128]
 
 def to_offsets(lengths: Ints) -> Ints:
     """Return the offsets of lists of the given lengths."""
-    return np.concatenate([[0], np.cumsum(lengths)]).astype(np.intp)
+    offsets = np.zeros(len(lengths) + 1, np.intp)
+    lengths.cumsum(out=offsets[1:])
+    return offsets
 
 
 def to_list_ids(lengths: Ints) -> Ints:
     """Return the list that each item is in."""
-    return np.repeat(np.arange(len(lengths)), lengths)
+    return np.arange(len(lengths)).repeat(lengths)
 
 
-def run_offsets(keys: Ints) -> Ints:
+def run_offsets(keys: NDArray[Any]) -> Ints:
     """Return the offsets of the runs of equal, adjacent keys."""
-    starts = np.flatnonzero(np.diff(keys, prepend=keys[:1] - 1))
-    return np.append(starts, len(keys))
+    is_start = np.ones(len(keys) + 1, bool)
+    is_start[1:-1] = keys[1:] != keys[:-1]
+    return is_start.nonzero()[0]
 
 
 def concat_ranges(starts: Ints, lengths: Ints) -> Ints:
     """Return `arange(start, start + length)` for every pair, concatenated."""
     offsets = to_offsets(lengths)
-    return np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths)
+    return np.arange(offsets[-1]) + (starts - offsets[:-1]).repeat(lengths)
 
 
 def successors(offsets: Ints) -> Ints:

@@ -39,7 +39,7 @@ def test_undefined_object_metrics_are_none():
     ids=["shifted", "merged", "halved", "too far", "too small", "empty"],
 )
 def test_instances_match_one_to_one(truth, predicted, min_pixels, expected):
-    rasters = [np.array([list(row)], int) * 10**9 for row in (truth, predicted)]
+    rasters = [np.array([list(row)], np.int32) * 2 * 10**8 for row in (truth, predicted)]
     assert match_instances(*rasters, min_pixels) == ObjectCounts(*expected)
 
 
