@@ -9,6 +9,7 @@ import gc
 import signal
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 from loky import BrokenProcessPool, ProcessPoolExecutor
@@ -23,6 +24,8 @@ Process = Callable[[Source, Progress], Any]
 
 # A worker without work ends after this time, so none outlives a command that was killed.
 _IDLE_SECONDS = 10
+# This process gets through about so many chips while the other workers start.
+_INPUTS_AHEAD = 24
 
 _process: Process
 
@@ -30,23 +33,35 @@ _process: Process
 def run_in_processes(
     process: Process, sources: Iterable[Source], workers: int
 ) -> Generator[Any, None, None]:
-    """Yield a record for each input, in order. Each worker unpickles `process` once.
+    """Yield a record for each input, in order. This process is one of the workers.
 
-    Unlike `multiprocessing`, loky does not run the calling script again in each worker.
+    The others unpickle `process` once. Unlike `multiprocessing`, loky does not run the calling
+    script again in each of them.
     """
     pool = ProcessPoolExecutor(
-        workers, timeout=_IDLE_SECONDS, initializer=_start_worker, initargs=(process, workers)
+        workers - 1, timeout=_IDLE_SECONDS, initializer=_start_worker, initargs=(process, workers)
     )
 
-    def run(source: Source) -> Any:
+    def run_there(source: Source) -> Any:
         try:
-            return pool.submit(_run, source).result()
+            return pool.submit(_run_in_worker, source).result()
         except BrokenProcessPool:
             cause = "a worker process was killed; resume with --skip-existing and --threads 1"
             return Failure.of(source, RsnasError(f"{source}: {cause}"))
 
-    # With two inputs under way for each worker, it never waits for this process.
-    with pool, closing(map_ahead(run, sources, 2 * workers)) as records:
+    # With two inputs under way for each other worker, it never waits for this process.
+    runners: list[Callable[[Source], Any]] = [partial(_run, process)]
+    runners += [run_there] * 2 * (workers - 1)
+    threads = len(runners)
+
+    def run(source: Source) -> Any:
+        runner = runners.pop()
+        try:
+            return runner(source)
+        finally:
+            runners.append(runner)
+
+    with pool, closing(map_ahead(run, sources, threads, ahead=_INPUTS_AHEAD)) as records:
         yield from records
 
 
@@ -59,5 +74,9 @@ def _start_worker(process: Process, workers: int) -> None:
     atexit.register(gc.freeze)  # collecting every module's garbage at exit takes 0.1 s
 
 
-def _run(source: Source) -> Any:
-    return attempt(lambda source: _process(source, lambda activity, fraction: None), source)
+def _run_in_worker(source: Source) -> Any:
+    return _run(_process, source)
+
+
+def _run(process: Process, source: Source) -> Any:
+    return attempt(lambda source: process(source, lambda activity, fraction: None), source)

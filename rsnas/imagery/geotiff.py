@@ -143,7 +143,7 @@ def cog_writer(
     """Yield a function that writes windows of a COG, in any order.
 
     GDAL's COG driver can only copy a finished raster, so the windows go to a tiled scratch file
-    first, and the COG is made from that when the context ends.
+    first, or for a single block to memory. The COG is made from that when the context ends.
 
     Args:
         path: The COG.
@@ -158,32 +158,27 @@ def cog_writer(
         is_sparse: Whether to leave out the blocks that are all nodata, which not every reader
             allows.
     """
-    options = _CLASS_SCRATCH_OPTIONS if classes else _SCRATCH_OPTIONS
-    with scratch_folder(path) as scratch:
-        tiled = scratch / "tiled.tif"
-        with _create(
-            tiled, grid, count=len(bands), dtype=dtype, nodata=nodata, **options
-        ) as raster:
-            raster.descriptions = tuple(bands)
-            _tag_scaling(raster, scaling)
-            raster.update_tags(**(tags or {}))
-            if set(RGB) <= set(bands):
-                colors = [name if name in RGB else "undefined" for name in bands]
-                raster.colorinterp = [ColorInterp[color] for color in colors]
-            if classes:
-                _tag_classes(raster, classes)
 
-            def write(window: Window, pixels: NDArray[Any]) -> None:
-                raster.write(pixels.reshape(-1, *window.shape), window=window.for_rasterio())
+    def start(raster: DatasetWriter) -> WriteWindow:
+        raster.descriptions = tuple(bands)
+        _tag_scaling(raster, scaling)
+        raster.update_tags(**(tags or {}))
+        if set(RGB) <= set(bands):
+            colors = [name if name in RGB else "undefined" for name in bands]
+            raster.colorinterp = [ColorInterp[color] for color in colors]
+        if classes:
+            _tag_classes(raster, classes)
 
-            yield write
+        def write(window: Window, pixels: NDArray[Any]) -> None:
+            raster.write(pixels.reshape(-1, *window.shape), window=window.for_rasterio())
 
-        _log.debug("%s: building overviews and compressing", path.name)
-        _write_overviews(tiled, threads, has_classes=bool(classes))
+        return write
+
+    def copy(source: DatasetWriter | Path) -> None:
         # The overviews are sidecars, and GDAL would build them again if it did not find them.
         with gdal.checked_write(path, is_sparse=is_sparse), gdal.find_sidecars():
             rasterio.shutil.copy(
-                tiled.absolute(),
+                source,
                 raster_name(path),
                 driver="COG",
                 compress="deflate",
@@ -193,6 +188,23 @@ def cog_writer(
                 sparse_ok=is_sparse,
                 **(_CLASS_COG_OPTIONS if classes else _IMAGERY_COG_OPTIONS),
             )
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    profile = {"count": len(bands), "dtype": dtype, "nodata": nodata}
+    if max(grid.window.shape) <= BLOCK_SIZE:
+        with _open_new("", grid, driver="MEM", **profile) as raster:
+            raster.write(np.full((len(bands), *grid.window.shape), nodata or 0, dtype))
+            yield start(raster)
+            copy(raster)
+        return
+    with scratch_folder(path) as scratch:
+        tiled = scratch / "tiled.tif"
+        options = _CLASS_SCRATCH_OPTIONS if classes else _SCRATCH_OPTIONS
+        with _create(tiled, grid, **profile, **options) as raster:
+            yield start(raster)
+        _log.debug("%s: building overviews and compressing", path.name)
+        _write_overviews(tiled, threads, has_classes=bool(classes))
+        copy(tiled.absolute())
 
 
 def _write_overviews(path: Path, threads: int, *, has_classes: bool) -> None:
@@ -258,14 +270,18 @@ def _sum_2x2(values: NDArray[Any]) -> NDArray[Any]:
 def _create(path: Path, grid: Grid, **profile: Any) -> Iterator[DatasetWriter]:
     """Open a new GeoTIFF, and check that it is complete once it is closed."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    profile |= {"driver": "GTiff", "width": grid.width, "height": grid.height}
+    with (
+        gdal.checked_write(path, is_sparse="sparse_ok" in profile),
+        _open_new(raster_name(path), grid, driver="GTiff", **profile) as raster,
+    ):
+        yield raster
+
+
+def _open_new(name: str | Path, grid: Grid, **profile: Any) -> DatasetWriter:
     if not grid.transform.is_identity:
         profile |= {"crs": grid.crs, "transform": grid.transform}
-    with gdal.checked_write(path, is_sparse="sparse_ok" in profile):
-        with gdal.allow_no_georeferencing():
-            raster = rasterio.open(raster_name(path), "w", **profile)
-        with raster:
-            yield raster
+    with gdal.allow_no_georeferencing():
+        return rasterio.open(name, "w", width=grid.width, height=grid.height, **profile)
 
 
 def _tag_scaling(raster: DatasetWriter, scaling: Scaling | None) -> None:

@@ -151,6 +151,8 @@ class Grid:
 
     def cropped(self, window: Window) -> "Grid":
         """Return the grid of a window."""
+        if window == self.window:
+            return self  # which may have measured its pixels already
         transform = self.transform @ Affine.translation(window.left, window.top)
         return Grid(window.width, window.height, transform, crs=self.crs)
 

@@ -33,14 +33,14 @@ def in_batches(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
 
 
 def map_ahead(
-    work: Callable[[Item], Result], items: Iterable[Item], threads: int
+    work: Callable[[Item], Result], items: Iterable[Item], threads: int, *, ahead: int = 2
 ) -> Generator[Result, None, None]:
     """Yield `work(item)` for each item in order, computed on a pool of threads.
 
     `Executor.map` would submit every item at once, and so hold every result that a slow consumer
-    has not yet taken. Here at most `threads + 2` are pending. Closing the generator cancels those
-    that have not started. A single item runs in the calling thread, because GDAL and PROJ take
-    milliseconds to set a new thread up.
+    has not yet taken. Here at most `threads + ahead` are pending. Closing the generator cancels
+    those that have not started. A single item runs in the calling thread, because GDAL and PROJ
+    take milliseconds to set a new thread up.
     """
     if isinstance(items, Sized) and len(items) == 1:
         yield from map(work, items)
@@ -50,7 +50,7 @@ def map_ahead(
     try:
         for item in items:
             pending.append(pool.submit(work, item))
-            if len(pending) > threads + 1:
+            if len(pending) >= threads + ahead:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()

@@ -45,6 +45,7 @@ PRAGMA application_id = 0x47504B47;
 PRAGMA user_version = 10200;
 PRAGMA journal_mode = OFF;
 PRAGMA synchronous = OFF;
+BEGIN;
 CREATE TABLE gpkg_spatial_ref_sys (
     srs_name TEXT NOT NULL, srs_id INTEGER NOT NULL PRIMARY KEY, organization TEXT NOT NULL,
     organization_coordsys_id INTEGER NOT NULL, definition TEXT NOT NULL, description TEXT);

@@ -52,9 +52,11 @@ def noise(seed, shape, scale):
     return np.clip(128 + 60 * field / field.std(), 0, 255).astype(np.uint8)
 
 
-def polygonize(grid, building, outline=None, valid=None, *, window_size=4096, **options):
+def polygonize(grid, building, outline=None, valid=None, *, window_size=4096, threads=1, **options):
     """Stream a prediction through a `BuildingPolygonizer`, and return its sorted footprints."""
-    polygonizer = BuildingPolygonizer(grid, Thresholds(), PolygonOptions(**options))
+    polygonizer = BuildingPolygonizer(
+        grid, Thresholds(), PolygonOptions(**options), threads=threads
+    )
     if valid is None:
         valid = np.ones(building.shape, bool)
     parts = []

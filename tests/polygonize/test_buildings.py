@@ -14,9 +14,10 @@ from shapely import box
 from rsnas.card import Thresholds
 from rsnas.config.groups import PolygonOptions
 from rsnas.imagery.grid import Grid
-from rsnas.polygonize import buildings, components
+from rsnas.polygonize import buildings, components, packing
 from rsnas.polygonize.buildings import BuildingPolygonizer
 from rsnas.polygonize.instances import separate_instances
+from rsnas.polygonize.regularize import line_fit
 from tests.helpers.towns import (
     assert_same_footprints,
     assert_valid_without_overlaps,
@@ -65,9 +66,10 @@ def test_buildings_do_not_depend_on_window_or_batch_size(shape, seed, scale, win
     whole = polygonize(grid, *scene, shape=shape, min_area=1)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(buildings, "_BATCH_PIXELS", 1500)
-        assert_same_footprints(
-            polygonize(grid, *scene, window_size=window_size, shape=shape, min_area=1), whole
-        )
+        patch.setattr(packing, "_IMAGE_PIXELS", 600)
+        patch.setattr(line_fit, "_SEGMENTS_PER_SEARCH", 50)
+        options = {"window_size": window_size, "threads": 1 + seed % 3}
+        assert_same_footprints(polygonize(grid, *scene, shape=shape, min_area=1, **options), whole)
 
 
 def test_a_courtyard_over_four_windows_is_one_polygon_with_its_hole():
