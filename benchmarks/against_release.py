@@ -10,8 +10,7 @@ import os
 import shutil
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,6 +25,15 @@ _TOWN_SIDE = 8_600  # about 50,000 buildings
 _VRT_SIDE = 100_000
 _SMALL_SIDE = 512
 _LARGE_SIDE = 5_000
+# Makes the call of the API that a command line stands for, whose options must all have values.
+_API = """
+import sys, itertools, rsnas
+name, *words = sys.argv[1:]
+inputs = list(itertools.takewhile(lambda word: not word.startswith("-"), words))
+flags, values = words[len(inputs) :: 2], words[len(inputs) + 1 :: 2]
+keys = [{"-o": "output", "-m": "model"}.get(flag, flag[2:]) for flag in flags]
+getattr(rsnas, name)(*inputs, **dict(zip(keys, values)))
+"""
 
 
 @dataclass
@@ -34,22 +42,23 @@ class Bench:
 
     Attributes:
         checkout: Its folder.
-        other: The folder of the checkout that is compared with this one.
         folder: Where the inputs are kept.
         scale: Scales the sides of the large inputs.
         model: A building model, in place of the checkout's own.
+        uses_api: Whether commands run through the Python API.
     """
 
     checkout: Path
-    other: Path
     folder: Path
     scale: float
     model: Path | None
+    uses_api: bool = False
 
-    def run(self, *arguments: object, checkout: Path | None = None) -> Timing:
+    def run(self, *arguments: object) -> Timing:
         """Run a command. With -P, the working directory cannot shadow the checkout."""
-        env = os.environ | {"PYTHONPATH": str(checkout or self.checkout)}
-        return time_command(sys.executable, "-P", "-m", "rsnas", *arguments, env=env)
+        env = os.environ | {"PYTHONPATH": str(self.checkout)}
+        program = ("-c", _API) if self.uses_api else ("-m", "rsnas")
+        return time_command(sys.executable, "-P", *program, *arguments, env=env)
 
     def write(self, *arguments: object, name: str = "") -> Timing:
         """Run a command with `-o`, which is an empty folder or the file `name` in it."""
@@ -67,23 +76,25 @@ class Bench:
         return self.segment(package, "--dem", dem)
 
     def classify(self) -> Timing:
-        """Classify the training split of EuroSAT, with this checkout's export of `classifier`."""
-        model = self.folder / "classifier.onnx"
-        self.run("export", self.classifier, "-o", model, "--overwrite")
-        return self.write("classify", _eurosat() / "train", "-m", model, name="labels.csv")
+        """Classify the training split of EuroSAT. Release 0.4.0 comes with no classifier."""
+        is_bundled = (self.checkout / "rsnas/models/scenes.onnx").exists()
+        model = [] if is_bundled else ["-m", self.classifier]
+        return self.write("classify", _eurosat() / "train", *model, name="labels.csv")
 
     def mosaic(self, side: int) -> Mosaic:
         """Return a square scene with its ground truth."""
         scaled = max(round(side * self.scale), _SMALL_SIDE)
         return make_mosaic(self.folder, scaled, scaled)
 
-    @cached_property
+    @property
     def classifier(self) -> Path:
-        """A run of the default classifier, which the older checkout trains so that both read it."""
+        """The net that `train` takes by default for a classifier. Its weights do not matter."""
         run = self.folder / "classifier"
-        if not run.exists():
-            self.run("train", _eurosat(), "--time", "40s", "-o", run, checkout=self.other)
-        return run
+        model = self.folder / "classifier.onnx"
+        if not model.exists():
+            self.run("train", _eurosat(), "--time", "10s", "-o", run)
+            self.run("export", run, "-o", model)
+        return model
 
 
 class Row(NamedTuple):
@@ -120,15 +131,16 @@ def _tile(bench: Bench, side: int) -> Timing:
 
 def _evaluate(bench: Bench, side: int) -> Timing:
     scene, truth = bench.mosaic(side)
-    return bench.run("evaluate", bench.segment(scene).record["vectors"], "--truth", truth)
+    footprints = replace(bench, uses_api=False).segment(scene).record["vectors"]
+    return bench.run("evaluate", footprints, "--truth", truth)
 
 
-def _train(bench: Bench) -> Timing:
-    return bench.write("train", data_folder() / "buildings/mixed", "--time", "1s")
+def _train(bench: Bench, dataset: str) -> Timing:
+    return bench.write("train", data_folder() / "buildings" / dataset, "--time", "1s")
 
 
 def _export(bench: Bench) -> Timing:
-    _train(bench)
+    _train(bench, "desert")
     return bench.run("export", bench.folder / "output", "-o", bench.folder / "output/model.onnx")
 
 
@@ -147,14 +159,14 @@ def _rows_by_size(
 
 
 _OTHERS = {
-    "help": Row("--help", lambda b: b.run("--help")),
     **_rows_by_size("tile", _tile, is_new=False),
     **_rows_by_size("evaluate", _evaluate, is_new=False),
     **_rows_by_size(
         "polygonize", lambda b, side: b.write("polygonize", b.mosaic(side).truth), is_new=True
     ),
     **_rows_by_size("compare", _compare, is_new=True),
-    "train": Row("train for 1 s on 794 tiles", _train),
+    "train-small": Row("train for 1 s on desert", lambda b: _train(b, "desert")),
+    "train": Row("train for 1 s on mixed", lambda b: _train(b, "mixed")),
     "export": Row("export", _export),
 }
 _ROWS = _TARGETS | _OTHERS
@@ -167,6 +179,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="where the inputs (3 GB) are made and kept")
     parser.add_argument("--rows", nargs="+", choices=_ROWS, help="time only these")
     parser.add_argument("--others", action="store_true", help="time the other commands instead")
+    parser.add_argument("--api", action="store_true", help="compare with its own API instead")
     parser.add_argument("--model", type=Path, help="an ONNX building model for both to run")
     parser.add_argument("--rounds", type=int, default=1, help="take the best of so many rounds")
     parser.add_argument("--scale", type=float, default=1.0, help="scale the large inputs' sides")
@@ -182,13 +195,16 @@ def main() -> None:
     benches = []
     for checkout in (_THIS_CHECKOUT, other):
         compileall.compile_dir(checkout / "rsnas", quiet=1)  # as pip does when it installs
-        benches.append(Bench(checkout, other, arguments.folder, arguments.scale, arguments.model))
+        benches.append(Bench(checkout, arguments.folder, arguments.scale, arguments.model))
+
+    if arguments.api:
+        benches[1] = replace(benches[0], uses_api=True)
 
     print("| Command | This, s | Other, s | Speed-up | By CPU time | This, MB | Other, MB |")
     print("|---|---|---|---|---|---|---|")
     for name in arguments.rows or (_OTHERS if arguments.others else _TARGETS):
         row = _ROWS[name]
-        runners = benches if row.runs_in_other else benches[:1]
+        runners = benches if row.runs_in_other or arguments.api else benches[:1]
         rounds = [[row.time(bench) for bench in runners] for _ in range(arguments.rounds)]
         best = [min(each, key=lambda timing: timing.seconds) for each in zip(*rounds, strict=True)]
         print(_format_row(row.title, *best), flush=True)

@@ -1,4 +1,4 @@
-"""Segment one scene with geoai, and print the seconds that it took after start-up.
+"""Segment one scene with geoai, and print its wall-clock and CPU seconds after start-up.
 
 `benchmarks.segment` runs this file in geoai's own environment, so it imports nothing of rsnas.
 """
@@ -28,9 +28,10 @@ def main() -> None:
         # This is geoai's default architecture. Untrained weights take as long as trained ones.
         net = segmentation_models_pytorch.Unet("resnet34", encoder_weights=None, classes=2)
     started = time.perf_counter()
+    cpu_started = time.process_time()
     with contextlib.redirect_stdout(sys.stderr):
         semantic_inference_on_geotiff(net.eval(), arguments.scene, arguments.mask, quiet=True)
-    print(time.perf_counter() - started)
+    print(time.perf_counter() - started, time.process_time() - cpu_started)
 
 
 if __name__ == "__main__":
