@@ -56,15 +56,16 @@ class Holes:
             return
         near = (rows[crossed, None] + np.arange(1 - _MIN_WIDTH, _MIN_WIDTH)).ravel()
         near = np.unique(near.clip(0, window.height - 1))
-        is_flat = np.zeros(window.shape, bool)
-        is_flat[near] = self._is_flat(Patch(patch.pixels[:, near], patch.valid[near]))
-        centers = _square_centers(is_flat)
-        outlines, _ = cv2.findContours(centers, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
-        for left, top, width, height in map(cv2.boundingRect, outlines):
-            box = Window(window.left + left, window.top + top, width, height)
-            part = box.pad(_MIN_WIDTH).intersection(window)
-            if (is_hole := self._mask(part)) is not None:
-                patch.valid[part.slices_in(window)] &= ~is_hole
+        for strip in np.split(near, np.flatnonzero(np.diff(near) > 1) + 1):
+            first, end = int(strip[0]), int(strip[-1]) + 1
+            is_flat = self._is_flat(Patch(patch.pixels[:, first:end], patch.valid[first:end]))
+            centers = _square_centers(is_flat)
+            outlines, _ = cv2.findContours(centers, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
+            for left, top, width, height in map(cv2.boundingRect, outlines):
+                box = Window(window.left + left, window.top + first + top, width, height)
+                part = box.pad(_MIN_WIDTH).intersection(window)
+                if (is_hole := self._mask(part)) is not None:
+                    patch.valid[part.slices_in(window)] &= ~is_hole
 
     def _mask(self, window: Window) -> NDArray[np.bool_] | None:
         """Return which pixels of a window are in a hole; None if none is."""

@@ -91,6 +91,7 @@ class ImagePrediction(NamedTuple):
     Attributes:
         source: The image.
         grid: Its own grid.
+        chip: What the model saw.
         probs: The probability of each class.
         nodata_fraction: The fraction of the image that is nodata.
         notes: How the image was preprocessed, and any warnings.
@@ -98,6 +99,7 @@ class ImagePrediction(NamedTuple):
 
     source: Source
     grid: Grid
+    chip: Patch
     probs: NDArray[np.float32]
     nodata_fraction: float
     notes: Notes
@@ -186,6 +188,7 @@ def _prediction(image: _Image, probs: NDArray[np.float32]) -> ImagePrediction | 
     if not np.isfinite(probs).all():
         error = f"{image.source}: its values overflow the model; check its nodata value"
         return Failure(input=str(image.source), error=error)
+    source, grid, chip, nodata_fraction, notes = image
     return ImagePrediction(
-        image.source, image.grid, probs, nodata_fraction=image.nodata_fraction, notes=image.notes
+        source, grid, chip, probs=probs, nodata_fraction=nodata_fraction, notes=notes
     )

@@ -126,7 +126,12 @@ class Model:
         if session is None:
             images = fill_and_pad(batch, self.card)
             return quantize(run_with_tta(self.run, images) if self._tta else self.run(images))
-        probs = self._run(session, fill_and_pad(batch, self.card, np.uint8))
+        pixels, valid = batch[0]
+        if len(batch) == 1 and valid.shape == _padded_shape(batch[0], self.card) and valid.all():
+            images = np.ascontiguousarray(pixels[None])  # most windows need no copy
+        else:
+            images = fill_and_pad(batch, self.card, np.uint8)
+        probs = self._run(session, images)
         return probs if probs.dtype == np.uint8 else quantize(probs)
 
     def run(self, images: Images) -> NDArray[np.float32]:
