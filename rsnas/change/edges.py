@@ -9,6 +9,8 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from rsnas.utils.morphology import dilate as dilate
+
 # Gradients of less than about this many grey levels a pixel are noise.
 _NOISE_GRADIENT = 1.0
 _EPSILON = 1e-6
@@ -55,11 +57,6 @@ def correlate_masked(
     products = cv2.matchTemplate(search, template, cv2.TM_CCORR)
     energies = cv2.matchTemplate(search[..., 0] ** 2 + search[..., 1] ** 2, weights, cv2.TM_CCORR)
     return np.asarray(products / np.sqrt(np.abs(energies) * np.vdot(template, template) + _EPSILON))
-
-
-def dilate(mask: NDArray[np.bool_], radius: int) -> NDArray[np.bool_]:
-    """Grow a mask by a square."""
-    return cv2.dilate(mask.view(np.uint8), np.ones((2 * radius + 1,) * 2, np.uint8)).view(bool)
 
 
 def reduce(plane: NDArray[Any], factor: int) -> NDArray[Any]:

@@ -6,13 +6,13 @@ buildings that a model missed. A trained model shows where those other buildings
 
 from collections.abc import Sequence
 
-import cv2
 import numpy as np
 from numpy.typing import NDArray
 
 from rsnas.card import Thresholds
 from rsnas.polygonize.instances import separate_instances
 from rsnas.training.data.cache import NO_IMAGERY, UNLABELLED, CachedExample
+from rsnas.utils.morphology import dilate
 
 # Labels are partial if more than this fraction of the predicted building area among them has none.
 _MAX_UNLABELLED_FRACTION = 0.5
@@ -46,7 +46,7 @@ def ignore_unlabelled_buildings(
         target = example.target.copy()
         at_edge = predicted[dilate(target == UNLABELLED, reach)]
         is_ignored = mask if is_partial else mask & np.isin(predicted, at_edge)
-        target[dilate(is_ignored) & (target == 0)] = UNLABELLED
+        target[dilate(is_ignored, WALL_PIXELS) & (target == 0)] = UNLABELLED
         results.append(example._replace(target=target))
     return results, is_partial
 
@@ -62,11 +62,6 @@ def predicted_instances(
 def is_building(target: NDArray[np.uint16]) -> NDArray[np.bool_]:
     """Return where a target holds an instance ID."""
     return (target > 0) & (target < UNLABELLED)
-
-
-def dilate(mask: NDArray[np.bool_], pixels: int = WALL_PIXELS) -> NDArray[np.bool_]:
-    """Grow a mask by so many pixels on every side."""
-    return cv2.dilate(mask.view(np.uint8), np.ones((2 * pixels + 1,) * 2, np.uint8)) > 0
 
 
 def _without_label(target: NDArray[np.uint16], predicted: NDArray[np.int32]) -> NDArray[np.bool_]:

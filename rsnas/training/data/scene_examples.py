@@ -21,12 +21,12 @@ from rsnas.training.checkpoint import pick_check_tiles
 from rsnas.training.data.cache import NO_IMAGERY, UNLABELLED, CachedExample, cache_arrays
 from rsnas.training.data.partial_labels import (
     WALL_PIXELS,
-    dilate,
     ignore_unlabelled_buildings,
     is_building,
     predicted_instances,
 )
 from rsnas.training.data.scene_tiles import CELL_SIZE, MARGIN, Cell, SceneTiles
+from rsnas.utils.morphology import dilate
 from rsnas.utils.paths import Source
 from rsnas.utils.threads import available_cores, map_ahead
 
@@ -191,7 +191,7 @@ def _without_false_background(
         )
         for example in estimated:
             target = example.target
-            target[(target == 0) & ~dilate(is_building(target))] = UNLABELLED
+            target[(target == 0) & ~dilate(is_building(target), WALL_PIXELS)] = UNLABELLED
     changed = dict(zip(indices, estimated, strict=True))
     return [changed.get(index, example) for index, example in enumerate(examples)]
 
@@ -214,7 +214,7 @@ def _finish_tile(
     owners, count = _owners(objects.astype(np.int32))
     is_own = owners == _OWN_CELL
     # The labels of a cell that the user only corrected are too sparse to judge by.
-    has_background = (is_own & (target == 0) & ~dilate(objects > 0) & ~removed).any()
+    has_background = (is_own & (target == 0) & ~dilate(objects > 0, WALL_PIXELS) & ~removed).any()
     truth = target if has_background else _with_consensus(example, predicted, card)
     return _LabelledTile(cell, example, truth, owners=owners, objects=count)
 
@@ -227,7 +227,7 @@ def _with_consensus(
     The walls stay unlabelled, since no other model would put them on the very same pixels.
     """
     is_found = predicted > 0
-    is_wall = dilate(is_found) & dilate(~is_found)
+    is_wall = dilate(is_found, WALL_PIXELS) & dilate(~is_found, WALL_PIXELS)
     is_agreed = is_found == (
         predicted_instances(example.teacher_probs, example, card.thresholds) > 0
     )
