@@ -10,8 +10,7 @@ data=("$RSNAS_DATA/scenes/eurosat" --resolution 10 --resume)
 
 rsnas search "${data[@]}" --max-params 1M --max-latency "$max_latency" --precision fp32 \
   --time 6m -o "$folder/search"
-# So little of the parent is left that the rate of training from scratch suits it.
-rsnas train "${data[@]}" --arch "$folder/search" --learning-rate 0.005 --time 6m -o "$folder/run"
+rsnas train "${data[@]}" --arch "$folder/search" --time 6m -o "$folder/run"
 
 rsnas export "$folder/run" --precision fp32 --overwrite -o "$folder/scenes.onnx" --description \
   "Land use and land cover in RGB imagery of 10 m, in squares of 64 pixels. It knows only \

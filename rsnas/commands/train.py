@@ -10,14 +10,13 @@ from typing import Any
 import torch
 
 from rsnas import __version__
-from rsnas.card import ModelCard
+from rsnas.card import Kind, LabelClass, ModelCard, output_names
 from rsnas.commands.train_fit import fit_run, guard_few_labels
 from rsnas.config.commands.train import DENSEASPP_OPTIONS, TrainConfig
 from rsnas.datasets.classes import LabelSpec
 from rsnas.datasets.image_folder import is_image_folder, open_image_folder
 from rsnas.datasets.mixture import open_mixture
 from rsnas.errors import UsageError, first_line
-from rsnas.inference.model import resolve_model
 from rsnas.nets.base import Net, count_parameters
 from rsnas.nets.cell_nets import CellNet
 from rsnas.nets.registry import (
@@ -50,6 +49,7 @@ from rsnas.training.finetune import (
 )
 from rsnas.training.recipes import (
     Recipe,
+    at_rate_of,
     classification_recipe,
     fine_tuning_lr_scale,
     for_fine_tuning,
@@ -60,6 +60,7 @@ from rsnas.training.resume import RESUME_NAME, open_run
 from rsnas.training.run_folder import RUN_FILES, RunFolder
 from rsnas.training.tasks import Segmentation, Task
 from rsnas.training.trainer import Trainer
+from rsnas.training.validation import MIN_GAIN
 
 # With few labels, the learning rate is this fraction of that of training from scratch.
 _FEW_LABELS_LR_SCALE = 0.04
@@ -94,8 +95,11 @@ def train(datasets: Sequence[Path], config: TrainConfig, progress: Progress) -> 
             bool(config.init) and is_trained and has_few_labels and config.recipe != "paper"
         )
         if is_cautious:
-            lr_scale = _FEW_LABELS_LR_SCALE / fine_tuning_lr_scale(task.recipe)
-            task.recipe = with_overrides(for_few_labels(task.recipe, lr_scale), config)
+            applied = fine_tuning_lr_scale(task.recipe, has_new_classes=False)
+            cautious = for_few_labels(task.recipe, _FEW_LABELS_LR_SCALE / applied)
+            task.recipe = with_overrides(cautious, config)
+        elif start.checkpoint and inherited and is_trained:
+            task.recipe = with_overrides(at_rate_of(task.recipe, start.checkpoint.card), config)
 
         sources = {
             "init": digest(init_path),
@@ -103,6 +107,8 @@ def train(datasets: Sequence[Path], config: TrainConfig, progress: Progress) -> 
             "pretrained": start.is_pretrained,
             "weights": config.weights,
             "refine_labels": config.refine_labels,
+            # A search for a latency may have chosen the precision of the export.
+            "precision": start.checkpoint and start.checkpoint.card.provenance.get("precision"),
         }
         resume = run.start(task, architecture=start.architecture.to_json(), **sources)
         if resume.is_finished(output / CHECKPOINT_NAME):
@@ -129,8 +135,10 @@ def train(datasets: Sequence[Path], config: TrainConfig, progress: Progress) -> 
 
         card = run_card(task, datasets, start.architecture, seed=config.seed, sources=sources)
         folder = RunFolder(output, start.architecture, card, val_examples=task.val_examples)
+        # A model may serve other places too, so noise must not replace it. A search's does not.
+        min_gain = (MIN_GAIN if config.init else 0) if is_trained else None
         result = fit_run(
-            trainer, folder, resume, dataset=dataset, progress=progress, is_trained=is_trained
+            trainer, folder, resume, dataset=dataset, progress=progress, min_gain=min_gain
         )
     if result and not result.best_step:
         notes.warn("training gave no gain on the validation split, so the first weights were kept")
@@ -182,7 +190,7 @@ def find_model(model: Path | None, output: Path) -> Path | None:
     """Return the file of a model to learn from, which this run must not replace."""
     if model is None:
         return None
-    path = checkpoint_path(resolve_model(model))
+    path = checkpoint_path(model)
     if path.resolve() == (output / CHECKPOINT_NAME).resolve():
         raise UsageError(f"-o {output}: this would replace the run to learn from; change -o")
     return path
@@ -224,9 +232,10 @@ def load_task(
     """Choose the recipe, and read the dataset."""
     card = start.checkpoint.card if start.checkpoint else None
 
-    def adjusted(recipe: Recipe) -> Recipe:
+    def adjusted(recipe: Recipe, kind: Kind, classes: tuple[LabelClass, ...]) -> Recipe:
         if card:
-            recipe = for_fine_tuning(recipe, card)
+            has_new_classes = card.outputs != output_names(kind, classes)
+            recipe = for_fine_tuning(recipe, card, has_new_classes=has_new_classes)
         return with_overrides(recipe, config)
 
     labels = LabelSpec.parse(config.kind, config.classes)
@@ -241,7 +250,8 @@ def load_task(
             weights=config.weights,
             validation=config.val,
         )
-        return Segmentation(mixture, adjusted(recipe), config.output, progress=progress, start=card)
+        recipe = adjusted(recipe, mixture.encoding.kind, mixture.encoding.classes)
+        return Segmentation(mixture, recipe, config.output, progress=progress, start=card)
     dataset = datasets[0]
     if len(datasets) > 1 or len(config.resolutions) > 1:
         raise UsageError(f"{dataset}: a classifier trains on one dataset; merge their folders")
@@ -252,7 +262,8 @@ def load_task(
     recipe = classification_recipe(
         start.architecture, config.recipe, images.image_size, pretrained=start.is_pretrained
     )
-    return Classification(images, adjusted(recipe), config.output, progress=progress, start=card)
+    recipe = adjusted(recipe, "cover", images.classes)
+    return Classification(images, recipe, config.output, progress=progress, start=card)
 
 
 def initial_net(start: StartingPoint, task: Task, *, is_resuming: bool) -> Net:

@@ -18,6 +18,7 @@ from safetensors import SafetensorError, safe_open
 
 from rsnas.card import ModelCard, check_version
 from rsnas.errors import RsnasError, UsageError, first_line
+from rsnas.inference.model import resolve_model
 from rsnas.nets.base import Net
 from rsnas.nets.genotype import Genotype
 from rsnas.nets.registry import BEST_GENOTYPE_NAME, build_for, find_architecture, is_named
@@ -64,8 +65,9 @@ def read_architecture(metadata: Mapping[str, str], path: Path, prefix: str = "")
 def checkpoint_path(run: Path) -> Path:
     """Return the checkpoint of a run or search folder, or of a searched net's JSON file.
 
-    Any other file is returned as it is.
+    A bundled model's name gives its file, and any other file is returned as it is.
     """
+    run = resolve_model(run)
     require_file(run)
     if run.suffix.lower() != ".json" or run.is_dir():
         return run / CHECKPOINT_NAME if run.is_dir() else run

@@ -47,7 +47,8 @@ _SUPPORTED_ZOOM_EXPONENT = 0.4
 _PRETRAINED_BACKBONE_LR_SCALE = 0.2
 # An export has BatchNorm folded into its kernels. That makes them small, so a step turns them far.
 _FINE_TUNING_LR_SCALE = 0.15
-_BACKBONE_FINE_TUNING_LR_SCALE = 0.4  # a pretrained backbone's rate is low already
+# New classes take more learning, and a pretrained backbone's rate is low already.
+_TRANSFER_LR_SCALE = 0.4
 _ROBUST_BUILDING_OVERSAMPLING = 3
 # Published weights were learned on large images, so small ones are enlarged for them.
 _PRETRAINED_SIZE_RANGE = (96, 160)
@@ -291,18 +292,27 @@ def search_recipe(layout: Genotype, name: RecipeName) -> Recipe:
     return _PAPER_SEARCH if name == "paper" else segmentation_recipe(layout, name)
 
 
-def fine_tuning_lr_scale(recipe: Recipe) -> float:
+def fine_tuning_lr_scale(recipe: Recipe, *, has_new_classes: bool) -> float:
     """Return the factor on a recipe's learning rate for a net that is trained already."""
-    has_pretrained_backbone = recipe.backbone_lr_scale < 1
-    return _BACKBONE_FINE_TUNING_LR_SCALE if has_pretrained_backbone else _FINE_TUNING_LR_SCALE
+    is_transfer = has_new_classes or recipe.backbone_lr_scale < 1
+    return _TRANSFER_LR_SCALE if is_transfer else _FINE_TUNING_LR_SCALE
 
 
-def for_fine_tuning(recipe: Recipe, source: ModelCard) -> Recipe:
+def for_fine_tuning(recipe: Recipe, source: ModelCard, *, has_new_classes: bool) -> Recipe:
     """Return the recipe with a lower learning rate, and with a trained classifier's input size."""
+    lr_scale = fine_tuning_lr_scale(recipe, has_new_classes=has_new_classes)
     return recipe.replace(
-        learning_rate=recipe.learning_rate * fine_tuning_lr_scale(recipe),
+        learning_rate=recipe.learning_rate * lr_scale,
         crop_size=source.input_size or recipe.crop_size,
     )
+
+
+def at_rate_of(recipe: Recipe, source: ModelCard) -> Recipe:
+    """Return the recipe with the learning rate that trained a net, if the optimizer is the same."""
+    earlier = Recipe.model_validate(source.provenance["recipe"])
+    if earlier.optimizer != recipe.optimizer:
+        return recipe
+    return recipe.replace(learning_rate=earlier.learning_rate)
 
 
 def with_overrides(recipe: Recipe, config: RunOptions) -> Recipe:

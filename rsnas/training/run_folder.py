@@ -20,7 +20,7 @@ from rsnas.training.checkpoint import (
     save_checkpoint,
 )
 from rsnas.training.data.cache import CachedExample
-from rsnas.training.trainer import EvalResult, FitState
+from rsnas.training.trainer import EvalResult, best_result
 from rsnas.utils.atomic import atomic_file, staged_files
 
 LOG_NAME = "log.csv"
@@ -47,16 +47,20 @@ class RunFolder:
     card: ModelCard
     val_examples: Sequence[CachedExample]
 
-    def update(self, fit: FitState) -> None:
-        """Bring the files up to date after a validation."""
-        if len(fit.history) == 1:
+    def update(self, history: Sequence[EvalResult], net: Net) -> None:
+        """Bring the files up to date after a validation, which was of `net`."""
+        if len(history) == 1:
             self._set_aside_earlier_run()
             save_check_tiles(self.path / CHECK_TILES_NAME, self.val_examples, self.card)
-        best = fit.best
-        if best is fit.history[-1]:
-            self.save(fit.ema.net, step=best.step, scores=best.scores)
-        _write_log(self.path / LOG_NAME, fit.history)
-        _plot_curves(self.path / CURVES_NAME, fit.history, best.step)
+        best = best_result(history)
+        if best is history[-1]:
+            self.save(net, step=best.step, scores=best.scores)
+        _write_log(self.path / LOG_NAME, history)
+        self.plot(history, best.step)
+
+    def plot(self, history: Sequence[EvalResult], kept_step: int) -> None:
+        """Draw the curves, with a mark at the step whose weights are kept."""
+        _plot_curves(self.path / CURVES_NAME, history, kept_step)
 
     def save(
         self,

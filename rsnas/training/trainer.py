@@ -6,7 +6,6 @@ at intervals, and keeps the best.
 
 import copy
 import logging
-import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -24,7 +23,6 @@ from rsnas.training.budget import Budget
 from rsnas.training.device import autocast, autocast_dtype
 from rsnas.training.optim import ModelEma, apply_schedule, make_optimizers
 from rsnas.training.tasks import Batch, Task
-from rsnas.training.validation import MIN_GAIN
 from rsnas.utils.threads import map_ahead
 
 # Tensors and plain data, as resume.pt stores them. Their keys cannot change.
@@ -113,6 +111,11 @@ class EvalResult:
         return cls(**fields)
 
 
+def best_result(results: Sequence[EvalResult]) -> EvalResult:
+    """Return the best validation after pruning ended, if any was. Of equals, it is the later."""
+    return max(reversed(results), key=lambda result: (result.pruning_done, result.scores["score"]))
+
+
 class FitState:
     """What `Trainer.fit` keeps besides the net and its optimizers.
 
@@ -134,12 +137,8 @@ class FitState:
 
     @property
     def best(self) -> EvalResult:
-        """The best validation after pruning ended, if any was. Of equals, it is the later."""
-
-        def rank(result: EvalResult) -> tuple[bool, float]:
-            return result.pruning_done, result.scores["score"] + MIN_GAIN * (result.step == 0)
-
-        return max(reversed(self.history), key=rank)
+        """The validation of `best_weights`."""
+        return best_result(self.history)
 
     def add(self, result: EvalResult) -> None:
         """Record a validation of the EMA weights, and copy them if it is the best."""
@@ -224,11 +223,6 @@ class Trainer:
             steps=None if budget.epochs is None else budget.epochs * self.steps_per_epoch,
             first_step=self.steps,
         )
-
-    def validate_start(self, state: FitState, elapsed: float) -> None:
-        """Validate a trained net before the first step, which makes it a candidate for the best."""
-        scores = distributed.broadcast_from_rank0(lambda: self.task.validate(state.ema.net))
-        state.add(EvalResult(0, 0, elapsed, loss=math.nan, scores=scores, pruning_done=True))
 
     def fit(self, state: FitState, elapsed: float) -> Iterator[EvalResult | None]:
         """Train to the end of the schedule, and validate at intervals and after the last step.
@@ -398,7 +392,7 @@ class Trainer:
         interval = _EVAL_INTERVAL
         if schedule.seconds:
             interval = max(interval, eval_seconds / schedule.seconds / _MAX_EVAL_TIME_FRACTION)
-            if sum(result.step > 0 for result in state.history) == 1:
+            if len(state.history) == 1:
                 shortened = schedule.seconds - _FINAL_EVALS * eval_seconds
                 schedule.seconds = max(shortened, _MIN_KEPT_SCHEDULE_FRACTION * schedule.seconds)
         state.next_eval = schedule.progress + interval

@@ -32,8 +32,8 @@ def test_the_earlier_net_outlives_stopped_runs_until_one_finishes(
 ):
     update = RunFolder.update
 
-    def update_and_stop(folder, fit):
-        update(folder, fit)
+    def update_and_stop(*arguments):
+        update(*arguments)
         raise KeyboardInterrupt
 
     command = ("train", few_tiles, *SMALL, "-o", "run")
@@ -53,9 +53,9 @@ def test_a_second_run_into_a_busy_folder_is_refused(rsnas, few_tiles, monkeypatc
     update = RunFolder.update
     others = []
 
-    def start_another(folder, fit):
+    def start_another(*arguments):
         others.append(finish(start(*command)))
-        update(folder, fit)
+        update(*arguments)
 
     monkeypatch.setattr(RunFolder, "update", start_another)
     assert rsnas(*command).record

@@ -95,7 +95,7 @@ def test_a_start_that_training_cannot_beat_is_kept_with_its_card(rsnas, town, ru
     assert rsnas("export", run, *options, "-o", "start.onnx").record
     labels = ("--labels", town / "houses.gpkg", "--resolution", 0.25)
     assert rsnas("tile", town / "town.tif", *labels, "-o", "fine").record
-    harmful = ("--init", "start.onnx", "--learning-rate", 0.1, *BRIEF)
+    harmful = ("--init", "start.onnx", "--learning-rate", 1, *BRIEF)
     record = rsnas("train", "fine", *harmful, "-o", "run").record
     assert (record["best_step"], record["validation"]) == (0, record["validation_before"])
     assert "no gain" in record["warning"]
