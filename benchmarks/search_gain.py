@@ -2,11 +2,11 @@
 
 The rows are:
   search    `rsnas search` for --time, and `rsnas train` on its result for as long again
+  timed     the same, with the latency of `even` as a second limit
   even      the same parent with every layer narrowed by one factor, fine-tuned for twice --time
   starter   the hand-designed net, from scratch
   random    a net with random cells and about as many parameters as are allowed, from scratch
   scratch   the search and the training, with --no-pretrained
-  default   `rsnas train` with its default net
 
 Time is counted in CPU seconds, so 5 minutes of 2 cores is --time 600. Finished rows are read back
 from the folder, so a later call can add seeds, rows or datasets.
@@ -16,37 +16,41 @@ import json
 import random
 import statistics
 import sys
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch.optim.swa_utils import update_bn
 
 from benchmarks.common import argument_parser, data_folder
 from benchmarks.cpu_clock import use_cpu_clock
 from rsnas import api
-from rsnas.export.onnx import to_onnx
-from rsnas.inference.model import resolve_model
+from rsnas.commands.train import find_model, load_task, starting_point
+from rsnas.config.commands.train import TrainConfig
+from rsnas.imagery.raster import RGB
 from rsnas.inference.session import Session
 from rsnas.nets.base import count_parameters, probe_image
 from rsnas.nets.genotype import CELL_KINDS, INNER_NODES, OPERATIONS, EdgeOp, Genotype
-from rsnas.nets.registry import DEFAULT_CLASSIFIER, RBPC, build_net, find_architecture
+from rsnas.nets.registry import RBPC, build_net
+from rsnas.records import silent
 from rsnas.search.branches import pruned_architecture
 from rsnas.search.channels import ChannelGraph, Group
 from rsnas.training.checkpoint import Checkpoint, save_checkpoint
-from rsnas.training.finetune import load_trained
+from rsnas.training.finetune import recalibrate_for
 
-_SEGMENTER_ROWS = ("search", "even", "starter", "random")
-_CLASSIFIER_ROWS = ("search", "default")
-_ROWS = (*_SEGMENTER_ROWS, "scratch", "default")
-_DATASETS = ("christchurch", "banepa", "gid5", "eurosat")
+_ROWS = ("search", "timed", "even", "starter", "random", "scratch")
+_SEARCHED_ROWS = ("search", "timed", "scratch")
+_DATASETS = ("christchurch", "banepa", "gid5")
 _MAX_PARAMETERS = 210_000
-_MAX_CLASSIFIER_PARAMETERS = 1_000_000
 _PIXEL_SIZE = 0.3
-_TIMINGS = 200
-_EUROSAT_INPUT_SIZE = 96  # what the recipe gives a pretrained net
+_MODEL_NAME = "model.onnx"
+_HALO = 96  # that of the parent; measuring one would take as long as a short row's training
+_TIMING_ROUNDS = 5
 # Finer than the search's step, so that the control comes as near to the limit.
 _EVEN_CHANNEL_STEP = 8
+_BN_BATCHES = 8
 _MAX_OPERATIONS_PER_NODE = 3
 _MIN_RANDOM_SIZE = 0.8 * _MAX_PARAMETERS
 
@@ -58,68 +62,90 @@ def main() -> None:
     parser.add_argument("--time", type=float, default=600, help="CPU seconds of each half")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--datasets", nargs="+", choices=_DATASETS, default=_DATASETS)
-    parser.add_argument("--rows", nargs="+", choices=_ROWS, help="by default, those of the targets")
-    parser.add_argument("--parent", type=Path, default=Path("buildings"), help="of segmenters")
-    parser.add_argument(
-        "--max-latency", type=float, help="a further limit for a segmenter's search"
-    )
+    parser.add_argument("--rows", nargs="+", choices=_ROWS, default=_ROWS)
+    parser.add_argument("--parent", type=Path, default=Path("buildings"), help="a model or a run")
     arguments = parser.parse_args()
 
     use_cpu_clock()
+    keys = list(product(arguments.datasets, arguments.rows, arguments.seeds))
+    runs = [_measure(*key, arguments) for key in keys]
+    latencies = _latencies([_folder(*key, arguments) / _MODEL_NAME for key in keys])
     results: dict[str, Any] = {}
-    for name in arguments.datasets:
-        rows = arguments.rows or (_CLASSIFIER_ROWS if name == "eurosat" else _SEGMENTER_ROWS)
-        for row in rows:
-            runs = [_measure(name, row, seed, arguments) for seed in arguments.seeds]
-            scores = [run["score"] for run in runs]
-            summary = {"mean": statistics.mean(scores), "range": max(scores) - min(scores)}
-            results.setdefault(name, {})[row] = summary | {"runs": runs}
+    for (name, row, _), run, latency in zip(keys, runs, latencies, strict=True):
+        entry = results.setdefault(name, {}).setdefault(row, {"runs": []})
+        entry["runs"].append(run | {"latency": latency})
+        scores = [each["score"] for each in entry["runs"]]
+        entry["mean"] = statistics.mean(scores)
+        entry["range"] = max(scores) - min(scores)
+        entry["latency"] = statistics.mean(each["latency"] for each in entry["runs"])
     print(json.dumps(results, indent=2))
+
+
+def _folder(name: str, row: str, seed: int, arguments: Any) -> Path:
+    return arguments.folder / f"{name}-{row}-{seed}-{arguments.time:g}s"
 
 
 def _measure(name: str, row: str, seed: int, arguments: Any) -> dict[str, Any]:
     """Make one row's net, export it, and return its figures on the test split."""
-    folder = arguments.folder / f"{name}-{row}-{seed}-{arguments.time:g}s"
+    folder = _folder(name, row, seed, arguments)
     result_file = folder / "result.json"
     if result_file.exists():
         return json.loads(result_file.read_text())
     dataset, options = _open_dataset(name, arguments.folder)
-    options |= {"seed": seed, "overwrite": True, "time": 2 * arguments.time}
-    # One precision for all rows, so that their latencies compare.
-    precision: Any = "fp32" if name == "eurosat" else "int8"
-    if row in ("search", "scratch"):
-        options["time"] = arguments.time
-        is_classifier = name == "eurosat"
-        api.search(
+    options |= {"seed": seed, "overwrite": True}
+    max_latency = None
+    if row == "timed":
+        _measure(name, "even", seed, arguments)
+        (max_latency,) = _latencies([_folder(name, "even", seed, arguments) / _MODEL_NAME])
+    architecture: str | Path = folder / "net.json"
+    search_seconds = 0.0
+    if row in _SEARCHED_ROWS:
+        architecture = folder / "search"
+        searched = api.search(
             dataset,
-            folder / "search",
-            init=None if is_classifier else arguments.parent,
-            precision=precision,
-            pretrained=row == "search",
-            max_params=_MAX_CLASSIFIER_PARAMETERS if is_classifier else _MAX_PARAMETERS,
-            max_latency=_half_the_default_latency() if is_classifier else arguments.max_latency,
+            architecture,
+            init=arguments.parent,
+            pretrained=row != "scratch",
+            max_params=_MAX_PARAMETERS,
+            max_latency=max_latency,
+            precision="int8",
+            time=arguments.time,
             **options,
         )
-        options["init"] = folder / "search"
+        assert searched and searched.seconds
+        search_seconds = searched.seconds
     elif row == "even":
-        options["init"] = folder / "narrowed.safetensors"
-        parent = load_trained(resolve_model(arguments.parent))
-        save_checkpoint(options["init"], _narrowed_evenly(parent))
+        narrowed = _narrowed_evenly(
+            arguments.parent, dataset, TrainConfig(output=folder, **options)
+        )
+        narrowed.architecture.save(folder / "net.json")
+        save_checkpoint(folder / "net.safetensors", narrowed)
     elif row == "random":
-        options["arch"] = folder / "random.json"
-        _random_genotype(seed).save(options["arch"])
-    elif row == "starter":
-        options["arch"] = "starter"
-    api.train(dataset, folder / "run", **options)
-    model = folder / "model.onnx"
-    exported = api.export(folder / "run", model, precision=precision, overwrite=True)
+        _random_genotype(seed).save(folder / "net.json")
+    else:
+        architecture = row
+    # A search that overran its half leaves less for the training.
+    seconds = max(2 * arguments.time - search_seconds, 1)
+    trained = api.train(dataset, folder / "run", arch=architecture, time=seconds, **options)
+    assert trained and trained.seconds
+    model = folder / _MODEL_NAME
+    # One precision for all rows, so that their latencies compare.
+    api.export(folder / "run", model, precision="int8", halo=_HALO, overwrite=True)
     result = _evaluate(name, model, dataset) | {
-        "parameters": exported.parameters,
-        "latency": exported.latency_ms_per_mpx or exported.latency_ms_per_image,
+        "validation": trained.validation,
+        "parameters": trained.parameters,
+        "seconds": search_seconds + trained.seconds,
     }
     result_file.write_text(json.dumps(result))
     print(folder.name, json.dumps(result), file=sys.stderr, flush=True)
     return result
+
+
+def _latencies(models: list[Path]) -> list[float]:
+    """Return each model's best ms per megapixel. They take turns, as the speed drifts."""
+    sessions = [Session(model.read_bytes()) for model in models]
+    rounds = [[session.latency(len(RGB)) for session in sessions] for _ in range(_TIMING_ROUNDS)]
+    return np.min(rounds, axis=0).tolist()
 
 
 def _open_dataset(name: str, folder: Path) -> tuple[Path, dict[str, Any]]:
@@ -128,8 +154,6 @@ def _open_dataset(name: str, folder: Path) -> tuple[Path, dict[str, Any]]:
         return data_folder() / "buildings/christchurch", {"resolution": _PIXEL_SIZE}
     if name == "gid5":
         return data_folder() / "landcover/gid5", {"classes": "gid5"}
-    if name == "eurosat":
-        return data_folder() / "scenes/eurosat", {}
     site = data_folder() / "buildings/banepa"
     tiles = folder / "banepa-tiles"
     if not tiles.exists():
@@ -138,17 +162,8 @@ def _open_dataset(name: str, folder: Path) -> tuple[Path, dict[str, Any]]:
     return tiles, {}
 
 
-def _half_the_default_latency() -> float:
-    """Return half of the milliseconds that the default classifier takes for an image, in fp32."""
-    net = build_net(find_architecture(DEFAULT_CLASSIFIER), 3, 10, _EUROSAT_INPUT_SIZE)
-    session = Session(to_onnx(net.eval(), 3, _EUROSAT_INPUT_SIZE).SerializeToString())
-    # The best of many, since a timing at a busy moment would set a lax limit.
-    latency = min(session.latency(3, _EUROSAT_INPUT_SIZE) for _ in range(_TIMINGS))
-    return latency * _EUROSAT_INPUT_SIZE**2 / 1e6 / 2
-
-
 def _evaluate(name: str, model: Path, dataset: Path) -> dict[str, float]:
-    """Return the building IoU, the mean IoU or the accuracy as `score`."""
+    """Return the building IoU or the mean IoU as `score`."""
     if name == "banepa":
         site = data_folder() / "buildings/banepa"
         (scene,) = api.segment(site / "test.tif", model.parent, model=model, overwrite=True)
@@ -156,16 +171,20 @@ def _evaluate(name: str, model: Path, dataset: Path) -> dict[str, float]:
     elif name == "gid5":
         (record,) = api.evaluate(model, truth=dataset, classes="gid5")
     else:
-        (record,) = api.evaluate(model, truth=dataset)
-    if name == "eurosat":
-        return {"score": record["accuracy"]}
+        (record,) = api.evaluate(model, truth=dataset, polygons=False)
     mean_iou = record["mean_iou"]
     return {"score": record["iou"].get("building", mean_iou), "mean_iou": mean_iou}
 
 
-def _narrowed_evenly(parent: Checkpoint) -> Checkpoint:
+def _narrowed_evenly(parent: Path, dataset: Path, config: TrainConfig) -> Checkpoint:
     """Narrow all layers by the largest factor that fits. The channels of least magnitude go."""
-    net, architecture, card = parent
+    start = starting_point(dataset, config, find_model(parent, config.output))
+    assert start.checkpoint
+    net, architecture, card = start.checkpoint
+    config.output.mkdir(parents=True, exist_ok=True)
+    task = load_task([dataset], config, start, progress=silent)
+    # As in a search, BatchNorm then makes up for the mean and the variance of the lost channels.
+    recalibrate_for(net, task)
     graph = ChannelGraph(net, probe_image(net, len(card.mean)))
     factors = np.linspace(1, 0, 200)[:, None]
     steps = np.maximum((factors * graph.widths / _EVEN_CHANNEL_STEP).round(), 1)
@@ -177,6 +196,8 @@ def _narrowed_evenly(parent: Checkpoint) -> Checkpoint:
             for index, (group, width) in enumerate(zip(graph.groups, widths, strict=True))
         }
     )
+    update_bn((task.batch(config.seed, number)[0] for number in range(_BN_BATCHES)), net)
+    card = card.model_copy(update={"provenance": {"recipe": task.recipe.to_state()}})
     return Checkpoint(net, pruned_architecture(net, architecture, card.task), card)
 
 
