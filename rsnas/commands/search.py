@@ -56,7 +56,7 @@ def search(dataset: Path, config: SearchConfig, progress: Progress) -> SearchRes
     best_file = config.output / BEST_GENOTYPE_NAME
     with open_run(config, RESULT_NAMES) as run, ExitStack() as stack:
         progress("reading labels", 0)
-        # Up to release 0.5.0 the fast space had a supernet too, whose finished search is skipped.
+        # Up to release 0.4.0 the fast space had a supernet too, whose finished search is skipped.
         stored = stored_settings(config.output) if config.resume else {}
         is_earlier = stored.get("space") == "fast" and "init" not in stored
         start = init_path = None
@@ -89,6 +89,10 @@ def search(dataset: Path, config: SearchConfig, progress: Progress) -> SearchRes
         ranked = _run(method, resume, progress)
         if not distributed.is_rank0():
             return None
+        if config.max_latency and ranked[0].precision == "int8":
+            # The limit holds only in int8, so `export` must not fall back on fp32.
+            provenance = card.provenance | {"precision": "int8"}
+            card = card.model_copy(update={"provenance": provenance})
         write_results(staging, method, ranked, card)
         processes = distributed.get_world_size()
 

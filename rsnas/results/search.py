@@ -64,5 +64,5 @@ class SearchResult(Record):
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> Self:
-        """Rebuild a stored record, without the `losses` that it had up to release 0.5.0."""
+        """Rebuild a stored record, without the `losses` that it had up to release 0.4.0."""
         return super().from_state({key: state[key] for key in state.keys() - {"losses"}})

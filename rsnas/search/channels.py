@@ -113,12 +113,21 @@ class ChannelGraph:
 
     def remove(self, channels: Mapping[int, Sequence[int]]) -> None:
         """Remove from the net these channels of each group, which is given by its index."""
-        removed: dict[tuple[nn.Module, bool], list[int]] = defaultdict(list)
+        for layer, indices in self.in_layers(channels, is_output=True).items():
+            remove_channels(layer, outputs=indices)
+        for layer, indices in self.in_layers(channels, is_output=False).items():
+            remove_channels(layer, inputs=indices)
+
+    def in_layers(
+        self, channels: Mapping[int, Sequence[int]], *, is_output: bool
+    ) -> dict[nn.Module, list[int]]:
+        """Return where these channels of each group lie among the layers' outputs or inputs."""
+        places: dict[nn.Module, list[int]] = defaultdict(list)
         for index, own in channels.items():
-            for layer, is_output, offset in self.groups[index].slots:
-                removed[layer, is_output] += [offset + channel for channel in own]
-        for (layer, is_output), indices in removed.items():
-            remove_channels(layer, **{"outputs" if is_output else "inputs": indices})
+            for slot in self.groups[index].slots:
+                if slot.is_output == is_output:
+                    places[slot.layer] += [slot.offset + channel for channel in own]
+        return places
 
     def _trace(self, net: nn.Module, image: Tensor) -> Any:
         """Return torch-pruning's dependency graph, and note each layer's areas on the way."""

@@ -14,7 +14,7 @@ from rsnas.card import ModelCard
 from rsnas.nets.base import Net
 from rsnas.nets.genotype import CELL_KINDS, INNER_NODES, EdgeOp, Genotype
 from rsnas.nets.narrowing import layer_widths
-from rsnas.search.candidates import Candidate, Round, pareto_front
+from rsnas.search.candidates import Candidate, Constraints, Round, pareto_front
 
 _OUTPUT_NODE = INNER_NODES[-1] + 1
 _NODE_LABELS = {0: "0\nk - 2", 1: "1\nk - 1", _OUTPUT_NODE: "concat"}
@@ -69,7 +69,12 @@ def plot_pruning(path: Path, rounds: Sequence[Round]) -> None:
 
 
 def plot_pareto_front(
-    path: Path, ranked: Sequence[Candidate], parent: Candidate | None, *, card: ModelCard
+    path: Path,
+    ranked: Sequence[Candidate],
+    parent: Candidate | None,
+    *,
+    card: ModelCard,
+    constraints: Constraints,
 ) -> None:
     """Save each candidate's score against its size and its latency, over a table of them all.
 
@@ -87,14 +92,18 @@ def plot_pareto_front(
     }
     for cost, label in labels.items():
         _draw_candidates(panels[cost], ranked, cost)
+        limit = getattr(constraints, cost)
+        # A limit far above every candidate would squeeze them all into a corner.
+        if limit <= 2 * max(getattr(candidate, cost) for candidate in ranked):
+            panels[cost].axvline(limit, color=_GRAY, linestyle=":", label="limit")
         panels[cost].set_xlabel(label)
         panels[cost].locator_params("x", nbins=5)
         panels[cost].margins(0.1)
     panels["parameters"].xaxis.set_major_formatter(EngFormatter(sep=""))
     panels["parameters"].set_ylabel("validation score" + ("" if parent else " of the supernet"))
-    figure.legend(
-        *panels["latency"].get_legend_handles_labels(), loc="outside upper center", ncols=3
-    )
+    legends = (panels[cost].get_legend_handles_labels() for cost in labels)
+    handles, names = max(legends, key=lambda legend: len(legend[0]))
+    figure.legend(handles, names, loc="outside upper center", ncols=len(names))
     _draw_table(panels["table"], ranked, parent)
     figure.savefig(path)
 
@@ -103,7 +112,7 @@ def _draw_table(axes: Axes, ranked: Sequence[Candidate], parent: Candidate | Non
     """List the candidates from the largest, with what each gains and loses against the parent."""
     rows = []
     for candidate in sorted(ranked, key=lambda candidate: -candidate.parameters):
-        role = " (parent)" if candidate is parent else ""
+        role = {ranked[0]: " (selected)", parent: " (parent)"}.get(candidate, "")
         row = {
             "candidate": f"{ranked.index(candidate) + 1}{role}",
             "parameters": f"{candidate.parameters:,}",
@@ -111,7 +120,9 @@ def _draw_table(axes: Axes, ranked: Sequence[Candidate], parent: Candidate | Non
         }
         if parent:
             row["speed"] = f"{parent.latency / candidate.latency:.2f}x"
-        for name, value in candidate.validation.items():
+        metrics = list(candidate.validation.items())
+        # The score is last. As the mean of the other metrics, it would repeat a single one.
+        for name, value in metrics[:1] if len(metrics) == 2 else metrics:
             row[name] = f"{value:.3f}"
             if parent and candidate is not parent:
                 row[name] += f" ({value - parent.validation[name]:+.3f})"

@@ -29,14 +29,15 @@ from rsnas.search.stages import PARENT_STAGE, PruningTrainer, Stage, plan_stages
 from rsnas.training import distributed
 from rsnas.training.budget import Budget
 from rsnas.training.checkpoint import Checkpoint, pick_check_tiles
+from rsnas.training.device import autocast
 from rsnas.training.distillation import Teacher
 from rsnas.training.tasks import Segmentation, Task
 from rsnas.training.trainer import State, Trainer
 
 _DEFAULT_MAX_PARAMETERS = 250_000  # for a net of cells
 _DEFAULT_SIZE_FRACTION = 0.25  # of any other parent
-# The time that is kept back for writing the results.
-_CLOSING_SECONDS = 3
+# The time that is kept back for tuning the winner and writing the results.
+_CLOSING_SECONDS = 4
 
 _log = logging.getLogger(__name__)
 
@@ -109,6 +110,8 @@ class ProgressivePruning:
                 self._distill_while_pruning()
                 yield activity, spent + stage.share / total * trainer.schedule.progress
             self._end_stage()
+        if distributed.is_rank0():
+            self._calibrate(self.ranked()[0])
 
     def ranked(self) -> list[Candidate]:
         """Return the best candidate within the constraints, and then the rest from the largest.
@@ -194,25 +197,32 @@ class ProgressivePruning:
             self.candidates[-1] = new
 
     def _validate(self) -> Candidate:
-        """Return the net as a candidate. Unless it is the untouched parent, it is calibrated."""
+        """Return the net as a candidate."""
         trainer = self.trainer
-        task = trainer.task
         net = copy.deepcopy(trainer.net)
         if trainer.steps:
-            if not isinstance(task, Segmentation):
-                # A segmenter's calibration does this. After a short recovery, the statistics
-                # would still be those of the net before pruning.
+            # After a short recovery, the statistics would still be those of the net before pruning.
+            with autocast(trainer.device, trainer.dtype):
                 update_bn(trainer.recent_images(), net)
-            thresholds, scores = task.calibrate(net)
-        else:
-            thresholds, scores = task.card.thresholds, task.validate(net)
         return replace(
             trainer.measured,
-            validation=scores,
+            validation=trainer.task.validate(net),
             weights=net.cpu().state_dict(),
-            thresholds=thresholds,
+            thresholds=trainer.task.card.thresholds,
             steps=trainer.steps,
         )
+
+    def _calibrate(self, winner: Candidate) -> None:
+        """Tune the winner as `train` does. For all candidates, that took half of a short search."""
+        if not winner.steps:
+            return
+        net = winner.trained_net(self._card)
+        net.to(self.trainer.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        thresholds, scores = self.trainer.task.calibrate(net)
+        if scores["score"] > winner.score:
+            winner.thresholds = thresholds
+            winner.validation = scores
+            winner.weights = net.cpu().state_dict()
 
     def _plan(self) -> None:
         """Time the fine-tuned parent in the precision of its export, and plan the other stages."""

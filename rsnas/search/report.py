@@ -83,7 +83,9 @@ def write_results(folder: Path, search: Search, ranked: list[Candidate], card: M
     best = ranked[0]
     _save(best, card, folder / BEST_GENOTYPE_NAME, folder / CHECKPOINT_NAME)
     plots.plot_pruning(folder / _PRUNING_PLOT, search.rounds)
-    plots.plot_pareto_front(folder / _FRONT_PLOT, ranked, parent, card=card)
+    plots.plot_pareto_front(
+        folder / _FRONT_PLOT, ranked, parent, card=card, constraints=search.constraints
+    )
     if parent:
         save_check_tiles(folder / CHECK_TILES_NAME, search.trainer.task.val_examples, card)
         plots.plot_widths(folder / _WIDTHS_PLOT, best.trained_net(card), parent.trained_net(card))

@@ -30,8 +30,10 @@ from rsnas.search.candidates import (
     stored_architecture,
 )
 from rsnas.search.gates import Gates
+from rsnas.search.reconstruction import reconstruct_inputs, sample_inputs
 from rsnas.search.resources import ResourceModel
 from rsnas.training import distributed
+from rsnas.training.device import autocast
 from rsnas.training.tasks import Task
 from rsnas.training.trainer import State, Trainer
 
@@ -47,6 +49,7 @@ _BEYOND_SHARE = 0.1
 _ROUNDS = 8
 _PRUNING_END = 0.4
 _ALMOST_DONE = 0.999
+_RECONSTRUCTION_BATCHES = 2
 
 _log = logging.getLogger(__name__)
 
@@ -183,6 +186,11 @@ class PruningTrainer(Trainer):
         """Prune to this round's limits. After the last, go on until a timing confirms them."""
         limits = _on_the_way(np.array(self._start), np.array(self._limits), self._round / _ROUNDS)
         cut = distributed.broadcast_from_rank0(lambda: gates.choose(self.resources, limits))
+        with autocast(self.device, self.dtype):
+            removed = gates.graph.in_layers(cut.channels, is_output=False)
+            samples = sample_inputs(self.net, removed, self._shared_images())
+        for layer, rows in samples.items():
+            reconstruct_inputs(layer, removed[layer], rows)
         gates.close(cut)
         self._gates = None
         if not cut.is_empty:
@@ -198,6 +206,11 @@ class PruningTrainer(Trainer):
             if self._is_within_limits():
                 return
         self._watch()
+
+    def _shared_images(self) -> Iterator[Tensor]:
+        """Yield a few batches of images, which are the same on every rank."""
+        for number in range(self.steps, self.steps + _RECONSTRUCTION_BATCHES):
+            yield self.task.batch(self.seed, number)[0].to(self.device)
 
     def _note_round(self, gates: Gates, coefficient: float) -> None:
         _, macs, _ = gates.graph.costs(gates.graph.widths).tolist()

@@ -88,12 +88,27 @@ def test_a_parent_that_fits_is_never_lost_to_a_worse_net(rsnas, tiles, run):
     assert record["validation"]["score"] >= record["parent_validation"]["score"] > 0.8
 
 
+def test_a_net_that_was_searched_for_a_latency_in_int8_is_exported_in_int8(
+    rsnas, tiles, run, monkeypatch
+):
+    brief = ("--epochs", 1, "--crop-size", 32)
+    options = ("--init", run, "--max-latency", 10_000, "--precision", "int8")
+    assert rsnas("search", tiles, *options, *brief, "-o", "search").record
+    assert rsnas("train", tiles, "--arch", "search", *brief, "-o", "run").record
+    monkeypatch.setattr("rsnas.export.onnx._objection_to_int8", lambda *_: "it scores less")
+    assert rsnas("export", "run", "--halo", 32, "-o", "model.onnx").record["precision"] == "int8"
+
+
 def test_land_cover_is_searched_from_the_bundled_model(rsnas, town):
     labels = ("--labels", town / "houses.gpkg", "--kind", "cover")
     assert rsnas("tile", town / "town.tif", *labels, "-o", "tiles").record
     record = rsnas("search", "tiles", "--time", "1s", *QUICK[2:], "-o", "search").record
     assert record["parent_parameters"] > 250_000 >= record["parameters"]
     assert 0 < record["validation"]["mean_iou"] <= 1
+    # New classes are learned faster, and training goes on at the search's rate.
+    assert rsnas("train", "tiles", "--arch", "search", *QUICK[:4], "-o", "run").record
+    recipe = rsnas("info", "run").record["provenance"]["recipe"]
+    assert recipe["learning_rate"] == pytest.approx(0.0032)
 
 
 def test_a_classifier_is_pruned_and_its_export_classifies_and_fine_tunes(rsnas):

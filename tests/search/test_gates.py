@@ -13,6 +13,7 @@ from rsnas.nets.registry import STARTER, build_net, find_architecture
 from rsnas.search.branches import find_branches, pruned_architecture
 from rsnas.search.channels import ChannelGraph
 from rsnas.search.gates import Gates
+from rsnas.search.reconstruction import reconstruct_inputs, sample_inputs
 
 IMAGE = torch.randn(1, 3, 32, 32, generator=torch.Generator().manual_seed(0))
 
@@ -138,3 +139,19 @@ def test_of_equally_weak_channels_those_go_that_save_most(cost, group):
     cut = gates.choose(resources, np.array(limit))
     assert next(iter(cut.channels.values())) == list(range(16))
     assert list(cut.channels) == [2 * group]
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_a_removed_channel_that_is_a_linear_function_of_the_others_is_not_missed(size):
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Conv2d(3, 4, 1), nn.Conv2d(4, 2, size))
+    net[0].weight.data[:, :, 0, 0] = torch.tensor([[1, 0, 0], [2, -1, 1], [0, 1, 0], [0, 0, 1]])
+    net[0].bias.data[1] = 5
+    expected = net(IMAGE)
+    graph = ChannelGraph(net, IMAGE)
+    removed = graph.in_layers({0: [1]}, is_output=False)
+    for layer, samples in sample_inputs(net, removed, [torch.randn(8, 3, 32, 32)]).items():
+        reconstruct_inputs(layer, removed[layer], samples)
+    graph.remove({0: [1]})
+    # The ridge penalty shrinks the fit by about 1%.
+    torch.testing.assert_close(net(IMAGE), expected, atol=0.05, rtol=0)
