@@ -55,8 +55,9 @@ from rsnas.training.recipes import (
     for_fine_tuning,
     segmentation_recipe,
     with_overrides,
+    with_stored_augmentation,
 )
-from rsnas.training.resume import RESUME_NAME, open_run
+from rsnas.training.resume import RESUME_NAME, open_run, stored_settings
 from rsnas.training.run_folder import RUN_FILES, RunFolder
 from rsnas.training.tasks import Segmentation, Task
 from rsnas.training.trainer import Trainer
@@ -243,6 +244,8 @@ def load_task(
         recipe = segmentation_recipe(
             start.architecture, config.recipe, pretrained=start.is_pretrained
         )
+        if config.resume:
+            recipe = with_stored_augmentation(recipe, stored_settings(config.output).get("recipe"))
         mixture = open_mixture(
             datasets,
             labels,

@@ -82,11 +82,15 @@ class DomainAugmentation(_Settings):
     Attributes:
         gsd_jitter_prob: The probability of giving a crop a coarser ground sample distance.
         max_gsd_factor: Its pixels are then up to this many times as wide.
+        reflection_prob: The probability that a crop is filled by reflection beyond its image. A
+            coarse crop would otherwise be mostly empty.
         haze_prob: The probability of adding haze.
         max_haze_fraction: The largest fraction of the light that haze replaces.
         desaturation_prob: The probability of blending the colours towards grey.
         shadow_prob: The probability of cast shadows, or of dark tones crushed to black.
         gamma_prob: The probability of a gamma curve.
+        hue_prob: The probability of another hue, saturation and white balance.
+        misregistration_prob: The probability of one band that is shifted against the others.
         pansharpening_prob: The probability of colours that are blurrier than the brightness.
         gray_prob: The probability of one panchromatic band in place of red, green and blue.
         resolution_loss_prob: The probability of a coarser sensor, upsampled to the crop's pixels.
@@ -94,22 +98,27 @@ class DomainAugmentation(_Settings):
         noise_prob: The probability of sensor noise.
         cloud_prob: The probability of a cloud, under which there are no buildings.
         fill_prob: The probability of a flat fill, as beyond the edge of a scene.
+        open_ground_prob: The probability of synthetic fields and water, which are no buildings.
     """
 
-    gsd_jitter_prob: float = 0.3
-    max_gsd_factor: float = 3.0
+    gsd_jitter_prob: float = 0.45
+    max_gsd_factor: float = 2.0
+    reflection_prob: float = 0.85
     haze_prob: float = 0.2
     max_haze_fraction: float = 0.5
     desaturation_prob: float = 0.2
     shadow_prob: float = 0.12
     gamma_prob: float = 0.3
+    hue_prob: float = 0.2
+    misregistration_prob: float = 0.08
     pansharpening_prob: float = 0.1
     gray_prob: float = 0.1
-    resolution_loss_prob: float = 0.2
+    resolution_loss_prob: float = 0.25
     sharpening_prob: float = 0.08
-    noise_prob: float = 0.1
+    noise_prob: float = 0.18
     cloud_prob: float = 0.02
     fill_prob: float = 0.02
+    open_ground_prob: float = 0.07
 
 
 class Augmentation(_Settings):
@@ -319,6 +328,19 @@ def with_overrides(recipe: Recipe, config: RunOptions) -> Recipe:
     """Return the recipe with the batch size, crop size and learning rate that the user set."""
     names = {"batch_size", "crop_size", "learning_rate"}
     return recipe.replace(**config.model_dump(include=names, exclude_none=True))
+
+
+def with_stored_augmentation(recipe: Recipe, stored: dict[str, Any] | None) -> Recipe:
+    """Return a robust recipe with the domain augmentation that a stopped run began with.
+
+    No option sets it, so a run could not otherwise resume in a release with other defaults.
+    """
+    if not (stored and recipe.augmentation.domain_augmentation):
+        return recipe
+    domain = Recipe.model_validate(stored).augmentation.domain_augmentation
+    if domain is None:
+        return recipe
+    return recipe.replace(augmentation=recipe.augmentation.replace(domain_augmentation=domain))
 
 
 def trained_crop_size(card: ModelCard) -> int:

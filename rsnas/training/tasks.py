@@ -289,12 +289,14 @@ def _suit_augmentation(augmentation: Augmentation, card: ModelCard) -> Augmentat
     """Turn off the augmentations that would make these classes or bands meaningless."""
     domain = augmentation.domain_augmentation
     if domain and card.imagery.bands != RGB:
-        domain = domain.replace(gray_prob=0)
+        domain = domain.replace(gray_prob=0, hue_prob=0)
     if card.kind == "buildings":
         return augmentation.replace(domain_augmentation=domain)
     # Land-cover classes are told apart by their colours, and none of them is a background.
     if domain:
-        domain = domain.replace(gray_prob=0, cloud_prob=0, fill_prob=0)
+        domain = domain.replace(
+            gray_prob=0, hue_prob=0, cloud_prob=0, fill_prob=0, open_ground_prob=0
+        )
     return augmentation.replace(band_mixing=0.0, domain_augmentation=domain)
 
 

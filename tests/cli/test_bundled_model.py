@@ -43,7 +43,7 @@ def test_the_bundled_model_finds_the_buildings_of_an_unseen_dataset(rsnas, data)
 def test_the_robust_recipe_widens_the_range_of_pixel_sizes(rsnas, few_tiles):
     options = ("--recipe", "robust", "--resolution", 0.5, "--epochs", 1, "--crop-size", 32)
     assert rsnas("train", few_tiles, *options, "-o", "run").record
-    assert rsnas("info", "run").record["imagery"]["pixel_size"] == [0.45, 1.5]
+    assert rsnas("info", "run").record["imagery"]["pixel_size"] == [0.45, 1.0]
 
 
 def test_segment_uses_the_bundled_model_by_default_and_finds_real_buildings(rsnas, data):

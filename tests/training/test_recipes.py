@@ -1,7 +1,12 @@
 """The regularization ramp, and the stored form of a recipe."""
 
 from rsnas.nets.registry import RBPC
-from rsnas.training.recipes import Recipe, regularization_ramp, segmentation_recipe
+from rsnas.training.recipes import (
+    Recipe,
+    regularization_ramp,
+    segmentation_recipe,
+    with_stored_augmentation,
+)
 
 
 def test_regularization_ramps_up_later_for_a_large_dataset():
@@ -51,6 +56,6 @@ def test_a_recipe_keeps_the_stored_keys_and_values_that_stopped_runs_have():
         "label_smoothing": 0,
         "epochs": None,
     }
-    recipe = segmentation_recipe(RBPC, "robust")
+    recipe = with_stored_augmentation(segmentation_recipe(RBPC, "robust"), stored)
     assert restricted(recipe.to_state(), stored) == stored
     assert Recipe.model_validate(stored) == recipe.replace(building_oversampling=1)

@@ -2,7 +2,7 @@
 
 All geometric changes are composed into one affine warp, and all colour changes, with the
 normalisation, into one affine map of the bands. A crop so costs one resampling and one matrix
-product, however many of those are on; `degradation.py` has the ones that cannot be composed.
+product, however many of those are on; `degradation.py` and `occlusion.py` have the others.
 
 The order of the random draws is part of what a seed reproduces, so a new augmentation must draw
 nothing while it is off.
@@ -17,7 +17,8 @@ from numpy.random import Generator
 from numpy.typing import NDArray
 
 from rsnas.training.data.cache import NO_IMAGERY, BandStatistics, CachedExample
-from rsnas.training.data.degradation import degrade, occlude
+from rsnas.training.data.degradation import degrade
+from rsnas.training.data.occlusion import occlude, paint_open_ground
 from rsnas.training.recipes import Augmentation, DomainAugmentation
 
 # Downsampling by more than this factor aliases, unless each pixel is supersampled.
@@ -29,7 +30,7 @@ _WHITE_8_BIT = 255
 _WHITE_STDS = 4
 _BLUR_SIGMA_RANGE = (0.4, 1.2)  # pixels
 # The brightness of haze above each band's mean, and its tint, in standard deviations.
-_AIRLIGHT_RANGE = (1, 2.5)
+_AIRLIGHT_RANGE = (-1, 2.5)
 _AIRLIGHT_TINT = 0.3
 
 
@@ -84,25 +85,29 @@ class Augmenter:
         # An index or an elevation model goes below zero, and has no shadows or clouds.
         self._is_brightness = bool((self._mean > self._std / 2).all())
         self._size = size
-        self._target_border = cv2.BORDER_REFLECT if reflect_border else cv2.BORDER_CONSTANT
+        self._reflect_border = reflect_border
 
     def crop(self, example: CachedExample, rng: Generator, reg_strength: float) -> Crop:
         """Return a random crop. `reg_strength` in [0, 1] scales the ramped augmentations."""
         gsd_factor = self._random_gsd_factor(example, rng)
         affine = self._random_affine(example, rng, reg_strength=reg_strength, gsd_factor=gsd_factor)
-        target = self._warp_target(example.target, affine)
+        domain = self._settings.domain_augmentation
+        reflect = rng.random() < domain.reflection_prob if domain else self._reflect_border
+        target = self._warp_target(example.target, affine, reflect=reflect)
 
         supersampling = _SUPERSAMPLING if gsd_factor > _MAX_UNALIASED_FACTOR else 1
         pixels = self._warp(example.pixels, affine, supersampling)
         if rng.random() < self._settings.blur_prob:
             pixels = cv2.GaussianBlur(pixels, (0, 0), rng.uniform(*_BLUR_SIGMA_RANGE))
         teacher_probs = self._warp_teacher_probs(example, affine)
-        domain = self._settings.domain_augmentation
         if domain and self._is_brightness:
             white = _WHITE_8_BIT if pixels.dtype == np.uint8 else self._white
             scaled = np.atleast_3d(np.maximum(pixels, 0) / np.float32(white))
+            is_hidden = paint_open_ground(scaled, domain, rng)
             scaled = degrade(scaled, domain, rng, gsd_factor=gsd_factor * example.gsd_factor)
-            if (is_hidden := occlude(scaled, target, domain, rng)) is not None:
+            is_hidden |= occlude(scaled, target, domain, rng)
+            if is_hidden.any():
+                target[is_hidden & (target != NO_IMAGERY)] = 0
                 teacher_probs[:, is_hidden] = 0
             pixels = scaled.clip(0, 1 if pixels.dtype == np.uint8 else None) * np.float32(white)
         image = self._apply_color(pixels, self._random_color_transform(rng, reg_strength))
@@ -200,13 +205,15 @@ class Augmenter:
             return warped
         return cv2.resize(warped, (self._size, self._size), interpolation=cv2.INTER_AREA)
 
-    def _warp_target(self, target: NDArray[np.uint16], affine: NDArray[np.float64]) -> NDArray[Any]:
+    def _warp_target(
+        self, target: NDArray[np.uint16], affine: NDArray[np.float64], *, reflect: bool
+    ) -> NDArray[Any]:
         return cv2.warpAffine(
             target,
             affine,
             (self._size, self._size),
             flags=cv2.INTER_NEAREST | cv2.WARP_INVERSE_MAP,
-            borderMode=self._target_border,
+            borderMode=cv2.BORDER_REFLECT if reflect else cv2.BORDER_CONSTANT,
             borderValue=NO_IMAGERY,
         )
 

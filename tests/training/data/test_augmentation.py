@@ -16,7 +16,7 @@ def only(**settings):
 
 @pytest.mark.parametrize(
     ("domain", "agreement"),
-    [(None, 0.995), (only(gsd_jitter_prob=1), 0.97)],
+    [(None, 0.995), (only(gsd_jitter_prob=1, reflection_prob=0.5), 0.97)],
 )
 def test_labels_and_teacher_probabilities_are_warped_with_their_pixels(domain, agreement):
     target = (np.indices((96, 128)) // 16).sum(axis=0).astype(np.uint16) % 2
@@ -44,22 +44,22 @@ def crops_with(domain, pixels):
     return sampler.draw(200, 0, 0).images
 
 
-def test_gsd_jitter_makes_pixels_up_to_three_times_as_wide():
+def test_gsd_jitter_makes_pixels_up_to_twice_as_wide():
     ramp = np.tile(np.arange(250, dtype=np.uint8), (250, 1))[..., None]
     crops = crops_with(only(gsd_jitter_prob=0.3), ramp)
     spans = np.ptp(crops, axis=(1, 2, 3)) * 50 / 31
     assert np.mean(spans > 1.01) == pytest.approx(0.3, abs=0.08)
-    assert 2.8 < spans.max() < 3.05
+    assert 1.9 < spans.max() < 2.05
 
 
-def test_haze_raises_brightness_and_lowers_contrast():
+def test_haze_lowers_contrast_and_mostly_raises_brightness():
     checkerboard = (np.indices((64, 64, 1)).sum(axis=0) % 2 * 100 + 50).astype(np.uint8)
     crops = crops_with(only(haze_prob=1), checkerboard)
     contrast = crops.std(axis=(1, 2, 3))
     brightness = crops.mean(axis=(1, 2, 3))
     assert 0.5 <= contrast.min() < 0.55
     assert contrast.max() <= 1
-    assert (brightness >= 0.69 * (1 - contrast)).all()
+    assert 0.6 < np.mean(brightness > 0) < 0.8
 
 
 def colored_noise():
@@ -78,6 +78,39 @@ def test_pansharpening_blurs_the_colours_but_not_the_brightness():
     brightness = np.sort(crops.mean(axis=3).reshape(200, -1))
     np.testing.assert_allclose(brightness - np.sort(pixels.mean(axis=2), axis=None), 0, atol=0.01)
     assert crops.std(axis=3).mean() < 0.4 * pixels.std(axis=2).mean()
+
+
+def test_a_change_of_hue_varies_a_colour_far_more_than_grey():
+    red, gray = (np.zeros((32, 32, 3), np.uint8) + np.uint8(c) for c in ([150, 50, 50], 83))
+    spreads = [crops_with(only(hue_prob=1), color).std(axis=0).mean() for color in (red, gray)]
+    assert spreads[0] > 3 * spreads[1]
+
+
+def test_misregistration_moves_one_band_by_less_than_a_pixel():
+    ramp = np.tile(np.arange(0, 160, 5, dtype=np.uint8)[:, None], (32, 1, 3))
+    inner = crops_with(only(misregistration_prob=1), ramp)[:, 1:-1, 1:-1] * 50
+    offsets = (inner - np.median(inner, axis=3, keepdims=True)).mean(axis=(1, 2)) / 5
+    assert (abs(offsets) > 1e-3).sum(axis=1).max() == 1
+    assert 0.7 < abs(offsets).max() < 0.85
+
+
+def test_reflection_fills_a_crop_that_is_larger_than_its_image():
+    roof = np.full((16, 16, 3), 150, np.uint8)
+    assert (crops_with(only(), roof) == 0).mean() == pytest.approx(0.75, abs=0.01)
+    np.testing.assert_allclose(crops_with(only(reflection_prob=1), roof), 1, atol=1e-4)
+
+
+def test_open_ground_is_background_and_the_rest_of_a_roof_is_untouched():
+    roof = np.zeros((64, 64, 3), np.uint8) + np.uint8([200, 0, 0])
+    teacher = np.full((2, 64, 64), 255, np.uint8)
+    example = CachedExample(roof, np.ones((64, 64), np.uint16), 64 * 64, teacher)
+    augmentation = FLIPS.replace(domain_augmentation=only(open_ground_prob=1))
+    statistics = BandStatistics((100,) * 3, (1,) * 3)
+    crops = CropSampler([example], statistics, size=64, augmentation=augmentation).draw(50, 0, 0)
+    is_roof = np.isclose(crops.images, [100, -100, -100], atol=1e-3).all(axis=3)
+    assert 0.1 < is_roof.mean() < 0.5
+    np.testing.assert_array_equal(crops.targets, is_roof)
+    np.testing.assert_array_equal(crops.teacher_probs[:, 0], is_roof)
 
 
 def test_shadows_only_darken():
