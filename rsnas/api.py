@@ -283,7 +283,7 @@ def polygonize(
 
 def classify(
     inputs: Inputs,
-    model: PathLike,
+    model: PathLike | None = None,
     output: PathLike | None = None,
     *,
     progress: Progress = silent,
@@ -293,7 +293,7 @@ def classify(
 
     Args:
         inputs: One or more images, folders or URLs.
-        model: An ONNX classifier from `export`.
+        model: An ONNX classifier from `export`, or a bundled one's name. The default is `scenes`.
         output: A `.csv` file that also gets the records.
         progress: Called with the name of the current activity and the fraction finished.
         **options: The flags of `rsnas classify`, such as `top` and `bands`.
@@ -309,8 +309,8 @@ def classify(
 
 def classify_grid(
     inputs: Inputs,
-    model: PathLike,
-    output: PathLike,
+    model: PathLike | None = None,
+    output: PathLike | None = None,
     *,
     progress: Progress = silent,
     **options: Unpack[keywords.GridKeywords],
@@ -319,8 +319,8 @@ def classify_grid(
 
     Args:
         inputs: One or more images, GF-2 packages, folders or URLs.
-        model: An ONNX classifier from `export`.
-        output: The folder to write `<stem>.classes.tif` and the polygons into.
+        model: An ONNX classifier from `export`, or a bundled one's name. The default is `scenes`.
+        output: The folder to write `<stem>.classes.tif` and the polygons into. It is required.
         progress: Called with the name of the current activity and the fraction finished.
         **options: The flags of `rsnas classify --grid`, such as `cell` and `format`.
 

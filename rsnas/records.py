@@ -35,6 +35,7 @@ class Facts(TypedDict, total=False):
         resampled: The pixel size that the imagery was resampled from and to.
         not_resampled: Why the pixel size could not be checked against the model's.
         sheets: The number of files in a mosaic.
+        model: The bundled classifier that ran, and the imagery that it is for.
         device: Where the model ran: `cpu` or `cuda`.
         cuda_not_used: Why a GPU that was found could not be used.
         int8_not_used: Why `export` kept a model in fp32.
@@ -66,6 +67,7 @@ class Facts(TypedDict, total=False):
     resampled: str
     not_resampled: str
     sheets: int
+    model: str
     device: str
     cuda_not_used: str
     int8_not_used: str

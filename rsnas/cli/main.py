@@ -229,6 +229,7 @@ def classify(
 
     \b
     Examples:
+      rsnas classify sentinel2.tif --grid -o out/
       rsnas classify images/ -m model.onnx -o labels.csv
       rsnas classify scene.tif -m model.onnx --grid --cell 640 -o out/
     """
@@ -317,6 +318,8 @@ def main() -> None:
     install_signal_handlers()
     # Collecting every module's garbage at exit would take a fifth of a small run's time.
     atexit.register(gc.freeze)
+    # At the default of 700, collections take 4 to 10% of `segment`, and free next to nothing.
+    gc.set_threshold(20_000)
     # A signal that lands in a library's import or finalizer surfaces as some other error.
     sys.unraisablehook = _report_unless_interrupted
     try:

@@ -11,11 +11,11 @@ from pathlib import Path
 import numpy as np
 
 from rsnas.batch.runner import Job, open_executor, shard_by_hash
+from rsnas.commands.classify_model import check_image, open_classifier, with_model_file
 from rsnas.config.commands.classify import ClassifyConfig
 from rsnas.errors import RsnasError, as_write_error
 from rsnas.imagery.open import iter_scenes
 from rsnas.inference.classifier import Classifier, ImagePrediction, predict_images
-from rsnas.inference.model import Model
 from rsnas.records import Failure, Progress
 from rsnas.results.classify import ClassifyResult
 from rsnas.utils.atomic import OutputGuard, staged_files
@@ -29,7 +29,7 @@ def classify(
     inputs: Iterable[Source], config: ClassifyConfig, progress: Progress
 ) -> Iterator[ClassifyResult | Failure]:
     """Yield a record for each image, in order. The CSV file appears after the last of them."""
-    job = ClassifyJob(config)
+    job = ClassifyJob(with_model_file(config))
     class_count = len(job.classifier.card.classes)
     sources = iter_scenes(inputs)
     if config.shard:
@@ -37,7 +37,7 @@ def classify(
     with open_executor(config.scheduler, progress) as execute:
         records = execute(job, sources)
         if config.output:
-            guard = OutputGuard(overwrite=config.overwrite, inputs=[config.model])
+            guard = OutputGuard(overwrite=config.overwrite, inputs=[job.classifier.path])
             records = _copy_to_csv(records, config.output, min(config.top, class_count), guard)
         yield from records
 
@@ -51,7 +51,7 @@ class ClassifyJob(Job[ClassifyConfig, ClassifyResult]):
     @cached_property
     def classifier(self) -> Classifier:
         """The classifier, which is loaded once for all images."""
-        return Classifier(Model(self.config.model, self.local_device(self.config.device)))
+        return open_classifier(self.config, self.local_device(self.config.device))
 
     def run(
         self, sources: Iterable[Source], progress: Progress
@@ -72,6 +72,10 @@ class ClassifyJob(Job[ClassifyConfig, ClassifyResult]):
         if not np.isfinite(prediction.probs).all():
             cause = "its probabilities are not numbers; check its values and the model"
             return Failure(input=str(prediction.source), error=f"{prediction.source}: {cause}")
+        try:
+            check_image(prediction, self.config)
+        except RsnasError as error:
+            return Failure.of(prediction.source, error)
         names = self.classifier.card.outputs
         probs = prediction.probs.tolist()
         ranked = sorted(range(len(names)), key=probs.__getitem__, reverse=True)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from rsnas.batch.cache import OutputCache
 from rsnas.batch.runner import SceneJob, run_scenes
 from rsnas.card import IGNORE_INDEX
+from rsnas.commands.classify_model import match_scene, open_classifier, with_model_file
 from rsnas.config.commands.classify import GridConfig
 from rsnas.config.groups import PolygonOptions
 from rsnas.config.values import VECTOR_FORMAT_SUFFIXES
@@ -25,7 +26,6 @@ from rsnas.imagery.raster import limit_gdal_cache
 from rsnas.imagery.scene import Scene
 from rsnas.inference.classifier import Classifier
 from rsnas.inference.grid import BLOCK_PIXELS, CellGrid, classify_block
-from rsnas.inference.model import Model
 from rsnas.inference.outputs import crs_notes
 from rsnas.polygonize.landcover import LandCoverPolygonizer
 from rsnas.records import Failure, Progress
@@ -46,6 +46,7 @@ def classify_grid(
     inputs: Iterable[Source], config: GridConfig, progress: Progress
 ) -> Iterator[GridResult | Failure]:
     """Classify the cells of each scene, and yield its record as its files appear."""
+    config = with_model_file(config)
     sources = list(iter_scenes(inputs, config.output))
     job = ClassifyGridJob(config, OutputCache.for_config(config, sources))
     job.classifier  # noqa: B018 (a bad model ends the command before any scene is read)
@@ -61,7 +62,7 @@ class ClassifyGridJob(SceneJob[GridConfig, GridResult]):
     @cached_property
     def classifier(self) -> Classifier:
         """The classifier, which is loaded once for all scenes."""
-        return Classifier(Model(self.config.model, self.local_device(self.config.device)))
+        return open_classifier(self.config, self.local_device(self.config.device))
 
     def outputs(self, scene_stem: str) -> dict[str, str]:
         """Return the names of the class raster and its polygons."""
@@ -81,6 +82,13 @@ class ClassifyGridJob(SceneJob[GridConfig, GridResult]):
                     scene = match_white_level(scene, card.imagery.values, self.config.white_level)
                 else:
                     scene = match_value_range(scene, card.imagery.values)
+                scene = match_scene(
+                    scene,
+                    self.classifier,
+                    self.config,
+                    cell_size=cells.cell_size,
+                    pixel_size=declared_pixel_size(original, self.config.resolution),
+                )
                 polygons, counts, pixels = self._classify_cells(scene, cells, files, progress)
 
         pixel_area = scene.grid.pixel_area

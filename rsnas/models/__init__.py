@@ -38,10 +38,10 @@ class BundledModel(NamedTuple):
 
 BUILDINGS = BundledModel(
     name="buildings",
-    use="Building footprints, quickly; the default",
+    use="Building footprints, quickly; the default of segment",
     imagery="RGB or panchromatic imagery of 1 m or finer",
-    metric="building IoU",
-    scores={"aerial 0.3 m": 0.762, "satellite 0.5 m": 0.527, "satellite 1 m": 0.603},
+    metric="IoU",
+    scores={"0.3 m aerial": 0.762, "0.5 m satellite": 0.527, "1 m satellite": 0.603},
     latency=14.3,
     unit="Mpx",
 )
@@ -50,8 +50,17 @@ BUILDINGS_LARGE = BundledModel(
     use="Building footprints, most accurately",
     imagery=BUILDINGS.imagery,
     metric=BUILDINGS.metric,
-    scores={"aerial 0.3 m": 0.846, "satellite 0.5 m": 0.651, "satellite 1 m": 0.633},
+    scores={"0.3 m aerial": 0.846, "0.5 m satellite": 0.651, "1 m satellite": 0.633},
     latency=426,
     unit="Mpx",
 )
-BUNDLED = (BUILDINGS, BUILDINGS_LARGE)
+SCENES = BundledModel(
+    name="scenes",
+    use="Ten classes of land use; the default of classify",
+    imagery="10 m RGB imagery from Sentinel-2",
+    metric="accuracy",
+    scores={"EuroSAT": 0.9805},
+    latency=0.27,
+    unit="image",
+)
+BUNDLED = (BUILDINGS, BUILDINGS_LARGE, SCENES)

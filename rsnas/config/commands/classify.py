@@ -24,8 +24,12 @@ class ClassifierOptions(OverwriteOptions, BandOptions, InferenceOptions, BatchOp
 
     HEADING = "Options"
 
-    model: Path = option(
-        ..., "An ONNX classifier from rsnas export.", metavar="MODEL", aliases=("-m",)
+    model: Path | None = option(
+        None,
+        "An ONNX classifier from rsnas export, or the name of a bundled one.",
+        metavar="MODEL",
+        aliases=("-m",),
+        auto="scenes, which is for 10 m RGB imagery",
     )
     white_level: float | None = option(
         None,
