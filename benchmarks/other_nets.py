@@ -1,10 +1,16 @@
-"""Train land-cover segmenters and scene classifiers, and evaluate each on its test split."""
+"""Train land-cover segmenters and scene classifiers, and evaluate each on its test split.
+
+The budgets count CPU time, so each run gets the same computation on any number of cores.
+"""
 
 import json
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.common import argument_parser, data_folder, train_and_evaluate
+
+_ON_CPU_CLOCK = (sys.executable, "-m", "benchmarks.cpu_clock")
 
 
 class Run(NamedTuple):
@@ -39,7 +45,9 @@ def main() -> None:
         run = RUNS[name]
         minutes = arguments.minutes or run.minutes
         options = [*run.options.split(), "--time", f"{minutes}m"]
-        records = train_and_evaluate(data_folder() / run.dataset, arguments.folder / name, *options)
+        dataset = data_folder() / run.dataset
+        folder = arguments.folder / name
+        records = train_and_evaluate(dataset, folder, *options, program=_ON_CPU_CLOCK)
         print(json.dumps({"run": name} | records), flush=True)
 
 
