@@ -29,7 +29,9 @@ def main() -> None:
         show(mask.read(1), transform=mask.transform, ax=panels[1], cmap=colors)
         show(scene.read(), transform=scene.transform, ax=panels[2], alpha=0.4)
         left, _, _, top = scene.bounds
-    for footprint in shapely.get_parts(shapely.from_wkb(pyogrio.raw.read(f"{results}.gpkg", layer=0)[2])):
+    for footprint in shapely.get_parts(
+        shapely.from_wkb(pyogrio.raw.read(f"{results}.gpkg", layer=0)[2])
+    ):
         panels[2].fill(*footprint.exterior.xy, facecolor=_ORANGE + "66", edgecolor="#111111")
     for panel, name in zip(panels, ("town.tif", "town.mask.tif", "town.gpkg"), strict=True):
         panel.set(xlim=(left, left + _SIDE), ylim=(top - _SIDE, top))

@@ -58,8 +58,8 @@ def write_town():
     boxes = street_plan(192, 192)
     pixels = draw_houses(192, 192, boxes)
     pixels += np.random.default_rng(0).integers(0, 20, pixels.shape, np.uint8)
-    for name in ("town.tif", "other.tif", "fields.tif", "scenes/a.tif", "sheets/west.tif"):
-        write_raster(Path(name), pixels)
+    for stem in ("town", "other", "fields", "2023", "2025", "scenes/a", "sheets/west"):
+        write_raster(Path(f"{stem}.tif"), pixels)
     write_raster(Path("sheets/east.tif"), pixels, transform=north_up(left=LEFT + 96))
     write_polygons("footprints.geojson", [ground_box(*box) for box in boxes], to_crs=4326)
     write_polygons("district.gpkg", [ground_box(100, 20, 300, 150)])
@@ -75,6 +75,8 @@ def write_classification_files():
     write_class_folders("dataset")
     write_class_folders("images")
     write_raster(Path("scene.tif"), painted([["red", "green"]]))
+    write_picture(Path("chips/a.png"), "grey", (64, 64))
+    write_raster(Path("sentinel2.tif"), painted([["grey", "blue"]], 64), transform=north_up(10))
 
 
 def write_architecture_files():
