@@ -95,7 +95,7 @@ class RasterScene(Scene):
         region = window.for_rasterio()
         valid = np.ones(window.shape, bool)
         with self._lock, translate_read_errors(self.path):
-            pixels = self.dataset.read(self._indexes, window=region)
+            pixels = self._read_bands(window)
             if self._alpha_index:
                 valid &= self.dataset.read(self._alpha_index, window=region) > 0
             if self._has_mask:
@@ -110,6 +110,9 @@ class RasterScene(Scene):
             rgba = self._palette[:, pixels[0]]
             return Patch(rgba[:3], valid & (rgba[3] > 0))
         return Patch(self._stored_black - pixels if self._stored_black else pixels, valid)
+
+    def _read_bands(self, window: Window) -> NDArray[Any]:
+        return self.dataset.read(self._indexes, window=window.for_rasterio())
 
     def close(self) -> None:
         """Close the dataset, once no thread is reading it."""

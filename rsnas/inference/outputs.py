@@ -152,7 +152,8 @@ class OutputWriter:
         classes = prediction.mask
         if self._model_grid != self._grid and (self._polygons or self._preview):
             classes = predict_classes(self._spec, prediction.probs)
-            classes[~prediction.patch.valid] = IGNORE_INDEX
+            if not prediction.patch.valid.all():
+                classes[~prediction.patch.valid] = IGNORE_INDEX
         window = MaskWindow(prediction.native, prediction.mask, prediction.core, classes)
         self._add_to_mask(self._polygons.add(prediction, window) if self._polygons else [window])
 

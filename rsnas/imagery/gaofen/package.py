@@ -9,8 +9,11 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import rasterio
+from numpy.typing import NDArray
 
 from rsnas.config.groups import OrthoOptions
 from rsnas.errors import RsnasError, WriteError
@@ -220,6 +223,12 @@ class _RawTiff(RasterScene):
     def read(self, window: Window) -> Patch:
         pixels, valid = super().read(window)
         return Patch(pixels, valid & pixels.any(axis=0))
+
+    def _read_bands(self, window: Window) -> NDArray[Any]:
+        # A direct read takes a third of the time if it need not separate the bands.
+        interleaved = np.empty((*window.shape, len(self._indexes)), self.dtype).transpose(2, 0, 1)
+        self.dataset.read(self._indexes, window=window.for_rasterio(), out=interleaved)
+        return np.ascontiguousarray(interleaved)
 
 
 def _open_image(files: ImageFiles, camera: Camera, resources: ExitStack) -> tuple[Scene, RpcModel]:

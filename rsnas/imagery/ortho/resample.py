@@ -40,10 +40,14 @@ class Chip(NamedTuple):
 
     def valid_at(self, positions: Positions) -> NDArray[np.bool_]:
         """Return a (rows, columns) mask of the image positions whose nearest pixel is valid."""
+        return self.valid_at_local(self.to_local(positions))
+
+    def valid_at_local(self, positions: Positions) -> NDArray[np.bool_]:
+        """Do `valid_at` for positions in `pixels`."""
         if self.valid.all():
             return np.ones(positions.shape[:2], bool)
         mask = self.valid.view(np.uint8)[..., None]
-        return remap(mask, self.to_local(positions), cv2.INTER_NEAREST)[..., 0].view(bool)
+        return remap(mask, positions, cv2.INTER_NEAREST)[..., 0].view(bool)
 
     def to_local(self, positions: Positions) -> Positions:
         """Convert positions in the image to positions in `pixels`."""

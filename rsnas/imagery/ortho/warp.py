@@ -59,7 +59,9 @@ class PositionField(NamedTuple):
 
     def valid_in(self, chip: Chip) -> NDArray[np.bool_]:
         """Return which of the window's pixels have a valid nearest pixel in a chip."""
-        return np.ones(self.window.shape, bool) if chip.valid.all() else chip.valid_at(self.at())
+        if chip.valid.all():
+            return np.ones(self.window.shape, bool)
+        return chip.valid_at_local(self.in_chip(chip).at())
 
 
 class Warp:
