@@ -24,7 +24,7 @@ _CHIPS = 200
 _TOWN_SIDE = 8_600  # about 50,000 buildings
 _VRT_SIDE = 100_000
 _SMALL_SIDE = 512
-_LARGE_SIDE = 5_000
+_LARGE_SIDE = 6_144
 # Makes the call of the API that a command line stands for, whose options must all have values.
 _API = """
 import sys, itertools, rsnas
@@ -170,6 +170,16 @@ _OTHERS = {
     "export": Row("export", _export),
 }
 _ROWS = _TARGETS | _OTHERS
+_COLUMNS = (
+    "Command",
+    "This, s",
+    "This, CPU s",
+    "This, MB",
+    "Other, s",
+    "Other, MB",
+    "Speed-up",
+    "By CPU time",
+)
 
 
 def main() -> None:
@@ -200,8 +210,8 @@ def main() -> None:
     if arguments.api:
         benches[1] = replace(benches[0], uses_api=True)
 
-    print("| Command | This, s | Other, s | Speed-up | By CPU time | This, MB | Other, MB |")
-    print("|---|---|---|---|---|---|---|")
+    print(f"| {' | '.join(_COLUMNS)} |")
+    print("|---" * len(_COLUMNS) + "|")
     for name in arguments.rows or (_OTHERS if arguments.others else _TARGETS):
         row = _ROWS[name]
         runners = benches if row.runs_in_other or arguments.api else benches[:1]
@@ -215,12 +225,12 @@ def _eurosat() -> Path:
 
 
 def _format_row(title: str, this: Timing, other: Timing | None = None) -> str:
-    cells = [title, f"{this.seconds:.1f}", "Not run", "", "", f"{this.peak_mb:.0f}", ""]
+    cells = [title, f"{this.seconds:.1f}", f"{this.cpu_seconds:.1f}", f"{this.peak_mb:.0f}"]
     if other:
-        cells[2] = f"{other.seconds:.1f}"
-        cells[3] = f"{other.seconds / this.seconds:.2f}"
-        cells[4] = f"{other.cpu_seconds / this.cpu_seconds:.2f}"
-        cells[6] = f"{other.peak_mb:.0f}"
+        speed_ups = other.seconds / this.seconds, other.cpu_seconds / this.cpu_seconds
+        cells += [f"{other.seconds:.1f}", f"{other.peak_mb:.0f}", *(f"{s:.2f}" for s in speed_ups)]
+    else:
+        cells += ["Not run", "", "", ""]
     return f"| {' | '.join(cells)} |"
 
 
