@@ -152,7 +152,7 @@ def search(
         The record of the chosen architecture. Under torchrun, only rank 0 gets it.
     """
     config = SearchConfig.model_validate({"output": output, **options})
-    require_training("rsnas search")
+    require_training("search")
     from rsnas.commands.search import search
 
     return search(Path(dataset), config, progress)
@@ -178,7 +178,7 @@ def train(
         The record of the run. Under torchrun, only rank 0 gets it.
     """
     config = TrainConfig.model_validate({"output": output, **options})
-    require_training("rsnas train")
+    require_training("train")
     from rsnas.commands.train import train
 
     return train([Path(name) for name in _as_iterable(dataset)], config, progress)
@@ -205,7 +205,7 @@ def finetune(
         The record of the model, with its scores before and after.
     """
     config = FinetuneConfig.model_validate({"output": output, "model": model, **options})
-    require_training("rsnas finetune")
+    require_training("finetune")
     from rsnas.commands.finetune import finetune
 
     return finetune(_sources(inputs), config, progress)

@@ -201,7 +201,7 @@ def with_models_table(name: str) -> str:
             f"`{model.name}`",
             model.use,
             model.imagery,
-            f"{model.metric}: {', '.join(f'{v:.3f} on {k}' for k, v in model.scores.items())}",
+            f"{model.metric}: {', '.join(f'{v:.3f} ({k})' for k, v in model.scores.items())}",
             f"{model.latency:g} ms/{model.unit}",
         ]
         for model in BUNDLED

@@ -106,7 +106,7 @@ def search(
       rsnas search tiles/ --time 10m --max-params 250k -o search/
       rsnas search whu/ --space paper --recipe paper --resume -o search/
     """
-    require_training("rsnas search")
+    require_training("search")
     from rsnas.commands.search import search
 
     result = search(dataset, config, progress)
@@ -135,7 +135,7 @@ def train(
       rsnas train city/ villages/ --weights 2,1 --val town/ --recipe robust -o run/
       rsnas train gid/ --classes gid5 --arch attention-denseaspp -o run/
     """
-    require_training("rsnas train")
+    require_training("train")
     from rsnas.commands.train import train
 
     result = train(datasets, config, progress)
@@ -152,7 +152,7 @@ def finetune(scenes: Scenes, config: FinetuneConfig, progress: Progress) -> Iter
       rsnas finetune town.tif --add missed.gpkg --remove wrong.gpkg -o town.onnx
       rsnas finetune town.tif --edited out/town.gpkg -o town.onnx
     """
-    require_training("rsnas finetune")
+    require_training("finetune")
     from rsnas.commands.finetune import finetune
 
     return [finetune(read_inputs(scenes), config, progress)]

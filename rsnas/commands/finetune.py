@@ -19,7 +19,8 @@ from rsnas.errors import RsnasError, UsageError
 from rsnas.export.onnx import export_checkpoint, export_in_fp32
 from rsnas.imagery.open import iter_scenes
 from rsnas.imagery.scene import Patch
-from rsnas.inference.model import BUNDLED_MODEL, BUNDLED_MODELS, Model, resolve_model
+from rsnas.inference.model import BUNDLED_MODEL, BUNDLED_MODELS, Model
+from rsnas.models import BUILDINGS_LARGE
 from rsnas.records import Notes, Progress
 from rsnas.results.finetune import FinetuneResult
 from rsnas.training.budget import Budget
@@ -41,7 +42,6 @@ from rsnas.utils.atomic import OutputGuard, removed_if_unused, scratch_folder, s
 from rsnas.utils.paths import Source
 
 _DEFAULT_SECONDS = 120
-_DEFAULT_TEACHER = Path("buildings-large")
 # On one core, the default teacher predicts so many tiles in about a seventh of the budget.
 _UNLABELLED_TILES_PER_SECOND = 1
 _UNLABELLED_TILES_RANGE = (8, 2000)
@@ -63,8 +63,9 @@ def finetune(
     sources = list(iter_scenes(inputs))
     if not sources:
         raise UsageError("give the scenes that the labels lie on")
-    start = _find_model(config.model or BUNDLED_MODEL)
-    teacher = _find_model(config.teacher or (_DEFAULT_TEACHER if start == BUNDLED_MODEL else start))
+    start = checkpoint_path(config.model or BUNDLED_MODEL)
+    default_teacher = BUILDINGS_LARGE.path if start == BUNDLED_MODEL else start
+    teacher = checkpoint_path(config.teacher or default_teacher)
     output = config.output
     guard = OutputGuard(overwrite=config.overwrite, inputs=[start, teacher])
     with (
@@ -76,10 +77,6 @@ def finetune(
         graph, result = job.run(sources)
         (staging / output.name).write_bytes(graph)
     return replace(result, seconds=round(budget.elapsed(), 1))
-
-
-def _find_model(model: Path) -> Path:
-    return checkpoint_path(resolve_model(model))
 
 
 class _Job:

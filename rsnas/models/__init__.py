@@ -41,7 +41,7 @@ BUILDINGS = BundledModel(
     use="Building footprints, quickly; the default of segment",
     imagery="RGB or panchromatic imagery of 1 m or finer",
     metric="IoU",
-    scores={"0.3 m aerial": 0.762, "0.5 m satellite": 0.527, "1 m satellite": 0.603},
+    scores={"aerial 0.3 m": 0.762, "satellite 0.5 m": 0.527, "satellite 1 m": 0.603},
     latency=14.3,
     unit="Mpx",
 )
@@ -50,7 +50,7 @@ BUILDINGS_LARGE = BundledModel(
     use="Building footprints, most accurately",
     imagery=BUILDINGS.imagery,
     metric=BUILDINGS.metric,
-    scores={"0.3 m aerial": 0.846, "0.5 m satellite": 0.651, "1 m satellite": 0.633},
+    scores={"aerial 0.3 m": 0.846, "satellite 0.5 m": 0.651, "satellite 1 m": 0.633},
     latency=426,
     unit="Mpx",
 )

@@ -27,7 +27,7 @@ def require_training(subject: str) -> None:
     """Refuse work that needs the `train` extra, unless that is installed.
 
     Args:
-        subject: Starts the sentence "... needs the train extra", as "rsnas search" does.
+        subject: Starts the sentence "... needs the train extra", as a command's name does.
     """
     if not all(map(find_spec, _TRAINING_MODULES)):
         raise RsnasError(f"{subject} needs the train extra; run: {install_command('train')}")
