@@ -27,12 +27,13 @@ _SMALL_SIDE = 512
 _LARGE_SIDE = 6_144
 # Makes the call of the API that a command line stands for, whose options must all have values.
 _API = """
-import sys, itertools, rsnas
+import sys, itertools
+from rsnas import api
 name, *words = sys.argv[1:]
 inputs = list(itertools.takewhile(lambda word: not word.startswith("-"), words))
 flags, values = words[len(inputs) :: 2], words[len(inputs) + 1 :: 2]
 keys = [{"-o": "output", "-m": "model"}.get(flag, flag[2:]) for flag in flags]
-getattr(rsnas, name)(*inputs, **dict(zip(keys, values)))
+getattr(api, name)(*inputs, **dict(zip(keys, values)))
 """
 
 
@@ -140,7 +141,7 @@ def _train(bench: Bench, dataset: str) -> Timing:
 
 
 def _export(bench: Bench) -> Timing:
-    _train(bench, "desert")
+    _train(bench, "accra")
     return bench.run("export", bench.folder / "output", "-o", bench.folder / "output/model.onnx")
 
 
@@ -165,7 +166,7 @@ _OTHERS = {
         "polygonize", lambda b, side: b.write("polygonize", b.mosaic(side).truth), is_new=True
     ),
     **_rows_by_size("compare", _compare, is_new=True),
-    "train-small": Row("train for 1 s on desert", lambda b: _train(b, "desert")),
+    "train-small": Row("train for 1 s on accra", lambda b: _train(b, "accra")),
     "train": Row("train for 1 s on mixed", lambda b: _train(b, "mixed")),
     "export": Row("export", _export),
 }
