@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
@@ -33,14 +33,18 @@ _log = logging.getLogger(__name__)
 class Job(Generic[ConfigT, ResultT]):
     """The work on each input of a batch.
 
-    Its fields are pickled for a cluster's workers. Its cached properties, such as a loaded model,
-    are not: each worker makes its own, once.
+    Its fields are pickled for workers. Its cached properties, such as a loaded model, are not:
+    each worker makes its own, once.
     """
 
     config: ConfigT
 
     # How many inputs a worker takes at a time.
     INPUTS_PER_TASK: ClassVar[int] = 1
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out the cached properties. A worker may start after this process has set them."""
+        return {each.name: getattr(self, each.name) for each in fields(self)}
 
     def process(self, source: Source, progress: Progress) -> ResultT:
         """Process one input, and raise `RsnasError` if it cannot be used."""

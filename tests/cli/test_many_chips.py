@@ -2,8 +2,12 @@
 
 import signal
 import sys
+import threading
 from pathlib import Path
 
+from loky import ProcessPoolExecutor
+
+from rsnas.inference.model import Model
 from tests.helpers.builders import draw_houses, street_plan, write_raster
 from tests.helpers.processes import contents, finish, start
 
@@ -28,6 +32,26 @@ def test_workers_give_the_records_and_files_of_one_process(rsnas, stub):
     assert [record.get("polygons") for record in shared] == counts
     assert shared[7] == alone[7]
     assert contents("shared") == contents("alone")
+
+
+def test_a_worker_may_start_after_this_process_has_loaded_the_model(rsnas, stub, monkeypatch):
+    has_predicted = threading.Event()
+    predict = Model.predict
+    submit = ProcessPoolExecutor.submit
+
+    def predict_and_tell(*arguments):
+        has_predicted.set()
+        return predict(*arguments)
+
+    def submit_late(*arguments):
+        assert has_predicted.wait(60)
+        return submit(*arguments)
+
+    monkeypatch.setattr(Model, "predict", predict_and_tell)
+    monkeypatch.setattr(ProcessPoolExecutor, "submit", submit_late)
+    write_chips(32)
+    records = rsnas("segment", "chips", "-m", stub, "--threads", 2, "-o", "out").records
+    assert [record["polygons"] for record in records] == [index % 4 for index in range(32)]
 
 
 def test_an_interrupted_batch_leaves_only_whole_results(stub):
