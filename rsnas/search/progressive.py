@@ -231,7 +231,7 @@ class ProgressivePruning:
         trainer.time_net()
         for cost in ("parameters", "macs_per_pixel", "latency", "precision"):
             setattr(self.candidates[0], cost, getattr(trainer.measured, cost))
-        self._stages += plan_stages(trainer.measured, self.constraints)
+        self._stages += plan_stages(trainer.measured, self.constraints, trainer.steps)
         # Predicting the whole training split pays only if the search goes over it several times.
         self._distills = trainer.steps >= trainer.steps_per_epoch
 

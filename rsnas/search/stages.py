@@ -40,6 +40,8 @@ from rsnas.training.trainer import State, Trainer
 # A stage divides the cost by this at most, unless that would take more than so many stages.
 _STAGE_RATIO = 2
 _MAX_STAGES_TO_TARGET = 4
+# A shorter stage on the way would go mostly on validating and timing a net that has not recovered.
+_MIN_STAGE_STEPS = 50
 # The parts of the budget: for all the stages on the way to the constraints, for the stage that
 # meets them, and for each that goes on beyond them.
 _APPROACH_SHARE = 0.25
@@ -72,12 +74,16 @@ class Stage(NamedTuple):
 PARENT_STAGE = Stage(share=0.15)
 
 
-def plan_stages(parent: Candidate, constraints: Constraints) -> list[Stage]:
-    """Return the stages after the first: down to the constraints by equal ratios, and beyond."""
+def plan_stages(parent: Candidate, constraints: Constraints, parent_steps: int) -> list[Stage]:
+    """Return the stages after the first: down to the constraints by equal ratios, and beyond.
+
+    The steps that the first stage took tell how many stages on the way the budget affords.
+    """
     start = _costs(parent)
     target = np.array([constraints.parameters, LATENCY_MARGIN * constraints.latency])
     halvings = math.ceil(math.log(max(start / target), _STAGE_RATIO))
-    count = min(halvings, _MAX_STAGES_TO_TARGET)
+    affordable = int(parent_steps * _APPROACH_SHARE / PARENT_STAGE.share / _MIN_STAGE_STEPS)
+    count = min(halvings, 1 + affordable, _MAX_STAGES_TO_TARGET)
     approach = [
         Stage(_APPROACH_SHARE / (count - 1), *_on_the_way(start, target, number / count).tolist())
         for number in range(1, count)
@@ -88,7 +94,8 @@ def plan_stages(parent: Candidate, constraints: Constraints) -> list[Stage]:
         Stage(_BEYOND_SHARE, *(reached / _STAGE_RATIO**number).tolist())
         for number in ((1,) if count > 0 else (1, 2))
     ]
-    return [*approach, Stage(_TARGET_SHARE, *target.tolist()), *beyond]
+    target_share = _TARGET_SHARE if approach else _TARGET_SHARE + _APPROACH_SHARE
+    return [*approach, Stage(target_share, *target.tolist()), *beyond]
 
 
 class PruningTrainer(Trainer):

@@ -96,8 +96,9 @@ def stop_and_resume(rsnas, monkeypatch):
     ],
 )
 def test_a_search_stopped_in_any_stage_resumes_to_the_same_results(
-    rsnas, few_tiles, stop_and_resume, options, stops
+    rsnas, few_tiles, stop_and_resume, monkeypatch, options, stops
 ):
+    monkeypatch.setattr("rsnas.search.stages._MIN_STAGE_STEPS", 1)  # for a stage on the way
     command = ("search", few_tiles, *SMALL, *options)
     assert rsnas(*command, "-o", "whole").record
     stop_and_resume(command, stops)

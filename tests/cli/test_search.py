@@ -22,7 +22,9 @@ def searched(rsnas, tiles, run, tmp_path_factory):
     """The folder and the record of a search that prunes `run` to a third."""
     folder = tmp_path_factory.mktemp("search")
     options = ("--init", run, "--max-params", "60k", "--epochs", 12, "--crop-size", 64)
-    return folder, rsnas("search", tiles, *options, "-o", folder).record
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("rsnas.search.stages._MIN_STAGE_STEPS", 1)  # for a stage on the way
+        return folder, rsnas("search", tiles, *options, "-o", folder).record
 
 
 def test_a_search_prunes_its_parent_to_the_limit_and_keeps_what_it_knew(rsnas, run, searched):
