@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from rsnas.card import ModelCard
+from rsnas.commands.layer_job import MOSAIC
 from rsnas.commands.segment import segment
 from rsnas.config.commands.finetune import FinetuneConfig
 from rsnas.config.commands.segment import SegmentConfig
@@ -30,8 +31,6 @@ from rsnas.training.data.scene_tiles import ModelInput
 from rsnas.utils.paths import Source, require_file
 from rsnas.vector.reader import read_polygons, vectors_in
 from rsnas.vector.zones import without_zone_results
-
-_MOSAIC = Path("mosaic")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +58,7 @@ class FinetuneInputs:
     @property
     def scenes(self) -> Sequence[Source]:
         """The names of the scenes."""
-        return [_MOSAIC] if self.config.mosaic else self.sources
+        return [MOSAIC] if self.config.mosaic else self.sources
 
     def open_scenes(self) -> Iterator[ModelInput]:
         """Yield each scene as `rsnas segment` would give it to the model, and then close it."""
@@ -68,7 +67,7 @@ class FinetuneInputs:
         for source in self.scenes:
             scene: Scene = (
                 MosaicScene(source, self.sources, open_tile)
-                if source is _MOSAIC
+                if source is MOSAIC
                 else open_tile(source)
             )
             with scene:
@@ -121,9 +120,10 @@ class FinetuneInputs:
             yield CorrectionFile(given, file, adds=False, scenes=scenes)
         for given, path, scenes in self._files(self.config.edited):
             self.progress(f"finding the edits of {path.name}", 0)
-            added, removed = self._find_edits(path, scenes)
+            added, removed, slivers = self._find_edits(path, scenes)
             yield CorrectionFile(given, added, adds=True, scenes=scenes)
             yield CorrectionFile(given, removed, adds=False, scenes=scenes)
+            yield CorrectionFile(given, slivers, adds=False, scenes=scenes, is_counted=False)
 
     def _files(self, paths: Sequence[Path]) -> Iterator[tuple[Path, Path, list[Source]]]:
         """Yield each path with each of its vector files, and the scenes that this is named after.

@@ -6,13 +6,13 @@ Corrections say nothing about the ground between them, so they label only what t
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-import cv2
 import numpy as np
 import shapely
 from numpy.typing import NDArray
 
 from rsnas.imagery.grid import Grid, Window
 from rsnas.imagery.views import rasterize_polygons
+from rsnas.utils.morphology import dilate
 from rsnas.vector.reader import Polygons
 
 # A point or a line marks what lies within this many pixels of it.
@@ -21,7 +21,7 @@ _TRACE_RADIUS = 3
 # the slivers by which a regularized polygon differs from its pixels.
 _MIN_COVERED_FRACTION = 0.5
 # An added building's wall shows in the two pixels outside it.
-_WALL_KERNEL = np.ones((5, 5), np.uint8)
+_WALL_PIXELS = 2
 
 
 class CorrectedPixels(NamedTuple):
@@ -70,7 +70,7 @@ class Corrections:
         """Rasterize a window, over the instance IDs that the model `predicted` in it."""
         nearby = np.sort(self._added_tree.query(window.box()))
         added = rasterize_polygons(self.added[nearby], np.arange(len(nearby)) + 1, window)
-        is_near_added = cv2.dilate((added > 0).view(np.uint8), _WALL_KERNEL) > 0
+        is_near_added = dilate(added > 0, _WALL_PIXELS)
         removed = self._read_removed(window, predicted) & (added == 0)
         return CorrectedPixels(added, removed, is_near_added & (added == 0) & (predicted == 0))
 

@@ -22,6 +22,7 @@ from rsnas.datasets.label_raster import LabelRaster
 from rsnas.errors import RsnasError
 from rsnas.imagery.grid import Grid, Window
 from rsnas.imagery.views import rasterize_polygons
+from rsnas.utils.morphology import dilate
 from rsnas.vector.layer import Layer
 from rsnas.vector.reader import Polygons, read_polygons
 
@@ -33,6 +34,8 @@ _AREA_TOLERANCE = (0.02, 0.2)
 _MIN_FRACTION_ON_MASK = 0.5
 # It also cuts off parts of the mask, but none that is this thick.
 _MIN_THICKNESS_METERS = 3.5
+# A part of the mask adjoins a polygon that is no further away than this.
+_ADJOINING_PIXELS = 2
 # On a coarse mask, a polygon of fewer pixels than this may miss the mask's altogether.
 _MIN_PIXELS = 8
 # On a fine mask, regularization leaves crumbs that touch no polygon, of under this many m².
@@ -43,10 +46,18 @@ _DELETION_SLACK = (1.5, 5)
 
 
 class Edits(NamedTuple):
-    """The buildings that were added or reshaped, and the areas that were deleted."""
+    """What a user changed.
+
+    Attributes:
+        added: The buildings that were drawn, moved or reshaped.
+        removed: The areas that were deleted.
+        slivers: The thin parts of the mask that stick out from under the added buildings. They are
+            background too, but nobody deleted them.
+    """
 
     added: Polygons
     removed: Polygons
+    slivers: Polygons
 
 
 def find_edits(layer: Path, mask: Path, *, is_own_mask: bool = True) -> Edits:
@@ -69,8 +80,12 @@ def find_edits(layer: Path, mask: Path, *, is_own_mask: bool = True) -> Edits:
         if len(file.geometry) and not shapely.intersects(polygons, grid.window.box()).any():
             raise file.no_overlap_error(grid, mask)
         is_drawn = _has_other_area(polygons, stored_areas[indices], grid)
-        pixels, on_mask, deleted = _compare(raster, polygons, is_drawn)
+        thickness = _MIN_THICKNESS_METERS / abs(grid.metric_transform.determinant) ** 0.5
+        pixels, on_mask, pieces = _compare(raster, polygons, is_drawn, thickness=thickness)
     is_drawn |= (pixels >= _MIN_PIXELS) & (on_mask < _MIN_FRACTION_ON_MASK * pixels)
+    added = polygons[is_drawn]
+    is_sliver = _are_slivers(pieces, added, thickness)
+    deleted = pieces[~is_sliver]
     if not is_own_mask:
         _require_same_origin(layer, kept=int((~is_drawn).sum()), deleted=len(deleted))
 
@@ -78,7 +93,7 @@ def find_edits(layer: Path, mask: Path, *, is_own_mask: bool = True) -> Edits:
         crs = CRS(grid.crs) if grid.crs else None
         return Polygons.of(Layer(grid.to_map(shapes), crs, None), layer)
 
-    return Edits(as_file(polygons[is_drawn]), as_file(deleted))
+    return Edits(as_file(added), as_file(deleted), as_file(pieces[is_sliver]))
 
 
 def _read_with_numbers(path: Path, field: str) -> tuple[Polygons, NDArray[np.float64]]:
@@ -106,13 +121,12 @@ def _has_other_area(
 
 
 def _compare(
-    mask: LabelRaster, polygons: NDArray[Any], is_drawn: NDArray[np.bool_]
+    mask: LabelRaster, polygons: NDArray[Any], is_drawn: NDArray[np.bool_], *, thickness: float
 ) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
     """Return each polygon's number of pixels, how many are on the mask, and the deleted areas."""
     grid = mask.grid
     tree = shapely.STRtree(polygons)
     pixel_area = abs(grid.metric_transform.determinant)
-    thickness = _MIN_THICKNESS_METERS / pixel_area**0.5
     pixels, on_mask = np.zeros((2, len(polygons) + 1))
     pieces: list[shapely.Geometry] = []
     for block in grid.window.blocks(_BLOCK_SIZE):
@@ -138,11 +152,18 @@ def _deleted_pixels(
     count, labels = cv2.connectedComponents(uncovered.view(np.uint8), connectivity=4)
     pieces = labels.astype(np.int32, copy=False)
     is_deleted = np.ones(count, bool)
-    is_deleted[pieces[cv2.dilate(is_kept.view(np.uint8), np.ones((5, 5), np.uint8)) > 0]] = False
+    is_deleted[pieces[dilate(is_kept, _ADJOINING_PIXELS)]] = False
     depths = cv2.distanceTransform(uncovered.view(np.uint8), cv2.DIST_L2, cv2.DIST_MASK_5)
     is_deleted[pieces[depths > (thickness + 1) / 2]] = True
     is_deleted[0] = False
     return is_deleted[pieces]
+
+
+def _are_slivers(pieces: NDArray[Any], added: NDArray[Any], thickness: float) -> NDArray[np.bool_]:
+    """Return which pieces adjoin an added polygon, and are under `thickness` pixels thick."""
+    adjoining, _ = shapely.STRtree(added).query(pieces, "dwithin", _ADJOINING_PIXELS)
+    is_thin: NDArray[np.bool_] = shapely.is_empty(shapely.buffer(pieces, -thickness / 2))
+    return is_thin & np.isin(np.arange(len(pieces)), adjoining)
 
 
 def _vectorize(mask: NDArray[np.bool_], window: Window) -> Iterator[shapely.Geometry]:

@@ -41,12 +41,14 @@ class CorrectionFile(NamedTuple):
         shapes: Its contents.
         adds: Whether they are buildings to add, and not to remove.
         scenes: The scenes that it is named after. Without any, its coordinates place it.
+        is_counted: Whether the record counts its shapes.
     """
 
     given: Path
     shapes: Polygons
     adds: bool
     scenes: Sequence[Source]
+    is_counted: bool = True
 
 
 class _AlignedFile(NamedTuple):
@@ -154,16 +156,14 @@ class UserLabels:
 
     def _align_corrections(self, scene: Source, grid: Grid) -> Corrections:
         files = [file for file in self.corrections if self._lies_on(file, scene, grid)]
-        added = [file.shapes for file in files if file.adds]
-        removed = [file.shapes for file in files if not file.adds]
-        corrections = Corrections(grid, added, removed)
         if self.corrections:
-            self._count("added", corrections.added, grid)
-            self._count("removed", corrections.removed, grid)
-        return corrections
+            counted = _corrections_on(grid, [file for file in files if file.is_counted])
+            self._count("added", counted.added, grid)
+            self._count("removed", counted.removed, grid)
+        return _corrections_on(grid, files)
 
     def _lies_on(self, file: CorrectionFile, scene: Source, grid: Grid) -> bool:
-        given, shapes, adds, scenes = file
+        given, shapes, adds, scenes, _ = file
         is_empty = not len(shapes.geometry) + len(shapes.traces)
         if is_empty or (scenes and scene not in scenes):
             return False
@@ -184,6 +184,12 @@ class UserLabels:
         x, y = shapely.get_coordinates(shapely.centroid(shapes)).T
         is_inside = (x >= 0) & (x < grid.width) & (y >= 0) & (y < grid.height)
         self.counts[name] = self.counts.get(name, 0) + int(is_inside.sum())
+
+
+def _corrections_on(grid: Grid, files: Sequence[CorrectionFile]) -> Corrections:
+    added = [file.shapes for file in files if file.adds]
+    removed = [file.shapes for file in files if not file.adds]
+    return Corrections(grid, added, removed)
 
 
 def _no_overlap_error(file: Polygons, grid: Grid, scene: Source) -> RsnasError:

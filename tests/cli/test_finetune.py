@@ -153,10 +153,20 @@ def test_the_edits_of_a_layer_are_found(rsnas, town, model, stub, is_in_place):
     edit(rsnas("segment", scene, *options, "-o", "out/roofs.gpkg").record["vectors"])
     layer = "out" if is_in_place else shutil.copy("out/roofs.gpkg", "copy.gpkg")
     record = rsnas("finetune", scene, "--edited", layer, "-m", model, "-o", "a.onnx").record
-    # The moved and the shortened building each count on both sides.
-    assert (record["added"], record["removed"]) == (3, 4)
+    # The moved building counts on both sides. The sliver of the shortened one does not.
+    assert (record["added"], record["removed"]) == (3, 3)
     assert record["outcome"] == "too_few_labels"
     assert Path("a.onnx").read_bytes() == model.read_bytes()
+
+
+def test_the_slivers_of_redrawn_buildings_are_no_deletions(rsnas, town, model):
+    scene = town / "town.tif"
+    layer = geopandas.read_file(rsnas("segment", scene, "-m", model, "-o", "out").record["vectors"])
+    layer.loc[:7, "geometry"] = layer.geometry[:8].buffer(-0.5)
+    layer.to_file("redrawn.gpkg")
+    options = ("--edited", "redrawn.gpkg", "-m", model, "--epochs", 1)
+    record = rsnas("finetune", scene, *options, "-o", "a.onnx").record
+    assert (record["added"], record["removed"]) == (8, 0)
 
 
 def test_buildings_that_other_options_left_out_are_not_taken_as_deleted(rsnas, town, model):
