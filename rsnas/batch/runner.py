@@ -19,6 +19,7 @@ from rsnas.config.groups import BatchOptions
 from rsnas.config.values import Shard
 from rsnas.errors import RsnasError
 from rsnas.records import Failure, Progress, Record, attempt
+from rsnas.utils.atomic import removed_if_unused
 from rsnas.utils.paths import Source, absolute
 from rsnas.utils.threads import in_batches
 from rsnas.vector.writer import layer_files
@@ -180,7 +181,7 @@ def run_scenes(
         sources = [sources[index] for index in own]
         stems = [stems[index] for index in own]
     job.stems = dict(zip(map(absolute, sources), stems, strict=True))
-    with open_executor(scheduler, progress) as execute:
+    with removed_if_unused(job.cache.folder), open_executor(scheduler, progress) as execute:
         records = refuse_name_clashes(sources, partial(execute, job), stems)
         for done, source in enumerate(sources):
             if scheduler:

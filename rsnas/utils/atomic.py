@@ -159,12 +159,13 @@ def scratch_folder(beside: Path) -> AbstractContextManager[Path]:
 @contextmanager
 def removed_if_unused(folder: Path) -> Iterator[None]:
     """Remove `folder` afterwards if the block created it and left it empty, as a failure does."""
-    is_new = not folder.exists()
+    is_new = not os.path.lexists(folder)
     try:
         yield
     finally:
-        if is_new and _is_empty_folder(folder):
-            folder.rmdir()
+        if is_new:
+            with suppress(OSError):  # it is not empty, perhaps because another shard writes there
+                folder.rmdir()
 
 
 def nearest_folder(path: Path) -> Path:

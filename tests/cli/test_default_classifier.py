@@ -52,7 +52,7 @@ def test_the_record_says_what_it_is_for_beside_a_folder_of_its_name(rsnas):
 def test_other_imagery_is_refused_unless_the_model_is_named(rsnas, scene, options, cause):
     path = write_scene(**scene)
     assert cause in rsnas("classify", path, *options).error
-    assert not list(Path().glob("out/*"))
+    assert not Path("out").exists()
     assert cause in rsnas("classify", path, "-m", "scenes", *options).record["warning"]
 
 

@@ -311,7 +311,7 @@ def test_a_truncated_scene_leaves_no_outputs(segment, tmp_path):
     scene = write_raster(tmp_path / "a.tif", draw_houses(3000, 300, []))
     scene.write_bytes(scene.read_bytes()[:2_000_000])
     assert "a.tif" in segment(scene).error
-    assert not list(Path("out").iterdir())
+    assert not Path("out").exists()
 
 
 def test_cuda_without_a_gpu_fails_before_any_work(segment, tmp_path):
