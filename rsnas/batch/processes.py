@@ -49,7 +49,7 @@ def run_in_processes(
             cause = "a worker process was killed; resume with --skip-existing and --threads 1"
             return Failure.of(source, RsnasError(f"{source}: {cause}"))
 
-    # With two inputs under way for each other worker, it never waits for this process.
+    # Each thread borrows a free runner. Another worker has two, so that its next input is waiting.
     runners: list[Callable[[Source], Any]] = [partial(_run, process)]
     runners += [run_there] * 2 * (workers - 1)
     threads = len(runners)

@@ -17,8 +17,9 @@ MATCH_IOU = 0.5
 
 # Keeps rounding from ruling out a pair whose IoU is exactly `MATCH_IOU`.
 _ROUNDING_SLACK = 0.999
-# A vertex that turns less than this lies on a straight wall, as where a neighbour's wall meets it.
+# A true and a predicted ID are packed into one integer, with this many bits for each.
 _ID_BITS = 32
+# A vertex that turns less than this lies on a straight wall, as where a neighbour's wall meets it.
 _MIN_CORNER_DEGREES = 1.0
 # A vertex that turns less than this is collinear, and is no part of the shape.
 _COLLINEAR_DEGREES = 1e-3
