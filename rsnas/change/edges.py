@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from rsnas.utils.morphology import dilate as dilate
+from rsnas.utils.morphology import dilate
 
 # Gradients of less than about this many grey levels a pixel are noise.
 _NOISE_GRADIENT = 1.0

@@ -14,8 +14,9 @@ import numpy as np
 import shapely
 from numpy.typing import NDArray
 
-from rsnas.change.edges import Edges, correlate_masked, dilate, edge_strength, reduce
+from rsnas.change.edges import Edges, correlate_masked, edge_strength, reduce
 from rsnas.imagery.grid import Window
+from rsnas.utils.morphology import dilate
 
 # Evidence is held at this fraction of the grid's resolution, at which two sensors are more alike.
 _REDUCTION = 2
