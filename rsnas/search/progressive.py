@@ -38,6 +38,9 @@ _DEFAULT_MAX_PARAMETERS = 250_000  # for a net of cells
 _DEFAULT_SIZE_FRACTION = 0.25  # of any other parent
 # The time that is kept back for tuning the winner and writing the results.
 _CLOSING_SECONDS = 4
+# Calibrating a candidate takes about 40 steps' time. So unless the parent's stage had so many
+# steps, only the winner is calibrated.
+_MIN_STEPS_TO_CALIBRATE_ALL = 100
 
 _log = logging.getLogger(__name__)
 
@@ -80,6 +83,7 @@ class ProgressivePruning:
         self._finished = 0  # the number of stages that have ended
         self._validation_seconds = 0.0
         self._distills = False
+        self._calibrates_all = False
         self._distillation: _Distillation | None = None
 
     @property
@@ -110,7 +114,7 @@ class ProgressivePruning:
                 self._distill_while_pruning()
                 yield activity, spent + stage.share / total * trainer.schedule.progress
             self._end_stage()
-        if distributed.is_rank0():
+        if distributed.is_rank0() and not self._calibrates_all:
             self._calibrate(self.ranked()[0])
 
     def ranked(self) -> list[Candidate]:
@@ -130,6 +134,7 @@ class ProgressivePruning:
             "candidates": [candidate.to_state() for candidate in self.candidates],
             "stages": list(map(tuple, self._stages)),
             "progress": (self._index, self._finished, self._validation_seconds, self._distills),
+            "calibrates_all": self._calibrates_all,
         }
 
     def restore(self, state: State) -> None:
@@ -139,6 +144,7 @@ class ProgressivePruning:
         self.candidates = list(map(Candidate.from_state, state["candidates"]))
         self._stages = [Stage(*fields) for fields in state["stages"]]
         self._index, self._finished, self._validation_seconds, self._distills = state["progress"]
+        self._calibrates_all = state["calibrates_all"]
 
     def _start(self) -> None:
         """Set the constraints, refuse any that cannot be met, and validate a trained parent."""
@@ -176,6 +182,8 @@ class ProgressivePruning:
             raise constraints.infeasible_error(fastest)
 
     def _end_stage(self) -> None:
+        if not self._finished:
+            self._calibrates_all = self.trainer.steps >= _MIN_STEPS_TO_CALIBRATE_ALL
         started = time.monotonic()
         self._add_candidate()
         self._validation_seconds = time.monotonic() - started
@@ -204,25 +212,28 @@ class ProgressivePruning:
             # After a short recovery, the statistics would still be those of the net before pruning.
             with autocast(trainer.device, trainer.dtype):
                 update_bn(trainer.recent_images(), net)
-        return replace(
+        candidate = replace(
             trainer.measured,
             validation=trainer.task.validate(net),
             weights=net.cpu().state_dict(),
             thresholds=trainer.task.card.thresholds,
             steps=trainer.steps,
         )
+        if self._calibrates_all:
+            self._calibrate(candidate)
+        return candidate
 
-    def _calibrate(self, winner: Candidate) -> None:
-        """Tune the winner as `train` does. For all candidates, that took half of a short search."""
-        if not winner.steps:
+    def _calibrate(self, candidate: Candidate) -> None:
+        """Tune a candidate as `train` tunes its result, unless it is the untouched parent."""
+        if not candidate.steps:
             return
-        net = winner.trained_net(self._card)
+        net = candidate.trained_net(self._card)
         net.to(self.trainer.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         thresholds, scores = self.trainer.task.calibrate(net)
-        if scores["score"] > winner.score:
-            winner.thresholds = thresholds
-            winner.validation = scores
-            winner.weights = net.cpu().state_dict()
+        if scores["score"] > candidate.score:
+            candidate.thresholds = thresholds
+            candidate.validation = scores
+            candidate.weights = net.cpu().state_dict()
 
     def _plan(self) -> None:
         """Time the fine-tuned parent in the precision of its export, and plan the other stages."""

@@ -23,7 +23,9 @@ def searched(rsnas, tiles, run, tmp_path_factory):
     folder = tmp_path_factory.mktemp("search")
     options = ("--init", run, "--max-params", "60k", "--epochs", 12, "--crop-size", 64)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("rsnas.search.stages._MIN_STAGE_STEPS", 1)  # for a stage on the way
+        # As in a longer search, there is a stage on the way and every candidate is calibrated.
+        patch.setattr("rsnas.search.stages._MIN_STAGE_STEPS", 1)
+        patch.setattr("rsnas.search.progressive._MIN_STEPS_TO_CALIBRATE_ALL", 1)
         return folder, rsnas("search", tiles, *options, "-o", folder).record
 
 
