@@ -74,6 +74,8 @@ class PolygonizeJob(LayerJob[PolygonizeConfig, PolygonizeResult]):
                 raise RsnasError(f"{part}: the folder holds no masks; check the path")
         if not self.mosaic_tiles:
             return self._polygonize(source, files, progress)
+        if self.config.building_value is None and self.config.mask_type in (None, "binary"):
+            BatchSample(self.mosaic_tiles).require_one_building_value()
         with scratch_folder(files["vectors"]) as scratch:
             vrt = scratch / "mosaic.vrt"
             write_mosaic_vrt(vrt, self.mosaic_tiles)

@@ -83,6 +83,15 @@ class BatchSample:
                     found.append((_infer_type(scene, raster, histogram), values))
         return found
 
+    def require_one_building_value(self) -> None:
+        """Refuse binary masks that would lose their buildings if they were read as one."""
+        values = [values for mask_type, values in self.scanned if mask_type == "binary"]
+        if {1} in values and {IGNORE_INDEX} in values:
+            raise RsnasError(
+                "mosaic: some masks mark buildings with 1 and others with 255; drop --mosaic, or "
+                "pass --building-value 1 if 255 is nodata"
+            )
+
     def holds_classes(self, scene: RasterScene, values: set[int]) -> bool:
         """Return whether a mask with these values, besides 0, is one of a set of class masks."""
         if max(values, default=0) >= COLOR_FLAG:

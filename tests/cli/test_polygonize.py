@@ -270,6 +270,15 @@ def test_a_gap_in_a_mosaic_is_nodata_and_an_earlier_mask_covers_a_later(rsnas):
     assert 40 in houses.area_m2[houses.cut].tolist()
 
 
+def test_a_mosaic_of_masks_of_1_and_of_255_loses_no_building_silently(rsnas):
+    write_raster(Path("a.tif"), (BINARY > 0).astype(np.uint8))
+    beside = north_up(left=north_up().c + 64)
+    write_raster(Path("b.tif"), (BINARY > 0) * np.uint8(255), transform=beside)
+    command = ("polygonize", "a.tif", "b.tif", "--mosaic", "-o", "out")
+    assert "with 1 and others with 255" in rsnas(*command).error
+    assert rsnas(*command, "--building-value", 1).record["status"] == "ok"
+
+
 def test_a_mosaic_refuses_masks_that_are_unlike(rsnas):
     write_raster(Path("a.tif"), BINARY)
     write_raster(Path("nodata.tif"), BINARY, nodata=255)
