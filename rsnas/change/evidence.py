@@ -74,9 +74,9 @@ class Features(NamedTuple):
 # The weights, by whether the date that has the candidate is imagery, and whether the other is.
 # `benchmarks/change_pairs.py` fits those that are not 0.
 WEIGHTS = {
-    (True, True): Features(-3.28, 0.27, -0.2, -2.53, 1.33, -1.09, 1.41, 0.39, -0.46),
-    (True, False): Features(-2.12, 0.91, -0.2, -1.3, 0.0, 0.0, 1.06, 0.1, -0.5),
-    (False, True): Features(-5.26, 0.0, -0.2, -3.33, 1.03, -0.21, -0.01, 0.83, -0.75),
+    (True, True): Features(-3.28, 0.27, -0.28, -2.47, 1.16, -0.68, 1.41, 0.36, -0.5),
+    (True, False): Features(-1.66, 0.96, -0.2, -1.32, 0.0, 0.0, 1.04, 0.06, -1.1),
+    (False, True): Features(-5.45, 0.0, -0.2, -3.39, 1.16, -0.26, 0.41, 0.79, -0.07),
 }
 
 
