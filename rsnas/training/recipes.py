@@ -99,6 +99,7 @@ class DomainAugmentation(_Settings):
         cloud_prob: The probability of a cloud, under which there are no buildings.
         fill_prob: The probability of a flat fill, as beyond the edge of a scene.
         open_ground_prob: The probability of synthetic fields and water, which are no buildings.
+            It is also that of the same textures on roofs.
     """
 
     gsd_jitter_prob: float = 0.45

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from rsnas.training.data.cache import NO_IMAGERY, BandStatistics, CachedExample
 from rsnas.training.data.degradation import degrade
-from rsnas.training.data.occlusion import occlude, paint_open_ground
+from rsnas.training.data.occlusion import occlude, paint_open_ground, repaint_roofs
 from rsnas.training.recipes import Augmentation, DomainAugmentation
 
 # Downsampling by more than this factor aliases, unless each pixel is supersampled.
@@ -103,6 +103,7 @@ class Augmenter:
         if domain and self._is_brightness:
             white = _WHITE_8_BIT if pixels.dtype == np.uint8 else self._white
             scaled = np.atleast_3d(np.maximum(pixels, 0) / np.float32(white))
+            repaint_roofs(scaled, target, domain, rng)
             is_hidden = paint_open_ground(scaled, domain, rng)
             scaled = degrade(scaled, domain, rng, gsd_factor=gsd_factor * example.gsd_factor)
             is_hidden |= occlude(scaled, target, domain, rng)

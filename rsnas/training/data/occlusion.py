@@ -2,7 +2,7 @@
 
 Building datasets show towns, where a large, even area is nearly always a roof. Clouds, fills and
 synthetic open ground teach a net that elsewhere it seldom is. They work in place on a crop of shape
-(size, size, bands) whose white is 1, and return the hidden pixels as a mask of shape (size, size).
+(size, size, bands) whose white is 1. A returned mask of shape (size, size) has the hidden pixels.
 """
 
 import math
@@ -28,6 +28,7 @@ _GROUND_BRIGHTNESS_RANGE = (0.03, 0.8)
 _GROUND_LOG_TINT_STD = 0.2
 _GROUND_LOG_CONTRAST_RANGE = (-4.5, -1.4)
 _GROUND_GRAIN_SIZES = (100, 30, 9, 3)  # pixels
+_ROOF_TEXTURES = 3
 
 
 def paint_open_ground(pixels: Pixels, settings: DomainAugmentation, rng: Generator) -> Mask:
@@ -43,6 +44,23 @@ def paint_open_ground(pixels: Pixels, settings: DomainAugmentation, rng: Generat
         np.copyto(pixels, _ground_texture(size, bands, rng), where=region[..., None])
         is_hidden |= region
     return is_hidden
+
+
+def repaint_roofs(
+    pixels: Pixels, target: NDArray[np.uint16], settings: DomainAugmentation, rng: Generator
+) -> None:
+    """Now and then, give most roofs the textures of open ground. They stay buildings.
+
+    A net would otherwise tell that ground by its texture, and miss plain roofs.
+    """
+    if rng.random() >= settings.open_ground_prob:
+        return
+    size, _, bands = pixels.shape
+    is_building = (target > 0) & (target < UNLABELLED)
+    groups = target % (_ROOF_TEXTURES + 1)
+    for group in rng.permutation(_ROOF_TEXTURES + 1)[:_ROOF_TEXTURES]:
+        if (roofs := is_building & (groups == group)).any():
+            np.copyto(pixels, _ground_texture(size, bands, rng), where=roofs[..., None])
 
 
 def occlude(

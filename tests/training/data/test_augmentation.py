@@ -100,17 +100,20 @@ def test_reflection_fills_a_crop_that_is_larger_than_its_image():
     np.testing.assert_allclose(crops_with(only(reflection_prob=1), roof), 1, atol=1e-4)
 
 
-def test_open_ground_is_background_and_the_rest_of_a_roof_is_untouched():
-    roof = np.zeros((64, 64, 3), np.uint8) + np.uint8([200, 0, 0])
-    teacher = np.full((2, 64, 64), 255, np.uint8)
-    example = CachedExample(roof, np.ones((64, 64), np.uint16), 64 * 64, teacher)
+def test_open_ground_is_background_and_a_repainted_roof_stays_a_building():
+    red = np.zeros((64, 64, 3), np.uint8) + np.uint8([200, 0, 0])
+    target = np.zeros((64, 64), np.uint16)
+    target[8:56, 8:56] = 1
+    example = CachedExample(red, target, 64 * 64, np.stack([target * 255] * 2).astype(np.uint8))
     augmentation = FLIPS.replace(domain_augmentation=only(open_ground_prob=1))
     statistics = BandStatistics((100,) * 3, (1,) * 3)
-    crops = CropSampler([example], statistics, size=64, augmentation=augmentation).draw(50, 0, 0)
-    is_roof = np.isclose(crops.images, [100, -100, -100], atol=1e-3).all(axis=3)
-    assert 0.1 < is_roof.mean() < 0.5
-    np.testing.assert_array_equal(crops.targets, is_roof)
-    np.testing.assert_array_equal(crops.teacher_probs[:, 0], is_roof)
+    crops = CropSampler([example], statistics, size=64, augmentation=augmentation).draw(100, 0, 0)
+    is_red = np.isclose(crops.images, [100, -100, -100], atol=1e-3).all(axis=3)
+    is_building = crops.targets == 1
+    assert 0.1 < is_building[:, target == 1].mean() < 0.5
+    assert 0.1 < is_red[is_building].mean() < 0.45
+    assert is_building[is_red & (target == 1)].all()
+    np.testing.assert_array_equal(crops.teacher_probs[:, 0], is_building)
 
 
 def test_shadows_only_darken():
