@@ -8,6 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from PIL import Image
+
 from benchmarks.common import argument_parser, data_folder
 from rsnas import api
 from rsnas.export.checks import measure_latency
@@ -23,6 +26,8 @@ _SCENES = {
     "massachusetts/23429155_15.tif": "massachusetts/23429155_15.gpkg",
     "banepa/test.tif": "banepa/footprints.geojson",
 }
+# Classes of `scenes/resisc12` that have next to no buildings.
+_OPEN_GROUND = ("beach", "desert", "forest", "island", "lake", "mountain", "river", "wetland")
 _LATENCY_ROUNDS = 5
 
 
@@ -37,6 +42,7 @@ def main() -> None:
         for name, record in _evaluations(model, mexico, arguments.folder / str(index)):
             scores = {"iou": record["iou"]["building"], "object_f1": record["objects"]["f1"]}
             print(json.dumps({"model": str(model), "imagery": name} | scores), flush=True)
+        print(json.dumps({"model": str(model), "open_ground": _open_ground_share(model)}))
     _print_latencies(arguments.models)
 
 
@@ -63,6 +69,17 @@ def _evaluations(model: Path, mexico: Path, folder: Path) -> Iterator[tuple[str,
         (found,) = api.segment(sites / scene, folder, model=model, bands=bands, preview=True)
         (record,) = api.evaluate(found["vectors"], truth=sites / footprints)
         yield scene, record
+
+
+def _open_ground_share(model: Path) -> float:
+    """Return the share of the pixels of open ground that the net takes for buildings."""
+    _, card, session = open_model(resolve_model(model))
+    shares = []
+    for name in _OPEN_GROUND:
+        for path in (data_folder() / "scenes/resisc12/test" / name).iterdir():
+            image = np.asarray(Image.open(path), np.float32).transpose(2, 0, 1)
+            shares.append(np.mean(session.run(image[None])[0, 0] > card.thresholds.building))
+    return float(np.mean(shares))
 
 
 def _print_latencies(models: list[Path]) -> None:

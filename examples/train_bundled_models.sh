@@ -25,10 +25,10 @@ train() {
     --recipe robust --resume "$@"
 }
 train --arch fpn --time "$large_time" -o "$folder/large"
-train --arch wide --teacher "$folder/large" --refine-labels --crop-size 160 --batch-size 16 \
+train --arch wide --teacher "$folder/large" --refine-labels --crop-size 192 --batch-size 12 \
   --time "$time" -o "$folder/small"
 
 description=$(tr '\n' ' ' < "$examples/bundled_models_description.txt")
 export_model() { rsnas export --description "${description% }" --overwrite "$@"; }
 export_model "$folder/large" --upsample-to 0.4 -o "$folder/buildings-large.onnx"
-export_model "$folder/small" --upsample-to 0.5 --halo 96 -o "$folder/buildings.onnx"
+export_model "$folder/small" --upsample-to 0.5 --halo 128 -o "$folder/buildings.onnx"
