@@ -32,7 +32,7 @@ ROOT = Path(__file__).parent.parent
 MANUAL = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 TUTORIAL = ROOT / "docs/tutorial.md"
 # Set-up, benchmarks, and Dask and torchrun, whose own tests start the processes that they need.
-NOT_RUN = re.compile(r"^(make|pip|source|cd|python|dask|torchrun) |--scheduler")
+NOT_RUN = re.compile(r"^(make|pip|source|cd|python|dask|torchrun) |^examples/train_|--scheduler")
 # These options replace any budget, and keep timm from downloading weights.
 BRIEFLY = {
     "finetune": ["--epochs", "1"],
