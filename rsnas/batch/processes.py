@@ -15,7 +15,7 @@ from typing import Any
 from loky import BrokenProcessPool, ProcessPoolExecutor
 
 from rsnas.errors import RsnasError
-from rsnas.records import Failure, Progress, attempt
+from rsnas.records import Failure, Progress, attempt, silent
 from rsnas.utils.paths import Source
 from rsnas.utils.threads import map_ahead, share_cores
 
@@ -79,4 +79,4 @@ def _run_in_worker(source: Source) -> Any:
 
 
 def _run(process: Process, source: Source) -> Any:
-    return attempt(lambda source: process(source, lambda activity, fraction: None), source)
+    return attempt(lambda source: process(source, silent), source)

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from rsnas.training.data.cache import NO_IMAGERY, UNLABELLED
 from rsnas.training.data.degradation import Pixels, smooth_noise
+from rsnas.training.data.partial_labels import is_building
 from rsnas.training.recipes import DomainAugmentation
 
 Mask = NDArray[np.bool_]
@@ -56,10 +57,10 @@ def repaint_roofs(
     if rng.random() >= settings.open_ground_prob:
         return
     size, _, bands = pixels.shape
-    is_building = (target > 0) & (target < UNLABELLED)
+    is_roof = is_building(target)
     groups = target % (_ROOF_TEXTURES + 1)
     for group in rng.permutation(_ROOF_TEXTURES + 1)[:_ROOF_TEXTURES]:
-        if (roofs := is_building & (groups == group)).any():
+        if (roofs := is_roof & (groups == group)).any():
             np.copyto(pixels, _ground_texture(size, bands, rng), where=roofs[..., None])
 
 
