@@ -97,9 +97,9 @@ class DomainAugmentation(_Settings):
         sharpening_prob: The probability of an unsharp mask.
         noise_prob: The probability of sensor noise.
         cloud_prob: The probability of a cloud, under which there are no buildings.
-        fill_prob: The probability of a flat fill, as beyond the edge of a scene.
+        fill_prob: The probability of a flat fill, as beyond the edge of a scene or in a gap.
         open_ground_prob: The probability of synthetic fields and water, which are no buildings.
-            It is also that of the same textures on roofs.
+        repainting_prob: The probability of the same textures on roofs, which stay buildings.
     """
 
     gsd_jitter_prob: float = 0.45
@@ -116,10 +116,11 @@ class DomainAugmentation(_Settings):
     gray_prob: float = 0.1
     resolution_loss_prob: float = 0.25
     sharpening_prob: float = 0.08
-    noise_prob: float = 0.18
-    cloud_prob: float = 0.02
+    noise_prob: float = 0.2
+    cloud_prob: float = 0.04
     fill_prob: float = 0.02
-    open_ground_prob: float = 0.07
+    open_ground_prob: float = 0.05
+    repainting_prob: float = 0.035
 
 
 class Augmentation(_Settings):

@@ -295,7 +295,12 @@ def _suit_augmentation(augmentation: Augmentation, card: ModelCard) -> Augmentat
     # Land-cover classes are told apart by their colours, and none of them is a background.
     if domain:
         domain = domain.replace(
-            gray_prob=0, hue_prob=0, cloud_prob=0, fill_prob=0, open_ground_prob=0
+            gray_prob=0,
+            hue_prob=0,
+            cloud_prob=0,
+            fill_prob=0,
+            open_ground_prob=0,
+            repainting_prob=0,
         )
     return augmentation.replace(band_mixing=0.0, domain_augmentation=domain)
 

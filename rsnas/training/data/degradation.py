@@ -35,6 +35,8 @@ _MAX_BLURRED_GSD_FACTOR = 2
 _SHARPENING_RANGE = (0.3, 1.5)
 _NOISE_STD_RANGE = (0.003, 0.03)
 _BAND_NOISE_PROBABILITY = 0.7
+_COARSE_GRAIN_PROBABILITY = 0.3
+_MAX_GRAIN_SIZE = 8  # pixels
 
 
 def degrade(
@@ -66,11 +68,19 @@ def degrade(
         detail = pixels - _blur(pixels, sigma=1)
         pixels = pixels + rng.uniform(*_SHARPENING_RANGE) * detail
     if rng.random() < settings.noise_prob:
-        # A sensor has noise in each band, and a JPEG keeps only that of the brightness.
-        bands = pixels.shape[2] if rng.random() < _BAND_NOISE_PROBABILITY else 1
-        noise = rng.standard_normal((*pixels.shape[:2], bands), np.float32)
-        pixels = pixels + rng.uniform(*_NOISE_STD_RANGE) * noise
+        pixels = _add_noise(pixels, rng)
     return _resize(pixels, size, cv2.INTER_LINEAR)
+
+
+def _add_noise(pixels: Pixels, rng: Generator) -> Pixels:
+    """Add Gaussian noise, which may have a coarser grain than the pixels, as after resampling."""
+    size, _, bands = pixels.shape
+    # A sensor has noise in each band, and a JPEG keeps only that of the brightness.
+    planes = bands if rng.random() < _BAND_NOISE_PROBABILITY else 1
+    grain_size = rng.uniform(1, _MAX_GRAIN_SIZE) if rng.random() < _COARSE_GRAIN_PROBABILITY else 1
+    cells = math.ceil(size / grain_size)
+    noise = _resize(rng.standard_normal((cells, cells, planes), np.float32), size, cv2.INTER_CUBIC)
+    return pixels + rng.uniform(*_NOISE_STD_RANGE) * noise
 
 
 def _cast_shadows(pixels: Pixels, rng: Generator) -> Pixels:

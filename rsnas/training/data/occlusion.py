@@ -19,11 +19,12 @@ from rsnas.training.recipes import DomainAugmentation
 
 Mask = NDArray[np.bool_]
 
-_CLOUD_CELLS_RANGE = (2, 10)  # bumps along a crop's side
-_CLOUD_BRIGHTNESS_RANGE = (0.75, 1.4)  # a stretch for the ground saturates most clouds
+_CLOUD_CELLS_RANGE = (2, 13)  # bumps along a crop's side
+_CLOUD_LOG_BRIGHTNESS_RANGE = (-0.3, 1.1)  # a stretch for the ground saturates most clouds
 # Under a cloud of this opacity a label cannot be verified, and under the next nothing shows.
 _THIN_CLOUD_OPACITY = 0.5
 _THICK_CLOUD_OPACITY = 0.9
+_STRIPE_WIDTH_RANGE = (8, 60)  # pixels
 
 _GROUND_BRIGHTNESS_RANGE = (0.03, 0.8)
 _GROUND_LOG_TINT_STD = 0.2
@@ -54,7 +55,7 @@ def repaint_roofs(
 
     A net would otherwise tell that ground by its texture, and miss plain roofs.
     """
-    if rng.random() >= settings.open_ground_prob:
+    if rng.random() >= settings.repainting_prob:
         return
     size, _, bands = pixels.shape
     is_roof = is_building(target)
@@ -71,12 +72,16 @@ def occlude(
     size = len(pixels)
     if rng.random() < settings.cloud_prob:
         opacity = _cloud_opacity(size, rng)
-        cloud = rng.uniform(*_CLOUD_BRIGHTNESS_RANGE) + 0.02 * smooth_noise(size, 12, rng)
+        brightness = math.exp(rng.uniform(*_CLOUD_LOG_BRIGHTNESS_RANGE))
+        cloud = brightness + 0.02 * smooth_noise(size, 12, rng)
         pixels += opacity[..., None] * (cloud[..., None] - pixels)
+        # A cloud that is brighter than white saturates the ground before it is opaque.
+        opacity = opacity * np.maximum(cloud, 1)
         target[(target != NO_IMAGERY) & (opacity > _THIN_CLOUD_OPACITY)] = UNLABELLED
         return opacity > _THICK_CLOUD_OPACITY
     if rng.random() < settings.fill_prob:
-        is_hidden = _half_plane(size, rng)
+        width = rng.choice([math.inf, rng.uniform(*_STRIPE_WIDTH_RANGE)])
+        is_hidden = _half_plane(size, rng, width)
         pixels[is_hidden] = rng.choice([0, 1, rng.random()])
         return is_hidden
     return np.zeros((size, size), np.bool_)
@@ -98,11 +103,13 @@ def _random_region(size: int, rng: Generator) -> Mask:
     return abs(height) < rng.uniform(0.05, 0.4)
 
 
-def _half_plane(size: int, rng: Generator) -> Mask:
+def _half_plane(size: int, rng: Generator, width: float = math.inf) -> Mask:
+    """Draw all that lies beyond a random line, or a stripe of `width` pixels along it."""
     angle = rng.uniform(0, 2 * math.pi)
     offsets = np.arange(size, dtype=np.float32) - size / 2
     distance = offsets * math.cos(angle) + offsets[:, None] * math.sin(angle)
-    return distance > rng.uniform(-0.6, 0.4) * size
+    distance -= rng.uniform(-0.6, 0.4) * size
+    return (distance > 0) & (distance < width)
 
 
 def _fractal_noise(size: int, cells: int, rng: Generator) -> Pixels:

@@ -105,7 +105,7 @@ def test_open_ground_is_background_and_a_repainted_roof_stays_a_building():
     target = np.zeros((64, 64), np.uint16)
     target[8:56, 8:56] = 1
     example = CachedExample(red, target, 64 * 64, np.stack([target * 255] * 2).astype(np.uint8))
-    augmentation = FLIPS.replace(domain_augmentation=only(open_ground_prob=1))
+    augmentation = FLIPS.replace(domain_augmentation=only(open_ground_prob=1, repainting_prob=1))
     statistics = BandStatistics((100,) * 3, (1,) * 3)
     crops = CropSampler([example], statistics, size=64, augmentation=augmentation).draw(100, 0, 0)
     is_red = np.isclose(crops.images, [100, -100, -100], atol=1e-3).all(axis=3)
