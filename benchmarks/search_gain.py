@@ -39,7 +39,7 @@ from rsnas.search.branches import pruned_architecture
 from rsnas.search.channels import ChannelGraph, Group
 from rsnas.training.checkpoint import Checkpoint, save_checkpoint
 from rsnas.training.finetune import recalibrate_for
-from rsnas.training.recipes import for_fine_tuning, segmentation_recipe
+from rsnas.training.recipes import for_fine_tuning
 
 _ROWS = ("search", "timed", "even", "starter", "random", "scratch")
 _SEARCHED_ROWS = ("search", "timed", "scratch")
@@ -198,8 +198,7 @@ def _narrowed_evenly(parent: Path, dataset: Path, config: TrainConfig) -> Checkp
         }
     )
     update_bn((task.batch(config.seed, number)[0] for number in range(_BN_BATCHES)), net)
-    # Narrowing at a stroke leaves much to learn again, so it gets the higher rate of new classes.
-    recipe = for_fine_tuning(segmentation_recipe(architecture, "quick"), card, has_new_classes=True)
+    recipe = for_fine_tuning(task.recipe, has_much_to_learn=True)  # as in a search
     card = card.model_copy(update={"provenance": {"recipe": recipe.to_state()}})
     return Checkpoint(net, pruned_architecture(net, architecture, card.task), card)
 

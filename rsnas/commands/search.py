@@ -39,7 +39,7 @@ from rsnas.search.progressive import ProgressivePruning
 from rsnas.search.report import RESULT_NAMES, find_parent, summarize, write_results
 from rsnas.training import distributed
 from rsnas.training.checkpoint import Checkpoint, inherited_weights
-from rsnas.training.recipes import search_recipe, with_overrides
+from rsnas.training.recipes import for_fine_tuning, search_recipe, with_overrides
 from rsnas.training.resume import ResumeState, open_run, stored_settings
 from rsnas.training.tasks import Segmentation, Task
 from rsnas.utils.atomic import atomic_folder
@@ -145,7 +145,10 @@ def _load_parent(
     start = starting_point(dataset, training, init_path)
     if not config.pretrained:
         start = replace(start, checkpoint=None)
-    return start, init_path, load_task([dataset], training, start, progress=progress)
+    task = load_task([dataset], training, start, progress=progress)
+    if start.checkpoint:
+        task.recipe = with_overrides(for_fine_tuning(task.recipe, has_much_to_learn=True), config)
+    return start, init_path, task
 
 
 def _architecture_files(name: str | Path | None) -> list[Path]:

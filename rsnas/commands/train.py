@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from rsnas import __version__
-from rsnas.card import Kind, LabelClass, ModelCard, output_names
+from rsnas.card import ModelCard
 from rsnas.commands.train_fit import fit_run, guard_few_labels
 from rsnas.config.commands.train import DENSEASPP_OPTIONS, TrainConfig
 from rsnas.datasets.classes import LabelSpec
@@ -48,10 +48,8 @@ from rsnas.training.finetune import (
     recalibrate_for,
 )
 from rsnas.training.recipes import (
-    Recipe,
     at_rate_of,
     classification_recipe,
-    fine_tuning_lr_scale,
     for_fine_tuning,
     segmentation_recipe,
     with_overrides,
@@ -95,12 +93,14 @@ def train(datasets: Sequence[Path], config: TrainConfig, progress: Progress) -> 
         is_cautious = (
             bool(config.init) and is_trained and has_few_labels and config.recipe != "paper"
         )
+        recipe = task.recipe
         if is_cautious:
-            applied = fine_tuning_lr_scale(task.recipe, has_new_classes=False)
-            cautious = for_few_labels(task.recipe, _FEW_LABELS_LR_SCALE / applied)
-            task.recipe = with_overrides(cautious, config)
-        elif start.checkpoint and inherited and is_trained:
-            task.recipe = with_overrides(at_rate_of(task.recipe, start.checkpoint.card), config)
+            recipe = for_few_labels(recipe, _FEW_LABELS_LR_SCALE)
+        elif start.checkpoint:
+            recipe = for_fine_tuning(recipe, has_much_to_learn=not is_trained)
+            if inherited and is_trained:
+                recipe = at_rate_of(recipe, start.checkpoint.card)
+        task.recipe = with_overrides(recipe, config)
 
         sources = {
             "init": digest(init_path),
@@ -230,15 +230,8 @@ def starting_point(dataset: Path, config: TrainConfig, init_path: Path | None) -
 def load_task(
     datasets: Sequence[Path], config: TrainConfig, start: StartingPoint, *, progress: Progress
 ) -> Task:
-    """Choose the recipe, and read the dataset."""
+    """Read the dataset. The task's recipe has the learning rate of training from scratch."""
     card = start.checkpoint.card if start.checkpoint else None
-
-    def adjusted(recipe: Recipe, kind: Kind, classes: tuple[LabelClass, ...]) -> Recipe:
-        if card:
-            has_new_classes = card.outputs != output_names(kind, classes)
-            recipe = for_fine_tuning(recipe, card, has_new_classes=has_new_classes)
-        return with_overrides(recipe, config)
-
     labels = LabelSpec.parse(config.kind, config.classes)
     if not start.classifies:
         recipe = segmentation_recipe(
@@ -253,7 +246,7 @@ def load_task(
             weights=config.weights,
             validation=config.val,
         )
-        recipe = adjusted(recipe, mixture.encoding.kind, mixture.encoding.classes)
+        recipe = with_overrides(recipe, config)
         return Segmentation(mixture, recipe, config.output, progress=progress, start=card)
     dataset = datasets[0]
     if len(datasets) > 1 or len(config.resolutions) > 1:
@@ -265,7 +258,9 @@ def load_task(
     recipe = classification_recipe(
         start.architecture, config.recipe, images.image_size, pretrained=start.is_pretrained
     )
-    recipe = adjusted(recipe, "cover", images.classes)
+    if card and card.input_size:
+        recipe = recipe.replace(crop_size=card.input_size)
+    recipe = with_overrides(recipe, config)
     return Classification(images, recipe, config.output, progress=progress, start=card)
 
 

@@ -120,9 +120,10 @@ def _draw_table(axes: Axes, ranked: Sequence[Candidate], parent: Candidate | Non
         }
         if parent:
             row["speed"] = f"{parent.latency / candidate.latency:.2f}x"
-        metrics = list(candidate.validation.items())
-        # The score is last. As the mean of the other metrics, it would repeat a single one.
-        for name, value in metrics[:1] if len(metrics) == 2 else metrics:
+        metrics = dict(candidate.validation)
+        if len(metrics) == 2:
+            del metrics["score"]  # as the mean of the other metrics, it would repeat the only one
+        for name, value in metrics.items():
             row[name] = f"{value:.3f}"
             if parent and candidate is not parent:
                 row[name] += f" ({value - parent.validation[name]:+.3f})"

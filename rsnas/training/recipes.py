@@ -47,7 +47,7 @@ _SUPPORTED_ZOOM_EXPONENT = 0.4
 _PRETRAINED_BACKBONE_LR_SCALE = 0.2
 # An export has BatchNorm folded into its kernels. That makes them small, so a step turns them far.
 _FINE_TUNING_LR_SCALE = 0.15
-# New classes take more learning, and a pretrained backbone's rate is low already.
+# New classes and pruning take more learning, and a pretrained backbone's rate is low already.
 _TRANSFER_LR_SCALE = 0.4
 _ROBUST_BUILDING_OVERSAMPLING = 3
 # Published weights were learned on large images, so small ones are enlarged for them.
@@ -303,19 +303,14 @@ def search_recipe(layout: Genotype, name: RecipeName) -> Recipe:
     return _PAPER_SEARCH if name == "paper" else segmentation_recipe(layout, name)
 
 
-def fine_tuning_lr_scale(recipe: Recipe, *, has_new_classes: bool) -> float:
-    """Return the factor on a recipe's learning rate for a net that is trained already."""
-    is_transfer = has_new_classes or recipe.backbone_lr_scale < 1
-    return _TRANSFER_LR_SCALE if is_transfer else _FINE_TUNING_LR_SCALE
+def for_fine_tuning(recipe: Recipe, *, has_much_to_learn: bool) -> Recipe:
+    """Return the recipe with a lower learning rate, for a net that is trained already.
 
-
-def for_fine_tuning(recipe: Recipe, source: ModelCard, *, has_new_classes: bool) -> Recipe:
-    """Return the recipe with a lower learning rate, and with a trained classifier's input size."""
-    lr_scale = fine_tuning_lr_scale(recipe, has_new_classes=has_new_classes)
-    return recipe.replace(
-        learning_rate=recipe.learning_rate * lr_scale,
-        crop_size=source.input_size or recipe.crop_size,
-    )
+    A net has much to learn if it gets new classes, or is being pruned.
+    """
+    is_transfer = has_much_to_learn or recipe.backbone_lr_scale < 1
+    lr_scale = _TRANSFER_LR_SCALE if is_transfer else _FINE_TUNING_LR_SCALE
+    return recipe.replace(learning_rate=recipe.learning_rate * lr_scale)
 
 
 def at_rate_of(recipe: Recipe, source: ModelCard) -> Recipe:

@@ -90,6 +90,9 @@ def test_a_parent_that_fits_is_never_lost_to_a_worse_net(rsnas, tiles, run):
     options = ("--init", run, "--max-latency", 10_000, "--epochs", 1, "--precision", "fp32")
     record = rsnas("search", tiles, *options, "-o", "search").record
     assert record["validation"]["score"] >= record["parent_validation"]["score"] > 0.8
+    # A net that is pruned has as much to learn as one with new classes.
+    recipe = rsnas("info", "search/checkpoint.safetensors").record["provenance"]["recipe"]
+    assert recipe["learning_rate"] == pytest.approx(0.0032)
 
 
 def test_a_net_that_was_searched_for_a_latency_in_int8_is_exported_in_int8(
