@@ -168,7 +168,7 @@ def _residual_blocks(net: Net, image: Tensor) -> list[Branch]:
     inputs = {}
 
     def note(block: nn.Module, given: tuple[Tensor, ...]) -> None:
-        if len(given) == 1:
+        if len(given) == 1 and isinstance(given[0], Tensor):  # an HRNet's blocks take lists
             inputs[block] = torch.ones_like(given[0])
 
     hooks = [block.register_forward_pre_hook(note) for block in names]

@@ -100,6 +100,11 @@ def test_the_residual_blocks_of_mobilenet_v2_are_its_branches():
     assert_is_rebuilt(net, parent, 32)
 
 
+def test_a_block_that_takes_a_list_of_feature_maps_is_no_branch_but_those_inside_it_are():
+    net = build_net(find_architecture("timm:hrnet_w18_small"), 3, 2, 32).eval()
+    assert {type(branch.gated).__name__ for branch in find_branches(net, IMAGE)} == {"BasicBlock"}
+
+
 def two_layers():
     torch.manual_seed(0)
     widths = [(3, 48), (48, 48), (48, 2)]
