@@ -24,7 +24,7 @@ from rsnas.nets.base import Net, count_parameters
 from rsnas.nets.genotype import Genotype
 from rsnas.records import Notes, silent
 from rsnas.search.candidates import Candidate, Constraints, Round, measure
-from rsnas.search.resources import ResourceModel, smallest_net
+from rsnas.search.resources import ResourceModel, require_prunable, smallest_net
 from rsnas.search.stages import PARENT_STAGE, PruningTrainer, Stage, plan_stages
 from rsnas.training import distributed
 from rsnas.training.budget import Budget
@@ -159,6 +159,7 @@ class ProgressivePruning:
     def _find_constraints(self) -> Constraints:
         config = self._config
         net = self.trainer.net
+        require_prunable(net, self.trainer.architecture, self._card)
         smallest = smallest_net(net, self._card)
         parameters = config.max_params or math.inf
         if config.max_params is None and config.max_latency is None:

@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from scipy.optimize import nnls
 
 from rsnas.card import ModelCard, Precision
+from rsnas.errors import UsageError, first_line
 from rsnas.nets.base import Net, probe_image
 from rsnas.nets.spec import Architecture
 from rsnas.search.branches import find_branches
@@ -65,6 +67,22 @@ class ResourceModel:
             scales = terms.max(axis=0)
             weights = nnls(terms / scales, np.ones_like(latencies))[0] / scales
             self._weights = weights / (terms[-1] @ weights)
+
+
+def require_prunable(net: Net, architecture: Architecture, card: ModelCard) -> None:
+    """Refuse a net that no longer runs once it is narrowed.
+
+    torch-pruning misses the channels of custom layers, such as an NFNet's gains or a blur filter.
+    """
+    narrowest = _narrowest(net, card).eval()
+    try:
+        with torch.no_grad():
+            narrowest(probe_image(narrowest, len(card.mean), card.input_size))
+    except RuntimeError as error:
+        raise UsageError(
+            f"{architecture.origin}: has layers that search cannot narrow ({first_line(error)}); "
+            "choose another parent with --init"
+        ) from error
 
 
 def smallest_net(net: Net, card: ModelCard) -> Net:

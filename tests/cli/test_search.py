@@ -136,6 +136,13 @@ def test_a_segmenter_with_a_timm_encoder_is_pruned(rsnas, few_tiles):
     assert rsnas("info", "search").record["parameters"] == record["parameters"] <= 1_500_000
 
 
+def test_a_parent_whose_layers_cannot_be_narrowed_is_refused_before_searching(rsnas, few_tiles):
+    parent = ("--init", "timm:test_nfnet", "--no-pretrained")
+    outcome = rsnas("search", few_tiles, *parent, *QUICK, "-o", "search")
+    assert (outcome.code, "cannot narrow" in outcome.stderr) == (2, True)
+    assert not Path("search").exists()
+
+
 @pytest.mark.parametrize(
     "options",
     [
