@@ -120,10 +120,13 @@ class Constraints:
 
     def infeasible_error(self, smallest: Candidate) -> UsageError:
         """Return the error for constraints that not even the smallest net meets."""
+        timing = f"{smallest.latency:.3g} ms in {smallest.precision}"
+        if math.isfinite(self.latency):
+            with_margin = smallest.latency / LATENCY_MARGIN
+            timing += f", or {with_margin:.3g} ms with the margin of {1 - LATENCY_MARGIN:.0%}"
         return UsageError(
             f"no net of this search fits {self}, as the smallest has {smallest.parameters:,} "
-            f"parameters and takes {smallest.latency:.3g} ms in {smallest.precision}; raise "
-            "--max-params or --max-latency"
+            f"parameters and takes {timing}; raise --max-params or --max-latency"
         )
 
 
