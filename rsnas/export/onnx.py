@@ -35,7 +35,7 @@ from rsnas.export.checks import (
     measure_halo,
     measure_latency,
 )
-from rsnas.export.quantize import to_int8
+from rsnas.export.quantize import can_quantize, to_int8
 from rsnas.inference.model import fill_and_pad
 from rsnas.inference.precision import pack_kernels, to_fp16
 from rsnas.inference.session import INPUT_NAME, OUTPUT_NAME, Session
@@ -120,6 +120,12 @@ def export_checkpoint(
     graph, fp32, difference = _checked_graph(net, card, sample, source=source)
 
     precision = _first_choice(config)
+    if precision == "int8" and not can_quantize(graph):
+        reason = "the net has LayerNorm, and no linear layers to quantize"
+        if config.precision == "int8":
+            raise UsageError(f"--precision int8: {reason}; drop it, or use --compact")
+        notes.add(int8_not_used=reason)
+        precision = "fp32"
     session = fp32
     measurements = Measurements()
     if precision != "fp32" or config.compact:

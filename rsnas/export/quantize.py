@@ -32,6 +32,14 @@ _PATCH_STRIDE = 7
 _CALIBRATION_GAINS = (1, 0.6, 1.5)
 
 
+def can_quantize(model: onnx.ModelProto) -> bool:
+    """Return whether `to_int8` would quantize any layer.
+
+    In a net with LayerNorm it takes only the linear layers, and the small ConvNeXts have none.
+    """
+    return _has_operator(model, "MatMul") or not _has_operator(model, "LayerNormalization")
+
+
 def to_int8(
     model: onnx.ModelProto, card: ModelCard, images: NDArray[np.float32]
 ) -> onnx.ModelProto:
@@ -51,7 +59,7 @@ def to_int8(
         if stem := _fold_normalization(model.graph, images):
             rounded = [stem.name]
         overrides[INPUT_NAME] = _fixed_range(0, 255)
-    if any(node.op_type == "LayerNormalization" for node in model.graph.node):
+    if _has_operator(model, "LayerNormalization"):
         # In a ConvNeXt or a transformer, the residual stream has outliers that 8 bits cannot
         # hold, and nearly all of the arithmetic is in the linear layers.
         operators = ["MatMul"]
@@ -62,7 +70,7 @@ def to_int8(
             overrides[head.output[0]] = _fixed_range(-_MAX_BUILDING_LOGIT, _MAX_BUILDING_LOGIT)
         operators = _CONV_NET_OPERATORS
         extra_options = {"TensorQuantOverrides": overrides}
-        if any(node.op_type == "Clip" for node in model.graph.node):
+        if _has_operator(model, "Clip"):
             # A MobileNet's ReLU6 narrows the range to quantize. It is kept for `to_fp32`.
             operators = [*operators, "Clip"]
             extra_options["QDQKeepRemovableActivations"] = True
@@ -206,6 +214,10 @@ def _read_shapes_from_quantized(graph: onnx.GraphProto) -> None:
     for node in graph.node:
         if node.op_type == "Shape":
             node.input[0] = sources.get(node.input[0], node.input[0])
+
+
+def _has_operator(model: onnx.ModelProto, operator: str) -> bool:
+    return any(node.op_type == operator for node in model.graph.node)
 
 
 def _only_reader(graph: onnx.GraphProto, tensor: str) -> onnx.NodeProto | None:

@@ -84,6 +84,15 @@ def test_lower_precisions_report_their_change_in_size_speed_and_score(
     assert rsnas("evaluate", "m.onnx", "--truth", tiles).record["iou"]["building"] > 0.8
 
 
+def test_a_net_with_no_layer_to_quantize_is_never_called_int8(rsnas, few_tiles):
+    net = ("--arch", "timm:convnext_atto", "--no-pretrained", "--batch-size", 2)
+    assert rsnas("train", few_tiles, *net, "--epochs", 1, "--crop-size", 32, "-o", "run").record
+    outcome = rsnas("export", "run", "--precision", "int8", "-o", "m.onnx")
+    assert (outcome.code, "no linear layers" in outcome.stderr) == (2, True)
+    record = rsnas("export", "run", "--halo", 32, "-o", "m.onnx").record
+    assert (record["precision"], "no linear layers" in record["int8_not_used"]) == ("fp32", True)
+
+
 @pytest.mark.parametrize("name", ["buildings", "buildings-large"])
 def test_int8_weights_cannot_saturate_a_cpu_without_vnni(rsnas, name):
     """Such a CPU adds two products of an activation of up to 255 and a weight in 16 bits."""
