@@ -74,8 +74,6 @@ class PolygonizeJob(LayerJob[PolygonizeConfig, PolygonizeResult]):
                 raise RsnasError(f"{part}: the folder holds no masks; check the path")
         if not self.mosaic_tiles:
             return self._polygonize(source, files, progress)
-        if self.config.building_value is None and self.config.mask_type in (None, "binary"):
-            BatchSample(self.mosaic_tiles).require_one_building_value()
         with scratch_folder(files["vectors"]) as scratch:
             vrt = scratch / "mosaic.vrt"
             write_mosaic_vrt(vrt, self.mosaic_tiles)
@@ -93,7 +91,9 @@ class PolygonizeJob(LayerJob[PolygonizeConfig, PolygonizeResult]):
         progress(f"reading {source.name}", 0)
         with ExitStack() as open_files:
             mask = open_files.enter_context(
-                open_mask(source, config, self.labels, self.batch_sample)
+                open_mask(
+                    source, config, self.labels, batch=self.batch_sample, tiles=self.mosaic_tiles
+                )
             )
             pixel_size = declared_pixel_size(mask.scene, config.resolution)
             grid = mask.scene.grid

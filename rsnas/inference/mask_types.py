@@ -83,15 +83,6 @@ class BatchSample:
                     found.append((_infer_type(scene, raster, histogram), values))
         return found
 
-    def require_one_building_value(self) -> None:
-        """Refuse binary masks that would lose their buildings if they were read as one."""
-        values = [values for mask_type, values in self.scanned if mask_type == "binary"]
-        if {1} in values and {IGNORE_INDEX} in values:
-            raise RsnasError(
-                "mosaic: some masks mark buildings with 1 and others with 255; drop --mosaic, or "
-                "pass --building-value 1 if 255 is nodata"
-            )
-
     def holds_classes(self, scene: RasterScene, values: set[int]) -> bool:
         """Return whether a mask with these values, besides 0, is one of a set of class masks."""
         if max(values, default=0) >= COLOR_FLAG:
@@ -112,7 +103,12 @@ class BatchSample:
 
 @contextmanager
 def open_mask(
-    source: Source, config: PolygonizeConfig, labels: LabelSpec, batch: BatchSample
+    source: Source,
+    config: PolygonizeConfig,
+    labels: LabelSpec,
+    *,
+    batch: BatchSample,
+    tiles: Sequence[Source],
 ) -> Iterator[MaskReader]:
     """Open a mask of any type.
 
@@ -121,12 +117,13 @@ def open_mask(
         config: The options, which may say what it holds.
         labels: The classes of `--classes`.
         batch: The masks that it came with.
+        tiles: The masks that it joins, if it is a mosaic.
 
     Raises:
         RsnasError: If it is no mask, its type is ambiguous, or an option does not apply to it.
     """
     with _open(source, labels) as (scene, raster):
-        mask = _choose_reader(scene, raster, config=config, labels=labels, batch=batch)
+        mask = _choose_reader(scene, raster, config=config, labels=labels, batch=batch, tiles=tiles)
         _log.info("%s: holds %s, of %s", source, mask.mask_type, mask.spec.kind)
         unused = []
         if mask.spec.kind == "cover":
@@ -164,6 +161,7 @@ def _choose_reader(
     config: PolygonizeConfig,
     labels: LabelSpec,
     batch: BatchSample,
+    tiles: Sequence[Source],
 ) -> MaskReader:
     mask_type = config.mask_type
     may_be_probable = mask_type in (None, "probability") and config.building_value is None
@@ -203,6 +201,8 @@ def _choose_reader(
         background = _background(histogram) or 0
         nodata = histogram.counts.keys() - {background, *_values(histogram)}
         return InstanceMask(scene, raster, background, nodata)
+    if histogram.has_1_with_255 and IGNORE_INDEX not in histogram.nodata:
+        _require_one_building_value(tiles)
     # Declared binary, a mask of any other values has a building at each value but 0.
     table = binary_mask_table(histogram) or {0: 0} | {v: int(v != 0) for v in _values(histogram)}
     counts = histogram.counts
@@ -211,6 +211,18 @@ def _choose_reader(
             "most of the mask is building; if that is its background, pass --building-value"
         )
     return CodedMask(scene, raster, LabelEncoding("buildings", BUILDING_CLASSES, table))
+
+
+def _require_one_building_value(tiles: Sequence[Source]) -> None:
+    """Refuse a tile of 0 and 255 in a mosaic that also holds 1, beside which 255 is ignored."""
+    for tile in tiles:
+        with _open(tile) as (scene, raster):
+            histogram = _scan(scene, raster)
+        if histogram.counts.keys() - (histogram.ignored - {0}) == {0, IGNORE_INDEX}:
+            raise RsnasError(
+                f"{tile}: marks buildings with 255, and other masks of the mosaic with 1; drop "
+                "--mosaic, or pass --building-value 1 if 255 is nodata"
+            )
 
 
 def _require_whole_numbers(scene: RasterScene) -> None:

@@ -270,13 +270,28 @@ def test_a_gap_in_a_mosaic_is_nodata_and_an_earlier_mask_covers_a_later(rsnas):
     assert 40 in houses.area_m2[houses.cut].tolist()
 
 
-def test_a_mosaic_of_masks_of_1_and_of_255_loses_no_building_silently(rsnas):
-    write_raster(Path("a.tif"), (BINARY > 0).astype(np.uint8))
-    beside = north_up(left=north_up().c + 64)
-    write_raster(Path("b.tif"), (BINARY > 0) * np.uint8(255), transform=beside)
-    command = ("polygonize", "a.tif", "b.tif", "--mosaic", "-o", "out")
-    assert "with 1 and others with 255" in rsnas(*command).error
+def write_row(masks, **profile):
+    """Write masks side by side. None leaves a gap."""
+    for index, mask in enumerate(masks):
+        if mask is not None:
+            place = north_up(left=north_up().c + 64 * index)
+            write_raster(Path(f"in/{index:02}.tif"), mask, transform=place, **profile)
+
+
+@pytest.mark.parametrize(("usual", "odd", "named"), [(1, 255, "03.tif"), (255, 1, "00.tif")])
+def test_a_mosaic_of_masks_of_1_and_of_255_loses_no_building_silently(rsnas, usual, odd, named):
+    write_row([BINARY * (odd if index == 3 else usual) for index in range(14)])
+    command = ("polygonize", "in", "--mosaic", "-o", "out")
+    assert f"{named}: marks buildings with 255" in rsnas(*command).error
     assert rsnas(*command, "--building-value", 1).record["status"] == "ok"
+
+
+def test_a_mosaic_ignores_255_beside_1_and_in_a_mask_of_nothing_else(rsnas):
+    with_margin = BINARY.copy()
+    with_margin[80:] = 255
+    write_row([BINARY, with_margin, np.full_like(BINARY, 255)])
+    record = rsnas("polygonize", "in", "--mosaic", "-o", "out").record
+    assert record["area_m2"]["building"] == 2 * 320
 
 
 def test_a_mosaic_refuses_masks_that_are_unlike(rsnas):
