@@ -12,6 +12,7 @@ from xml.etree.ElementTree import Element, SubElement
 import rasterio.shutil
 from rasterio.enums import ColorInterp, MaskFlags
 
+from rsnas.card import IGNORE_INDEX
 from rsnas.errors import RsnasError
 from rsnas.imagery import gdal
 from rsnas.imagery.grid import Window
@@ -48,6 +49,7 @@ def write_mosaic_vrt(path: Path, tiles: Sequence[Source]) -> None:
             sources = list(zip(map(files.__getitem__, tiles), mosaic.windows, strict=True))[::-1]
         rasterio.shutil.copy(first.dataset, raster_name(path), driver="VRT")
         flags = first.dataset.mask_flag_enums[0]
+        nodata = first.dataset.nodata
 
     grid = mosaic.grid
     root = Element("VRTDataset", rasterXSize=str(grid.width), rasterYSize=str(grid.height))
@@ -59,10 +61,12 @@ def write_mosaic_vrt(path: Path, tiles: Sequence[Source]) -> None:
         band = SubElement(root, "VRTRasterBand", dataType=stored.attrib["dataType"])
         band.extend(child for child in stored if child.tag in _BAND_METADATA)
         _add_sources(band, sources, str(number), UseMaskBand="true")
-    # A nodata value or an alpha band marks the gaps by itself.
+    # An alpha band or a nodata value marks the gaps by itself. But a binary mask's 255 is building
+    # even if it is tagged as nodata, so then the mask band is a constant wherever a tile lies.
     if MaskFlags.nodata not in flags and MaskFlags.alpha not in flags:
-        mask = SubElement(SubElement(root, "MaskBand"), "VRTRasterBand", dataType="Byte")
-        _add_sources(mask, sources, "mask,1", NODATA="0")
+        _add_sources(_add_mask_band(root), sources, "mask,1", NODATA="0")
+    elif nodata == IGNORE_INDEX:
+        _add_sources(_add_mask_band(root), sources, "1", ScaleOffset="255", ScaleRatio="0")
     ElementTree.ElementTree(root).write(path, encoding="utf-8")
 
 
@@ -78,6 +82,10 @@ def _encoding(tile: RasterScene) -> tuple[object, ...]:
     palette = dataset.colormap(1) if dataset.colorinterp[0] == ColorInterp.palette else None
     tags = {key: text for key, text in dataset.tags().items() if key.startswith(_OWN_TAG_PREFIXES)}
     return dataset.dtypes, dataset.descriptions, str(dataset.nodata), tile.scaling, palette, tags
+
+
+def _add_mask_band(root: Element) -> Element:
+    return SubElement(SubElement(root, "MaskBand"), "VRTRasterBand", dataType="Byte")
 
 
 def _add_sources(

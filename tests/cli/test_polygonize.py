@@ -294,6 +294,14 @@ def test_a_mosaic_ignores_255_beside_1_and_in_a_mask_of_nothing_else(rsnas):
     assert record["area_m2"]["building"] == 2 * 320
 
 
+@pytest.mark.parametrize("value", [1, 255])
+def test_a_gap_between_masks_whose_nodata_is_255_is_no_building(rsnas, value):
+    write_row([BINARY * value, None, BINARY * value], nodata=255)
+    record = rsnas("polygonize", "in", "--mosaic", "-o", "out").record
+    assert record["area_m2"]["building"] == 2 * 320
+    assert record["nodata_share"] == pytest.approx(1 / 3, abs=1e-3)
+
+
 def test_a_mosaic_refuses_masks_that_are_unlike(rsnas):
     write_raster(Path("a.tif"), BINARY)
     write_raster(Path("nodata.tif"), BINARY, nodata=255)
