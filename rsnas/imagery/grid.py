@@ -174,7 +174,11 @@ class Grid:
         column, row = self.width / 2, self.height / 2
         points = [self.transform @ (column + x, row + y) for x, y in ((0, 0), (1, 0), (0, 1))]
         assert self.crs
-        lon, lat = _to_degrees(self.crs.to_wkt()).transform(*np.transpose(points))
+        try:
+            to_degrees = _to_degrees(self.crs.to_wkt())
+        except ProjError:  # a projection that PROJ lacks, or another planet
+            return None
+        lon, lat = to_degrees.transform(*np.transpose(points))
         azimuth, _, length = Geod(ellps="WGS84").inv(lon[[0, 0]], lat[[0, 0]], lon[1:], lat[1:])
         if not (np.isfinite(length).all() and length.all()):
             return None

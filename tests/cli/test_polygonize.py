@@ -312,3 +312,8 @@ def test_a_mosaic_refuses_masks_that_are_unlike(rsnas):
         assert error.startswith(name) and "drop --mosaic" in error
     write_raster(Path("photo.tif"), noise(0, (3, 96, 128), 1))
     assert rsnas("polygonize", "photo.tif", "--mosaic", "-o", "out").error.startswith("mosaic: ")
+
+
+@pytest.mark.parametrize("crs", ["EPSG:22700", "EPSG:32600", "+proj=eqc +R=3396190"])
+def test_a_crs_without_a_way_to_wgs_84_is_measured_in_its_own_units(polygonize, crs):
+    assert polygonize(BINARY, crs=crs).record["area_m2"]["building"] == 320
