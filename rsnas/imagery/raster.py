@@ -242,6 +242,13 @@ def _find_problem(dataset: DatasetReader) -> str | None:
         return "its bands differ in type; give them one with gdal_translate -ot"
     if dataset.transform.is_degenerate or not np.isfinite(dataset.transform).all():
         return "its georeferencing gives its pixels no size; fix it with gdal_edit"
+    if dataset.colorinterp[0] == ColorInterp.palette:
+        try:
+            dataset.colormap(1)
+        except ValueError:
+            return "its palette is missing; copy it with gdal_translate -colorinterp gray"
+        if dataset.dtypes[0].startswith("float"):
+            return "is paletted but holds floats; convert it with gdal_translate -ot UInt16"
     return None
 
 

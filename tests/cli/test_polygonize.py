@@ -317,3 +317,16 @@ def test_a_mosaic_refuses_masks_that_are_unlike(rsnas):
 @pytest.mark.parametrize("crs", ["EPSG:22700", "EPSG:32600", "+proj=eqc +R=3396190"])
 def test_a_crs_without_a_way_to_wgs_84_is_measured_in_its_own_units(polygonize, crs):
     assert polygonize(BINARY, crs=crs).record["area_m2"]["building"] == 320
+
+
+def test_a_palette_that_cannot_be_used_is_refused(rsnas):
+    path = write_raster(Path("a.img"), BINARY.astype(np.float32))
+    with rasterio.open(path, "r+") as raster:
+        raster.write_colormap(1, {0: (0, 0, 0, 255), 1: (255, 0, 0, 255)})
+    # A VRT may keep the tag without the table.
+    Path("b.vrt").write_text(
+        '<VRTDataset rasterXSize="8" rasterYSize="8"><VRTRasterBand dataType="Byte">'
+        "<ColorInterp>Palette</ColorInterp></VRTRasterBand></VRTDataset>"
+    )
+    assert "is paletted but holds floats" in rsnas("polygonize", "a.img", "-o", "out").error
+    assert "its palette is missing" in rsnas("polygonize", "b.vrt", "-o", "out").error
