@@ -17,6 +17,7 @@ from rsnas.imagery.ortho.resample import blur_radius, bounding_window, read_chip
 from rsnas.imagery.ortho.scene import RawImage
 from rsnas.imagery.ortho.sensors import Points
 from rsnas.imagery.ortho.terrain import Terrain
+from rsnas.imagery.tie_points import correlate
 
 _MAX_OFFSET = 60
 _PATCH_SIZE = 64
@@ -77,7 +78,5 @@ def _patch_offsets(pair: ImagePair) -> Iterator[tuple[Points, float]]:
         positions = pair.mss_to_pan.over(window.pad(_MAX_OFFSET))
         pan = read_chip(pair.pan.scene, bounding_window(positions), blur_radius(sigma))
         search = high_pass(pan.blurred(sigma).sample(positions, cv2.INTER_LINEAR))
-        _, correlation, _, peak = cv2.minMaxLoc(
-            cv2.matchTemplate(search, detail, cv2.TM_CCOEFF_NORMED)
-        )
+        _, correlation, _, peak = cv2.minMaxLoc(correlate(search, detail))
         yield _MAX_OFFSET - np.array(peak, float), correlation
