@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from rsnas.batch.cache import OutputCache
 from rsnas.batch.runner import SceneJob, run_scenes
 from rsnas.card import IGNORE_INDEX
-from rsnas.commands.classify_model import match_scene, open_classifier, with_model_file
+from rsnas.commands.classify_model import is_bundled, match_scene, open_classifier, with_model_file
 from rsnas.config.commands.classify import GridConfig
 from rsnas.config.groups import PolygonOptions
 from rsnas.config.values import VECTOR_FORMAT_SUFFIXES
@@ -137,13 +137,14 @@ class ClassifyGridJob(SceneJob[GridConfig, GridResult]):
             return CellGrid(scene.grid, image_size, image_size), meters
         if meters is None:
             assert trained
-            if max(pixel_size) * _MAX_DOWNSAMPLING < trained[0]:
+            meters = image_size * float(np.clip(np.mean(pixel_size), *trained))
+            # `match_scene` refuses such imagery for the bundled model, with another remedy.
+            if max(pixel_size) * _MAX_DOWNSAMPLING < trained[0] and not is_bundled(self.config):
                 raise RsnasError(
                     f"{scene.path}: its pixels of {max(pixel_size):.3g} m are far too fine for a "
-                    f"model of {trained[0]:.3g} m; train on imagery like it, or give --cell to "
-                    "reduce it all the same"
+                    f"model of {trained[0]:.3g} m; train on imagery like it, or give --cell "
+                    f"{meters:.4g} to reduce it all the same"
                 )
-            meters = image_size * float(np.clip(np.mean(pixel_size), *trained))
         width, height = (round(meters / side, 6) for side in pixel_size)
         if min(width, height) < 1:
             raise RsnasError(

@@ -42,9 +42,14 @@ def open_classifier(config: ClassifierOptions, device: str) -> Classifier:
     return Classifier(Model(config.model or SCENES.path, device))
 
 
+def is_bundled(config: ClassifierOptions) -> bool:
+    """Return whether the classifier of a config from `with_model_file` is the bundled one."""
+    return config.model in (None, SCENES.path)
+
+
 def check_image(image: ImagePrediction, config: ClassifierOptions) -> None:
     """Note what the bundled classifier is for, and refuse or warn of an image that is not that."""
-    if not _is_bundled(config):
+    if not is_bundled(config):
         return
     size = (image.grid.width, image.grid.height)
     _check(image.source, image.notes, config, size=size, pixel_size=image.grid.pixel_size)
@@ -68,7 +73,7 @@ def match_scene(
 
     Unlike one image, a scene shows enough kinds of ground to be matched by its percentiles.
     """
-    if not _is_bundled(config):
+    if not is_bundled(config):
         return scene
     _check(scene.path, scene.notes, config, size=cell_size, pixel_size=pixel_size)
     if pixel_size is None:
@@ -83,10 +88,6 @@ def match_scene(
             "its colours were stretched to the model's, which suits only a scene of varied ground"
         )
     return scene
-
-
-def _is_bundled(config: ClassifierOptions) -> bool:
-    return config.model in (None, SCENES.path)
 
 
 def _check(

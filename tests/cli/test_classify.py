@@ -236,11 +236,14 @@ def test_cells_at_another_scale_than_the_models_are_refused(rsnas):
     write_raster(Path("a.tif"), painted(LAYOUT), transform=north_up(0.15))
     known = ("-m", stub_classifier(Path("10m.onnx"), pixel_size=(10, 10)), "--grid", "-o", "out")
     unknown = ("-m", stub_classifier(Path("m.onnx"), pixel_size=None), "--grid", "-o", "out")
-    assert "0.15 m are far too fine for a model of 10 m" in rsnas("classify", "a.tif", *known).error
+    too_fine = rsnas("classify", "a.tif", *known).error
+    assert "0.15 m are far too fine for a model of 10 m" in too_fine
+    assert "give --cell 320 " in too_fine
     assert "320 m wide" in rsnas("classify", "a.tif", *known, "--cell", 4.8).error
     assert "as --cell" in rsnas("classify", "a.tif", *unknown).error
     record = rsnas("classify", "a.tif", *unknown, "--cell", 4.8).record
     assert read_band(record["raster"]).tolist() == indices(LAYOUT)
+    assert rsnas("classify", "a.tif", *known, "--cell", 320, "--overwrite").record["cell_m"] == 320
 
 
 @pytest.fixture

@@ -46,6 +46,7 @@ def test_the_record_says_what_it_is_for_beside_a_folder_of_its_name(rsnas):
         ({"side": 256}, (), "2560 m would get one class"),
         ({"bands": 1}, (), "grey"),
         ({"pixel_size": 20}, ("--grid", "-o", "out"), "pixels are 20 m wide"),
+        ({"pixel_size": 0.3}, ("--grid", "-o", "out"), "pixels are 0.3 m wide"),
         ({}, ("--grid", "--cell", 320, "-o", "out"), "320 m would get one class"),
     ],
 )
