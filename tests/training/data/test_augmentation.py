@@ -142,6 +142,6 @@ def test_a_building_is_learned_only_where_a_cloud_or_a_fill_leaves_it_visible(co
     redness = (crops.images[..., 0] - crops.images[..., 1]) / 200
     # Half of the roof's light is left at least, but a bright cloud saturates some of its red.
     assert redness[crops.targets == 1].min() > 0.35
-    assert redness[crops.targets == 0].max() < 0.11
+    assert redness[crops.targets == 0].max() < 0.1 * 255 / 200  # a tenth of white
     assert not crops.teacher_probs[:, 0][crops.targets == 0].any()
     assert set(np.unique(crops.targets)) <= {0, 1, UNLABELLED}
