@@ -9,17 +9,14 @@ import hashlib
 import logging
 import os
 from collections.abc import Callable, Hashable, Sequence
-from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import shapely
 from numpy.typing import NDArray
-from pyproj import Transformer
-from rasterio.crs import CRS
 
-from rsnas.imagery.grid import Grid, Window
+from rsnas.imagery.grid import Grid, Window, lon_lat_transformer
 from rsnas.utils.paths import subfolder
 
 # The fraction that is held out of a dataset without a `val/` folder.
@@ -102,10 +99,14 @@ def tile_extent(grid: Grid, window: Window, image: Hashable) -> TileExtent:
         return TileExtent(image, outline)
     if grid.crs is None or not (grid.crs.is_projected or grid.crs.is_geographic):
         return TileExtent("map units", outline)
-    longitudes, latitudes = _to_lon_lat(grid.crs).transform(*shapely.get_coordinates(outline).T)
+    wkt = grid.crs.to_wkt()
+    transformer = lon_lat_transformer(wkt)
+    if transformer is None:
+        return TileExtent(wkt, outline)
+    longitudes, latitudes = transformer.transform(*shapely.get_coordinates(outline).T)
     if not np.isfinite(longitudes).all():
         # It is off the Earth, as the corners of a geostationary image are.
-        return TileExtent(grid.crs.to_wkt(), outline)
+        return TileExtent(wkt, outline)
     corners = np.column_stack([np.unwrap(longitudes, period=360), latitudes])
     return TileExtent(LON_LAT, shapely.multipoints(corners).convex_hull)
 
@@ -208,8 +209,3 @@ def _factorize(keys: Sequence[Hashable]) -> NDArray[np.intp]:
 
 def _indices_by_id(ids: NDArray[np.intp]) -> list[NDArray[np.intp]]:
     return np.split(np.argsort(ids), np.cumsum(np.bincount(ids))[:-1])
-
-
-@lru_cache
-def _to_lon_lat(crs: CRS) -> Transformer:
-    return Transformer.from_crs(crs, "EPSG:4326", always_xy=True)

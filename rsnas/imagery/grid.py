@@ -174,11 +174,10 @@ class Grid:
         column, row = self.width / 2, self.height / 2
         points = [self.transform @ (column + x, row + y) for x, y in ((0, 0), (1, 0), (0, 1))]
         assert self.crs
-        try:
-            to_degrees = _to_degrees(self.crs.to_wkt())
-        except ProjError:  # a projection that PROJ lacks, or another planet
+        transformer = lon_lat_transformer(self.crs.to_wkt())
+        if transformer is None:
             return None
-        lon, lat = to_degrees.transform(*np.transpose(points))
+        lon, lat = transformer.transform(*np.transpose(points))
         azimuth, _, length = Geod(ellps="WGS84").inv(lon[[0, 0]], lat[[0, 0]], lon[1:], lat[1:])
         if not (np.isfinite(length).all() and length.all()):
             return None
@@ -188,8 +187,15 @@ class Grid:
 
 
 @lru_cache(maxsize=64)
-def _to_degrees(wkt: str) -> Transformer:
-    return Transformer.from_crs(wkt, "EPSG:4326", always_xy=True)
+def lon_lat_transformer(wkt: str) -> Transformer | None:
+    """Return the transformer from a CRS to WGS 84, with x first.
+
+    There is none for a local site grid, another planet, or a projection that PROJ lacks.
+    """
+    try:
+        return Transformer.from_crs(wkt, "EPSG:4326", always_xy=True)
+    except ProjError:
+        return None
 
 
 def transform_geometries(geometries: Any, transform: Affine) -> Any:

@@ -107,7 +107,7 @@ class RasterScene(Scene):
             valid &= np.isfinite(pixels).all(axis=0)
             pixels[:, ~valid] = 0
         if self._palette is not None:
-            rgba = self._palette[:, pixels[0]]
+            rgba = self._palette[:, pixels[0].astype(np.intp).clip(-1, self._palette.shape[1] - 1)]
             return Patch(rgba[:3], valid & (rgba[3] > 0))
         return Patch(self._stored_black - pixels if self._stored_black else pixels, valid)
 
@@ -280,13 +280,13 @@ def _find_alpha_band(dataset: DatasetReader) -> int | None:
 
 
 def _read_palette(dataset: DatasetReader) -> NDArray[np.uint8] | None:
-    """Return the RGBA lookup table of a paletted image, in the shape (4, pixel values)."""
+    """Return the RGBA lookup table of a paletted image, in the shape (4, colours + 1).
+
+    The last entry is transparent, and is for the values that have no colour.
+    """
     if dataset.count > 1 or dataset.colorinterp[0] != ColorInterp.palette:
         return None
-    table = np.zeros((4, np.iinfo(dataset.dtypes[0]).max + 1), np.uint8)
-    for value, color in dataset.colormap(1).items():
-        table[:, value] = color
-    return table
+    return np.array([*dataset.colormap(1).values(), (0, 0, 0, 0)], np.uint8).T
 
 
 def _read_stored_black(dataset: DatasetReader) -> int:

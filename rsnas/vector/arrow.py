@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from pyogrio.errors import DataLayerError, DataSourceError
 
 from rsnas.errors import RsnasError, WriteError, first_line
+from rsnas.imagery.grid import lon_lat_transformer
 from rsnas.utils.paths import new_vector_name, vector_name
 from rsnas.vector.features import Attributes, FeatureSink, Schema
 
@@ -108,9 +109,9 @@ def _to_batch(
 def _layer_options(path: Path, schema: Schema) -> dict[str, str]:
     if path.suffix.lower() != ".geojson" or not schema.crs:
         return {}
-    if not (schema.crs.is_geographic or schema.crs.is_projected):
+    if lon_lat_transformer(schema.crs.to_wkt()) is None:
         raise RsnasError(
-            f"{path.name}: GeoJSON is in WGS 84, but the scene has a local CRS; "
+            f"{path.name}: GeoJSON is in WGS 84, to which the scene's CRS cannot be converted; "
             "choose another --format"
         )
     return {"RFC7946": "YES", "COORDINATE_PRECISION": _DEGREE_DECIMALS}

@@ -317,6 +317,7 @@ def test_a_mosaic_refuses_masks_that_are_unlike(rsnas):
 @pytest.mark.parametrize("crs", ["EPSG:22700", "EPSG:32600", "+proj=eqc +R=3396190"])
 def test_a_crs_without_a_way_to_wgs_84_is_measured_in_its_own_units(polygonize, crs):
     assert polygonize(BINARY, crs=crs).record["area_m2"]["building"] == 320
+    assert "CRS cannot be converted" in polygonize(BINARY, "--format", "geojson", crs=crs).error
 
 
 def test_a_palette_that_cannot_be_used_is_refused(rsnas):

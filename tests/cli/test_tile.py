@@ -50,6 +50,13 @@ def test_nodata_is_unlabelled_and_excluded_from_the_value_range(rsnas, houses, t
     assert rsnas("info", "tiles").record["imagery"]["values"]["low"] == [20, 20, 20]
 
 
+def test_a_crs_without_a_way_to_wgs_84_is_split_in_its_own_units(rsnas):
+    scene = write_raster(Path("a.tif"), draw_houses(256, 256, HOUSES), crs="EPSG:22700")
+    mask = write_raster(Path("b.tif"), np.uint8(read_band(scene) > 128), crs="EPSG:22700")
+    assert rsnas("tile", scene, "--labels", mask, "-o", "tiles").record
+    assert split_area("val").area > split_area("val").intersection(split_area("train")).area == 0
+
+
 def test_one_dark_scene_does_not_set_the_value_range_of_a_dataset(rsnas, tmp_path):
     for name, level in (("a", 300), ("b", 3000), ("c", 3200)):
         write_raster(tmp_path / f"in/{name}.tif", np.full((3, 64, 64), level, np.uint16))

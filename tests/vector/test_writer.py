@@ -85,7 +85,7 @@ def test_geojson_of_an_unreferenced_image_keeps_its_coordinates(tmp_path):
 
 def test_geojson_refuses_a_local_crs(tmp_path):
     grid = Grid(9, 9, Affine.identity(), CRS.from_wkt('LOCAL_CS["site",UNIT["metre",1]]'))
-    with pytest.raises(RsnasError, match="local CRS"):
+    with pytest.raises(RsnasError, match="CRS cannot be converted"):
         write(tmp_path / "site.geojson", grid)
 
 

@@ -54,5 +54,5 @@ class ExportConfig(OverwriteOptions):
             self.refuse(["compact"], f"to --precision {self.precision}, which is compact already")
             self.refuse(["for_"], f"to --precision {self.precision}, since Deepness gets fp32")
         if self.for_ == "deepness":
-            self.refuse(["stac"], "with --for deepness")
+            self.refuse(["stac", "compact"], "with --for deepness")
         return self
