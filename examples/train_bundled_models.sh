@@ -6,7 +6,7 @@ set -euo pipefail
 shopt -s extglob
 folder=$1
 large_time=${2:-90m}
-time=${3:-100m}
+time=${3:-150m}
 examples=$(dirname "$0")
 data=$RSNAS_DATA/buildings
 

@@ -74,9 +74,9 @@ class Features(NamedTuple):
 # The weights, by whether the date that has the candidate is imagery, and whether the other is.
 # `benchmarks/change_pairs.py` fits those that are not 0.
 WEIGHTS = {
-    (True, True): Features(-3.2, 0.3, -0.31, -2.59, 1.14, -0.7, 1.61, 0.32, -0.75),
-    (True, False): Features(-2.0, 0.93, -0.2, -1.32, 0.0, 0.0, 1.67, 0.12, -0.94),
-    (False, True): Features(-5.47, 0.0, -0.2, -3.36, 1.12, -0.27, 0.44, 0.82, -0.33),
+    (True, True): Features(-3.27, 0.33, -0.28, -2.5, 1.02, -0.67, 1.06, 0.36, -0.71),
+    (True, False): Features(-2.1, 0.96, -0.2, -1.39, 0.0, 0.0, 0.75, 0.13, -1.1),
+    (False, True): Features(-5.07, 0.0, -0.2, -3.34, 0.99, -0.04, -0.13, 0.77, -0.37),
 }
 
 

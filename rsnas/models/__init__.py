@@ -41,7 +41,7 @@ BUILDINGS = BundledModel(
     use="Building footprints, quickly; the default of segment",
     imagery="RGB or panchromatic imagery of 1 m or finer",
     metric="IoU",
-    scores={"aerial 0.3 m": 0.751, "satellite 0.5 m": 0.533, "satellite 1 m": 0.578},
+    scores={"aerial 0.3 m": 0.734, "satellite 0.5 m": 0.535, "satellite 1 m": 0.585},
     latency=14.3,
     unit="Mpx",
 )
