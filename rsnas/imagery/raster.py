@@ -129,7 +129,8 @@ def open_raster(path: Source) -> DatasetReader:
     gdal.install_tiff_error_handler()
     with translate_read_errors(path), gdal.allow_no_georeferencing():
         dataset = gdal.open_url(path) if isinstance(path, Url) else _open_local(path)
-    if problem := _find_problem(dataset):
+        problem = _find_problem(dataset)
+    if problem:
         dataset.close()
         raise RsnasError(f"{path}: {problem}")
     if isinstance(path, Path) and (orientation := read_orientation(dataset)) != UPRIGHT:
