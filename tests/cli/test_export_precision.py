@@ -2,12 +2,14 @@
 
 import importlib
 import re
+import runpy
 import time
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
+import rasterio
 from onnx import numpy_helper
 
 from rsnas.inference.precision import to_fp16, to_fp32
@@ -17,6 +19,7 @@ from rsnas.training.validation import Predictor
 from tests.helpers.builders import draw_houses, street_plan, write_raster
 
 BRIEF = ("--epochs", 1, "--crop-size", 64)
+DRAW_TOWN = Path(__file__).parents[2] / "examples/draw_town.py"
 
 
 @pytest.fixture
@@ -105,12 +108,15 @@ def test_int8_weights_cannot_saturate_a_cpu_without_vnni(rsnas, name):
 @pytest.mark.parametrize("name", ["buildings", "buildings-large"])
 def test_an_int8_model_predicts_alike_in_fp32_and_as_a_rebuilt_net(rsnas, name):
     assert rsnas("export", name, "-o", "m.onnx").record
-    # Pure red on black would lie beyond the ranges that real imagery calibrated.
-    image = (draw_houses(96, 96, street_plan(96, 96))[None] // 2 + 70).astype(np.float32)
+    # The flat colours of `draw_houses` are unlike any imagery that calibrated the model.
+    runpy.run_path(str(DRAW_TOWN))["main"](Path("town"))
+    with rasterio.open("town/test.tif") as town:
+        image = town.read(out_dtype=np.float32)[None, :, :192, :192].copy()
     int8 = Session(Path("m.onnx").read_bytes()).run(image)
     fp32 = Session(to_fp32(onnx.load("m.onnx")).SerializeToString()).run(image)
     net, _, card = load_trained(Path("m.onnx"))
-    assert abs(fp32 - int8).mean() < 0.03
+    assert fp32[0, 0].mean() > 0.05
+    assert abs(fp32 - int8).mean() < 0.01
     np.testing.assert_allclose(Predictor(net, card).run(image), fp32, atol=1e-3)
 
 
